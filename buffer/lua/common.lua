@@ -1,0 +1,129 @@
+-- Shared by both scripts. ARGV is the run's key prefix, an operation, and its arguments as JSON.
+--
+-- An open ticket is in exactly one place: `pending`, `running`, `ready` or `skipped`. The trainer
+-- moves it from `ready` to `spent`. Slots are counted from those sets, so none can leak.
+
+local prefix = ARGV[1]
+local ops = {}
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local function key(name, id)
+  return id and prefix .. name .. ':' .. id or prefix .. name
+end
+
+local function hash(name, id)
+  local flat, fields = redis.call('HGETALL', key(name, id)), {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return fields
+end
+
+-- cjson would write an empty list as {}; leaving it out lets the reader's default apply.
+local function list(items)
+  return #items > 0 and items or nil
+end
+
+local run = hash('run')
+local lease_ms = tonumber(run.lease_ms or 10000)
+
+local function append(stream, ...)
+  return redis.call('XADD', key(stream), 'MAXLEN', '~', run.history or 1000, '*', ...)
+end
+
+-- The newest id in each stream. A blocking read from there misses nothing that follows this call.
+local function cursors(...)
+  local ids = {}
+  for _, stream in ipairs({...}) do
+    local last = redis.call('XREVRANGE', key(stream), '+', '-', 'COUNT', 1)[1]
+    ids[key(stream)] = last and last[1] or '0-0'
+  end
+  return ids
+end
+
+local function count(what, amount)
+  redis.call('HINCRBY', key('counts'), what, amount or 1)
+end
+
+-- The score in `running` and `ready`: by start version, and requeued groups first within one.
+local function cohort_score(start_version, requeued)
+  return 2 * start_version + (requeued and 0 or 1)
+end
+
+local function read_ticket(id)
+  local ticket = hash('ticket', id)
+  ticket.id = id
+  return ticket
+end
+
+-- Undo a claim or a commit: the lease is void, the tokens are freed and the slot is open again.
+local function vacate(ticket)
+  redis.call('ZREM', key('running'), ticket.id)
+  redis.call('ZREM', key('ready'), ticket.id)
+  redis.call('ZREM', key('spent'), ticket.id)
+  if ticket.lease then
+    redis.call('HDEL', key('leases', ticket.worker), ticket.id)
+    redis.call('DEL', key('tokens', ticket.lease))
+    redis.call('HDEL', key('ticket', ticket.id), 'lease', 'worker', 'start_version', 'end_version', 'origin')
+  end
+end
+
+-- `pending` is ordered by ticket, so a returned prompt goes out before any new one.
+local function enqueue(ticket, reason)
+  if not ticket.prompt_id then return end -- evicted; the trainer notices the gap and rebuilds
+  redis.call('ZADD', key('pending'), ticket.id, ticket.id)
+  append('prompts', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'ticket', ticket.id, 'reason', reason)
+end
+
+local function skip(ticket, reason, message)
+  redis.call('DEL', key('ticket', ticket.id))
+  redis.call('HSET', key('skipped'), ticket.id, cjson.encode({reason, message}))
+end
+
+local function leave_engine(worker)
+  local engine = redis.call('HGET', key('worker', worker), 'engine_id')
+  if not engine then return end
+  redis.call('HDEL', key('worker', worker), 'engine_id')
+  redis.call('ZREM', key('engine', engine), worker)
+  if redis.call('EXISTS', key('engine', engine)) == 0 then redis.call('ZREM', key('engines'), engine) end
+end
+
+-- Forget a worker and issue its prompts again. Returns how many it held.
+local function dismiss(worker, reason)
+  local held = 0
+  for id, lease in pairs(hash('leases', worker)) do
+    local ticket = read_ticket(id)
+    if ticket.lease == lease then
+      vacate(ticket)
+      enqueue(ticket, reason)
+      held = held + 1
+    end
+  end
+  leave_engine(worker)
+  redis.call('DEL', key('worker', worker), key('leases', worker))
+  redis.call('ZREM', key('workers'), worker)
+  return held
+end
+
+local function expire_workers()
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', key('workers'), '-inf', now)) do
+    local held = dismiss(worker, 'expired')
+    count('expired', held)
+    append('errors', 'worker', worker, 'kind', 'expired', 'prompt_id', '',
+      'error', 'its heartbeat stopped; ' .. held .. ' prompts are issued again')
+  end
+end
+
+local function workers()
+  local found = {}
+  for _, name in ipairs(redis.call('ZRANGE', key('workers'), 0, -1)) do
+    local worker = hash('worker', name)
+    if worker.report then
+      found[#found + 1] = {
+        report = cjson.decode(worker.report), loading = worker.loading,
+        silent_ms = now - worker.seen, running = redis.call('HLEN', key('leases', name)),
+      }
+    end
+  end
+  return list(found)
+end

@@ -1,0 +1,216 @@
+-- What the trainer may do. Each call carries its term, which shuts out an earlier trainer, and a
+-- serial number, which shows when Redis has missed or forgotten a call. `restore` repairs that.
+
+local function set_run(...)
+  redis.call('HSET', key('run'), ...)
+end
+
+local function forget(ticket)
+  vacate(ticket)
+  redis.call('DEL', key('ticket', ticket.id))
+end
+
+local function write_prompt(prompt)
+  redis.call('HSET', key('ticket', prompt.ticket), 'prompt_id', prompt.prompt_id, 'epoch', prompt.epoch, 'row', prompt.row)
+  return read_ticket(prompt.ticket)
+end
+
+local function set_weights(a)
+  local weights = cjson.decode(a.weights)
+  set_run('weights', a.weights, 'lineage', weights.lineage, 'version', weights.version, 'path', weights.path,
+    'last_flush', a.last_flush)
+  return weights
+end
+
+local function announce(weights, flush)
+  append('events', 'type', 'weight_version', 'version', weights.version, 'lineage', weights.lineage, 'path', weights.path)
+  if flush then append('events', 'type', 'cache_flush', 'version', weights.version, 'lineage', weights.lineage) end
+end
+
+-- Become the run's trainer, unless one that lives elsewhere still holds it.
+local function acquire(a)
+  if run.format and tonumber(run.format) > a.format then return {format = tonumber(run.format)} end
+  if tonumber(run.trainer_deadline or 0) > now and run.home ~= a.home then
+    return {holder = run.home, deadline = tonumber(run.trainer_deadline)}
+  end
+  local term = math.max(now, tonumber(run.term or 0) + 1)
+  set_run('term', term, 'serial', 0, 'home', a.home, 'trainer_deadline', now + a.lease_ms)
+  return {term = term}
+end
+
+-- Make Redis agree with the trainer, keeping every group and lease that is still good.
+function ops.restore(a)
+  local same_run = run.id == a.run.id
+  local weights = set_weights(a)
+  local same_lineage = same_run and run.lineage == weights.lineage
+  local first = tonumber(run.restored) ~= a.term
+  for field, value in pairs(a.run) do set_run(field, value) end
+  set_run('term', a.term, 'restored', a.term, 'trainer_deadline', now + a.run.lease_ms)
+  redis.call('HDEL', key('run'), 'finished')
+  run.history = a.run.history
+  if not same_run then
+    redis.call('DEL', key('counts'))
+    for _, stream in ipairs({'groups', 'events', 'prompts', 'errors'}) do redis.call('XTRIM', key(stream), 'MAXLEN', 0) end
+  end
+
+  local open, was_pending = {}, {}
+  for _, prompt in ipairs(a.prompts) do open[tostring(prompt.ticket)] = same_run end
+  for _, set in ipairs({'pending', 'running', 'ready', 'spent'}) do
+    for _, id in ipairs(redis.call('ZRANGE', key(set), 0, -1)) do
+      local trained_here = set == 'spent' and not first and open[id] == nil
+      if open[id] then
+        was_pending[id] = set == 'pending'
+      elseif not trained_here then
+        forget(read_ticket(id))
+      end
+    end
+  end
+  redis.call('DEL', key('pending'), key('running'), key('ready'), key('skipped'), key('shares'))
+
+  local kept = 0
+  for _, prompt in ipairs(a.prompts) do
+    local ticket = write_prompt(prompt)
+    local score = ticket.lease and cohort_score(ticket.start_version, ticket.requeued)
+    if ticket.end_version and tonumber(ticket.end_version) <= (a.lineages[ticket.origin] or -1)
+        and redis.call('EXISTS', key('tokens', ticket.lease)) == 1 then
+      redis.call('ZREM', key('spent'), ticket.id)
+      redis.call('ZADD', key('ready'), score, ticket.id)
+      kept = kept + 1
+    elseif same_lineage and ticket.lease and redis.call('ZSCORE', key('workers'), ticket.worker)
+        and redis.call('HGET', key('leases', ticket.worker), ticket.id) == ticket.lease then
+      redis.call('ZADD', key('running'), score, ticket.id)
+    elseif was_pending[tostring(ticket.id)] then
+      redis.call('ZADD', key('pending'), ticket.id, ticket.id)
+    else
+      vacate(ticket)
+      enqueue(ticket, ticket.lease and 'restored' or 'new')
+    end
+  end
+
+  local event = not first and 'run_repaired' or (same_run or a.run.taken > 0) and 'run_resumed' or 'run_started'
+  append('events', 'type', event, 'version', weights.version, 'lineage', weights.lineage, 'path', weights.path)
+  if not first and weights.version > tonumber(run.version or -1) then announce(weights, a.last_flush == weights.version) end
+  return {kept = kept}
+end
+
+function ops.beat(a)
+  set_run('trainer_deadline', now + a.lease_ms)
+  return {}
+end
+
+function ops.issue(a)
+  for _, prompt in ipairs(a.prompts) do enqueue(write_prompt(prompt), 'new') end
+  return {}
+end
+
+local function cohorts(set)
+  local found, above = {}, '-inf'
+  while true do
+    local score = redis.call('ZRANGEBYSCORE', key(set), above, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
+    if not score then return list(found) end
+    found[#found + 1] = {math.floor(score / 2), score % 2 == 0, redis.call('ZCOUNT', key(set), score, score)}
+    above = '(' .. score
+  end
+end
+
+-- The hard staleness filter. It frees the slot of every group that started before `oldest`.
+local function remove_late(oldest, drop)
+  local cancelled = 0
+  for _, set in ipairs({'running', 'ready'}) do
+    for _, id in ipairs(redis.call('ZRANGEBYSCORE', key(set), '-inf', '(' .. cohort_score(oldest, true))) do
+      local ticket = read_ticket(id)
+      vacate(ticket)
+      count(drop and 'dropped' or 'requeued')
+      cancelled = cancelled + 1
+      if drop then
+        skip(ticket, 'stale', '')
+      else
+        redis.call('HSET', key('ticket', id), 'requeued', 1)
+        enqueue(ticket, 'late')
+      end
+    end
+  end
+  if cancelled > 0 then append('events', 'type', 'groups_cancelled', 'version', run.version, 'groups', cancelled) end
+end
+
+-- Filter, hand over the skipped prompts, and describe what is left without loading any tokens.
+function ops.survey(a)
+  expire_workers()
+  remove_late(a.oldest, a.drop)
+  local skipped, errors = {}, {}
+  for id, why in pairs(hash('skipped')) do skipped[#skipped + 1] = {tonumber(id), unpack(cjson.decode(why))} end
+  redis.call('DEL', key('skipped'))
+  for _, entry in ipairs(redis.call('XREVRANGE', key('errors'), '+', a.errors_after, 'COUNT', 10)) do
+    local f = entry[2]
+    if entry[1] ~= a.errors_after then table.insert(errors, 1, {entry[1], f[2], f[6], f[8]}) end
+  end
+  return {
+    ready = cohorts('ready'), running = cohorts('running'), pending = redis.call('ZCARD', key('pending')),
+    skipped = list(skipped), errors = list(errors), workers = redis.call('ZCARD', key('workers')),
+    cursors = cursors('groups', 'prompts', 'events', 'errors'),
+  }
+end
+
+function ops.take(a)
+  local keys = {}
+  for _, cohort in ipairs(a.cohorts) do
+    local score = cohort_score(cohort[1], cohort[2])
+    for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, cohort[3])) do
+      redis.call('ZREM', key('ready'), id)
+      redis.call('ZADD', key('spent'), a.step, id)
+      keys[#keys + 1] = key('tokens', redis.call('HGET', key('ticket', id), 'lease') or 'evicted')
+    end
+  end
+  set_run('taken', a.step)
+  return {keys = list(keys)}
+end
+
+-- Keep a trained group only while a resume from the last checkpoint could train on it again.
+-- The newest step's groups stay too, for people to look at.
+local function free_spent(checkpoint, version)
+  local spent = redis.call('ZRANGEBYSCORE', key('spent'), '-inf', version, 'WITHSCORES')
+  for i = 1, #spent, 2 do
+    local ticket, step = read_ticket(spent[i]), tonumber(spent[i + 1])
+    if step <= checkpoint or (step < version and tonumber(ticket.end_version or version) > checkpoint) then
+      forget(ticket)
+    end
+  end
+end
+
+function ops.publish(a)
+  local weights = set_weights(a)
+  if weights.version > tonumber(run.version) then announce(weights, a.last_flush == weights.version) end
+  free_spent(a.checkpoint, weights.version)
+  return {}
+end
+
+function ops.checkpointed(a)
+  free_spent(a.checkpoint, tonumber(run.version))
+  return {}
+end
+
+function ops.overview()
+  expire_workers()
+  local counts = hash('counts')
+  for name, value in pairs(counts) do counts[name] = tonumber(value) end
+  return {workers = workers(), counts = counts}
+end
+
+function ops.finish()
+  if not run.finished then
+    free_spent(tonumber(run.version), tonumber(run.version))
+    set_run('finished', append('events', 'type', 'run_finished', 'version', run.version, 'lineage', run.lineage))
+  end
+  return {}
+end
+
+local op, a = ARGV[2], cjson.decode(ARGV[3])
+if op == 'acquire' then return cjson.encode(acquire(a)) end
+local term, serial = tonumber(run.term or 0), tonumber(run.serial or 0)
+if term > a.term then return cjson.encode({fault = 'replaced'}) end
+local in_order = term == a.term and serial == a.serial - 1
+if not (in_order or op == 'restore' and (term < a.term or serial < a.serial)) then
+  return cjson.encode({fault = run.term and 'behind' or 'empty'})
+end
+set_run('serial', a.serial)
+return cjson.encode(ops[op](a))

@@ -1,0 +1,129 @@
+-- What a worker may do. Every operation is safe to repeat, and to run late.
+
+local SHARE_MS = 2000 -- how long a share of new slots is kept for its worker
+
+-- Renew all of a worker's leases, and tell it how the run stands.
+function ops.beat(a)
+  expire_workers()
+  local worker = key('worker', a.worker)
+  redis.call('ZADD', key('workers'), now + lease_ms, a.worker)
+  redis.call('HSET', worker, 'report', a.report, 'seen', now)
+  if redis.call('HGET', worker, 'engine_id') ~= a.engine_id then leave_engine(a.worker) end
+  if a.engine_id ~= '' then
+    redis.call('HSET', worker, 'engine_id', a.engine_id)
+    redis.call('ZADD', key('engines'), 0, a.engine_id)
+    redis.call('ZADD', key('engine', a.engine_id), 0, a.worker)
+  end
+  -- 'newest' pins the version in the same instant as reading it, so clean-up cannot come between.
+  local loading = a.loading == 'newest' and run.path or a.loading
+  if loading == '' then redis.call('HDEL', worker, 'loading') else redis.call('HSET', worker, 'loading', loading) end
+  return {
+    format = tonumber(run.format), run_id = run.id, spec = run.spec, finished = run.finished,
+    weights = run.weights and cjson.decode(run.weights), last_flush = tonumber(run.last_flush),
+    trainer_live = tonumber(run.trainer_deadline or 0) > now and run.restored == run.term,
+    lease_s = lease_ms / 1000, timeout_s = tonumber(run.timeout_s),
+    leases = list(redis.call('HVALS', key('leases', a.worker))), cursors = cursors('events', 'prompts'),
+  }
+end
+
+-- An even part of `slots` for `member` of a set. The remainder goes round with `turn`.
+local function portion(slots, set, member, turn)
+  local rank, size = redis.call('ZRANK', set, member), redis.call('ZCARD', set)
+  if not rank then return 0, 1 end
+  return math.floor(slots / size) + ((rank + turn) % size < slots % size and 1 or 0), size
+end
+
+-- How many of the `free` slots a worker may take now, and in how many ms the rest are anyone's.
+local function fair_share(worker, engine, version, free)
+  local shares = key('shares')
+  if version > tonumber(redis.call('HGET', shares, 'version') or -1) then
+    redis.call('DEL', shares)
+    redis.call('HSET', shares, 'version', version, 'slots', free, 'until', now + SHARE_MS)
+  end
+  local round = redis.call('HMGET', shares, 'version', 'slots', 'until', 'by:' .. worker)
+  if now >= tonumber(round[3]) then return free, nil end
+  local of_engine, engines = portion(round[2], key('engines'), engine, round[1])
+  local of_worker = portion(of_engine, key('engine', engine), worker, math.floor(round[1] / engines))
+  return math.max(0, math.min(free, of_worker - (round[4] or 0))), round[3] - now
+end
+
+-- Admission: start groups only while trained + buffered + in flight < (v + S + 1) x B.
+function ops.claim(a)
+  expire_workers()
+  local engine = redis.call('HGET', key('worker', a.worker), 'engine_id')
+  if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
+  local limit = math.min(a.version + run.bound + 1, tonumber(run.steps)) * run.batch_size
+  local admitted = run.taken * run.batch_size
+    + redis.call('ZCARD', key('ready')) + redis.call('ZCARD', key('running'))
+  local free = limit - admitted
+  if free <= 0 then return {} end
+
+  local share, wait_ms = fair_share(a.worker, engine, a.version, free)
+  local leases = {}
+  while #leases < math.min(share, a.want) do
+    local id = redis.call('ZPOPMIN', key('pending'))[1]
+    if not id then break end
+    local ticket, lease = read_ticket(id), id .. '-' .. a.nonce
+    if ticket.row then
+      redis.call('HSET', key('ticket', id), 'lease', lease, 'worker', a.worker, 'start_version', a.version)
+      redis.call('HSET', key('leases', a.worker), id, lease)
+      redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id)
+      leases[#leases + 1] = {
+        id = lease, lineage = a.lineage, start_version = a.version, failures = tonumber(ticket.failures or 0),
+        prompt = {ticket = tonumber(id), prompt_id = ticket.prompt_id, epoch = tonumber(ticket.epoch), row = ticket.row},
+      }
+    end
+  end
+  redis.call('HINCRBY', key('shares'), 'by:' .. a.worker, #leases)
+  return {leases = list(leases), retry_s = share < free and wait_ms and wait_ms / 1000 or nil}
+end
+
+-- The tokens were written just before, with a time to live in case this never runs.
+function ops.commit(a)
+  expire_workers()
+  local ticket, tokens = read_ticket(a.ticket), key('tokens', a.lease)
+  if ticket.lease ~= a.lease then
+    redis.call('DEL', tokens)
+    return {accepted = false}
+  end
+  if ticket.end_version then return {accepted = true} end
+  if run.lineage ~= a.lineage or redis.call('PERSIST', tokens) == 0 then
+    vacate(ticket)
+    enqueue(ticket, 'returned')
+    return {accepted = false}
+  end
+  -- The lineage that first produced the group's newest weights decides its fate in a rollback.
+  local origin = a.end_version > tonumber(run.fork_version) and run.lineage or run.fork_origin
+  redis.call('HSET', key('ticket', ticket.id), 'end_version', a.end_version, 'origin', origin)
+  redis.call('HDEL', key('leases', ticket.worker), ticket.id)
+  redis.call('ZREM', key('running'), ticket.id)
+  redis.call('ZADD', key('ready'), cohort_score(ticket.start_version, ticket.requeued), ticket.id)
+  append('groups', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'key', tokens, unpack(a.fields))
+  return {accepted = true}
+end
+
+-- End a lease without a group. Only the kind 'failed' is the prompt's fault and uses a retry.
+function ops.give_back(a)
+  local id = string.match(a.lease, '^%d+')
+  local ticket = read_ticket(id)
+  if ticket.lease ~= a.lease or ticket.end_version then return {} end
+  vacate(ticket)
+  count(a.kind)
+  if a.error ~= '' then
+    append('errors', 'worker', ticket.worker, 'kind', a.kind, 'prompt_id', ticket.prompt_id, 'error', a.error)
+  end
+  if a.kind == 'failed' and redis.call('HINCRBY', key('ticket', id), 'failures', 1) > tonumber(run.retries) then
+    skip(ticket, 'error', a.error)
+  else
+    enqueue(ticket, a.kind)
+  end
+  return {}
+end
+
+function ops.leave(a)
+  count('returned', dismiss(a.worker, 'returned'))
+  if a.error ~= '' then append('errors', 'worker', a.worker, 'kind', 'stopped', 'prompt_id', '', 'error', a.error) end
+  return {}
+end
+
+return cjson.encode(ops[ARGV[2]](cjson.decode(ARGV[3])))

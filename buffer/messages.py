@@ -1,0 +1,189 @@
+"""The vocabulary of a run. All of it is plain data: nothing executable crosses the wire."""
+
+import secrets
+import time
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+FORMAT = 1
+"""Version of everything stored in Redis, packed groups included."""
+
+INITIAL = "initial"
+"""Stands for a lineage in a history, as the source of version 0, which all lineages share."""
+
+
+def new_lineage(after: str = "") -> str:
+    """A fresh lineage id. Ids sort by age, even if the clock has gone back since `after`."""
+    millis = max(time.time_ns() // 10**6, int(after[:11] or "0", 16) + 1)
+    return f"{millis:011x}{secrets.token_hex(2)}"
+
+
+class Prompt(Struct, frozen=True):
+    """One row in one epoch. Its ticket is its place in the run's order of prompts."""
+
+    ticket: int
+    prompt_id: str
+    epoch: int
+    row: str  # JSON
+
+
+class Lease(Struct, frozen=True):
+    """A worker's right to produce the group for one prompt."""
+
+    id: str
+    prompt: Prompt
+    lineage: str
+    start_version: int
+    failures: int
+
+
+class Probe(Struct, frozen=True):
+    """A short text, and the logprobs that a version gives to each token after the first."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Weights(Struct, frozen=True):
+    """A published version, and the folder that holds it."""
+
+    lineage: str
+    version: int
+    path: str
+    probe: Probe | None = None
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """`tokens[start:end]` were sampled by `version`."""
+
+    start: int
+    end: int
+    version: int
+
+
+class TokenSequence(Struct, frozen=True):
+    """Ids exactly as an engine saw them. `logprobs` has one entry for each token in `spans`."""
+
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    spans: list[Span]
+
+    def sampled(self) -> NDArray[np.int64]:
+        """The index in `tokens` of each sampled token."""
+        return np.concatenate([np.arange(span.start, span.end) for span in self.spans])
+
+    def versions(self) -> NDArray[np.int64]:
+        """The version behind each sampled token."""
+        return np.repeat([s.version for s in self.spans], [s.end - s.start for s in self.spans])
+
+
+class Trajectory(Struct, frozen=True, kw_only=True):
+    """One episode. A history that only ever grows is a single sequence."""
+
+    sequences: list[TokenSequence]
+    reward: float
+    finish: Literal["done", "max_turns", "length"] = "done"
+    turns: int = 1
+    cut_turns: int = 0  # turns that ran out of tokens
+    prompt_tokens: int = 0  # summed over the turns' requests
+    cached_tokens: int = 0  # the part of them that the engine did not compute again
+
+
+class Group(Struct, frozen=True, kw_only=True):
+    """The trajectories of one prompt, from one engine, under one salt."""
+
+    ticket: int
+    prompt_id: str
+    epoch: int
+    lineage: str
+    start_version: int
+    salt: str | None
+    worker: str
+    trajectories: list[Trajectory]
+    dtype: str = "float32"  # the coarsest format between the trainer's weights and the logprobs
+    started_at: float = 0.0  # Unix time on the worker
+    seconds: float = 0.0
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for trajectory in self.trajectories for sequence in trajectory.sequences]
+
+    @property
+    def end_version(self) -> int:
+        return max(sequence.spans[-1].version for sequence in self.sequences)
+
+
+class Skip(Struct, frozen=True):
+    """A prompt that will not be trained on in this epoch."""
+
+    ticket: int
+    prompt_id: str
+    epoch: int
+    reason: Literal["error", "stale"]
+    error: str = ""
+
+
+class Position(Struct, frozen=True):
+    """Where a run stands after `step`: enough to rebuild all that Redis needs to hold."""
+
+    step: int = 0
+    next_ticket: int = 0
+    open: tuple[int, ...] = ()  # issued, and neither trained nor skipped
+    history: dict[str, int] = msgspec.field(default_factory=lambda: {INITIAL: 0})
+    """Each lineage that led to these weights, with the last version that it contributed."""
+
+
+class Batch(Struct, frozen=True):
+    """The groups for one step, and the prompts given up since the step before."""
+
+    groups: list[Group]
+    skipped: list[Skip]
+    position: Position
+
+    @property
+    def step(self) -> int:
+        return self.position.step
+
+
+class WorkerReport(Struct, kw_only=True):
+    """What a worker says of itself with each heartbeat. Counts are since it started."""
+
+    name: str
+    engine: str = ""  # where it generates, for people
+    version: int | None = None
+    groups: int = 0
+    sampled_tokens: int = 0
+    paused_seconds: float = 0.0
+    probe_seconds: float = 0.0
+
+
+_DTYPES = {1: np.dtype("<i4"), 2: np.dtype("<f4")}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def _pack_array(array: NDArray[Any]) -> msgspec.msgpack.Ext:
+    return msgspec.msgpack.Ext(_CODES[array.dtype], np.ascontiguousarray(array).data)
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_pack_array)
+_decoder = msgspec.msgpack.Decoder(
+    tuple[int, list[Group]],
+    ext_hook=lambda code, data: np.frombuffer(data, _DTYPES[code]),
+    dec_hook=lambda _, array: array,
+)
+
+
+def pack_groups(groups: list[Group]) -> bytes:
+    return _encoder.encode((FORMAT, groups))
+
+
+def unpack_groups(data: bytes) -> list[Group]:
+    """The arrays in the result are read-only views of `data`."""
+    version, groups = _decoder.decode(data)
+    if version != FORMAT:
+        raise msgspec.DecodeError(f"the groups have format {version}, and this release reads {FORMAT}")
+    return groups

@@ -1,0 +1,100 @@
+"""The trainer's decisions, as pure functions: staleness, flushing and the choice of a batch."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+from msgspec import Struct
+
+from buffer.settings import FullyAsyncSettings, Rules
+
+
+class Cohort(Struct, frozen=True, array_like=True):
+    """Groups that the policy cannot tell apart."""
+
+    start_version: int
+    requeued: bool  # an earlier attempt was cancelled for being late
+    size: int
+
+
+def staleness(step: int, start_version: int) -> int:
+    """Step n trains version n - 1."""
+    return step - 1 - start_version
+
+
+def oldest_allowed(step: int, rules: Rules) -> int:
+    """The lowest start version that `step` may train on."""
+    return staleness(step, 0) - rules.fully_async.max_staleness_steps
+
+
+def flushes_on_sync(settings: FullyAsyncSettings) -> bool:
+    return settings.clear_kv_cache_on_weight_sync or not settings.is_async
+
+
+def choose_batch(
+    ready: list[Cohort], running: list[Cohort], step: int, rules: Rules, *, early: bool = False
+) -> list[Cohort] | None:
+    """The groups to take for `step`, or None to wait for more.
+
+    `early` means that the trainer is still busy with the step before. Waiting then costs nothing,
+    so no group is given up under any policy.
+    """
+    policy = rules.fully_async.on_stale
+    oldest = oldest_allowed(step, rules)
+    ready = [cohort for cohort in ready if cohort.start_version >= oldest]
+    running = [cohort for cohort in running if cohort.start_version >= oldest]
+    ready.sort(key=lambda cohort: (policy == "requeue" and not cohort.requeued, cohort.start_version))
+    batch, left = _split(ready, rules.batch_size)
+    if sum(cohort.size for cohort in batch) < rules.batch_size:
+        return None
+
+    def protected(cohorts: list[Cohort]) -> list[Cohort]:
+        return [c for c in cohorts if policy == "wait" or (policy == "requeue" and c.requeued)]
+
+    if early and not _fit(left + running, step + 1, rules):
+        return None
+    if _fit(protected(left + running), step + 1, rules):
+        return batch
+    waiting_can_help = _fit(protected(ready + running), step, rules)
+    return None if waiting_can_help else batch
+
+
+def _split(cohorts: Iterable[Cohort], wanted: int) -> tuple[list[Cohort], list[Cohort]]:
+    """The first `wanted` groups, and the rest."""
+    first, rest = [], []
+    for cohort in cohorts:
+        size = min(wanted, cohort.size)
+        wanted -= size
+        if size:
+            first.append(Cohort(cohort.start_version, cohort.requeued, size))
+        if size < cohort.size:
+            rest.append(Cohort(cohort.start_version, cohort.requeued, cohort.size - size))
+    return first, rest
+
+
+def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
+    """Whether steps from `step` on have room for every group by its deadline."""
+    cohorts = sorted(cohorts, key=lambda cohort: cohort.start_version)
+    oldest = oldest_allowed(step, rules)
+    return all(
+        due <= (cohort.start_version - oldest + 1) * rules.batch_size
+        for cohort, due in zip(cohorts, accumulate(c.size for c in cohorts), strict=True)
+    )
+
+
+def prompts_wanted(step: int, rules: Rules) -> int:
+    """How many prompts should be open once `step` has its batch.
+
+    It is one batch more than admission can use, so that workers never wait for prompts, and no
+    more than the run can train on, so that none is left over at the end.
+    """
+    return min(rules.steps - step, rules.fully_async.max_staleness_steps + 2) * rules.batch_size
+
+
+def too_many_errors(errors: int, rules: Rules) -> bool:
+    """Whether `errors` failed prompts since the last batch mean that nearly everything fails.
+
+    That is nine failures for each group of a batch. Failures can come back long before the first
+    success, so it is also three for each slot that admission opens.
+    """
+    slots = (rules.fully_async.max_staleness_steps + 1) * rules.batch_size
+    return errors >= max(20, 9 * rules.batch_size, 3 * min(slots, rules.steps * rules.batch_size))

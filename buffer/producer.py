@@ -1,0 +1,161 @@
+"""The worker's side of the buffer: heartbeats, claims and commits."""
+
+import secrets
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from buffer.console import printable
+from buffer.errors import SaltstreamError
+from buffer.link import Link, check_format
+from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, pack_groups
+from buffer.settings import RedisSettings
+from buffer.waiting import keep_trying
+
+T = TypeVar("T")
+
+PREVIEW_CHARS = 240
+ERROR_CHARS = 4000
+
+
+class RunView(Struct, frozen=True):
+    """The run as one heartbeat saw it.
+
+    Workers act on this, and events only wake them. So one that joins late, lags or loses its
+    connection never has to replay a stream that may have been trimmed.
+    """
+
+    format: int = FORMAT
+    run_id: str = ""
+    spec: str = ""  # the workers' settings, as JSON
+    weights: Weights | None = None
+    last_flush: int = -1  # the newest version that came with a flush
+    finished: str = ""  # id of the run_finished event
+    trainer_live: bool = False
+    lease_s: float = RedisSettings().lease_s
+    timeout_s: float = RedisSettings().timeout_s
+    leases: frozenset[str] = frozenset()  # those that Redis credits to this worker
+    cursors: dict[str, str] = {}
+
+
+class Claim(Struct, frozen=True):
+    leases: list[Lease] = []
+    retry_s: float | None = None  # when slots that are being kept for others become anyone's
+
+
+class _Commit(Struct):
+    accepted: bool
+
+
+class Producer:
+    def __init__(self, url: str, run: str, name: str) -> None:
+        self.link = Link(url, run, "worker")
+        self.report = WorkerReport(name=name)
+        self.engine_id = ""  # while this is set, the worker has a share of new slots
+        self.view = RunView()
+        self.held: dict[str, anyio.CancelScope] = {}
+        """A scope for the work under each lease. It is cancelled if Redis takes the lease away."""
+        self._loading = ""
+        self._books = anyio.Lock()  # a claim must not overtake the heartbeat that checks `held`
+        self._writers = anyio.Semaphore(8)  # leaves connections free for heartbeats
+
+    async def beat(self, *, pin: bool = False) -> RunView:
+        """Renew every lease and refresh `view`. `pin` keeps the newest weights on disk until `unpin`."""
+        async with self._books:
+            held = dict(self.held)
+            view = await self._call(
+                "beat",
+                RunView,
+                engine_id=self.engine_id,
+                loading="newest" if pin else self._loading,
+                report=msgspec.json.encode(self.report).decode(),
+            )
+            check_format(view.format)
+            if pin and view.weights:
+                self._loading = view.weights.path
+            self.view = view
+        for lost in held.keys() - view.leases:
+            held[lost].cancel()
+        for unknown in view.leases - held.keys():  # from a claim whose reply never arrived
+            await self.give_back(unknown)
+        return view
+
+    def unpin(self) -> None:
+        self._loading = ""
+
+    async def wait(self, view: RunView) -> None:
+        """Block until there is an event or a prompt that `view` has not seen, or a heartbeat is due."""
+        await self.link.wait(view.cursors, view.lease_s / 5)
+
+    async def claim(self, lineage: str, version: int, want: int) -> Claim:
+        """Lease up to `want` prompts for an engine that is serving `version`."""
+
+        async def attempt() -> bytes:
+            args = {"lineage": lineage, "version": version, "want": want, "nonce": secrets.token_hex(6)}
+            return await self.link.call("claim", {"worker": self.report.name, **args})
+
+        async with self._books:
+            claim = msgspec.json.decode(await keep_trying(attempt, self.view.timeout_s), type=Claim)
+            self.held |= {lease.id: anyio.CancelScope() for lease in claim.leases}
+        return claim
+
+    async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
+        """Add a group to the buffer. False means that the lease is gone, and nothing was added."""
+        async with self._writers:
+            reply = await self._call(
+                "commit",
+                _Commit,
+                (f"tokens:{lease.id}", pack_groups([group])),
+                ticket=lease.prompt.ticket,
+                lease=lease.id,
+                lineage=lease.lineage,
+                end_version=group.end_version,
+                fields=[str(part) for field in _entry(group, preview).items() for part in field],
+            )
+        self.held.pop(lease.id, None)
+        return reply.accepted
+
+    async def give_back(
+        self, lease_id: str, kind: Literal["returned", "rejected", "failed"] = "returned", error: str = ""
+    ) -> None:
+        """Have a prompt issued again. Only `failed` uses one of its retries."""
+        async with self._writers:
+            await self._call("give_back", dict, lease=lease_id, kind=kind, error=_clip(error))
+        self.held.pop(lease_id, None)
+
+    async def leave(self, error: str = "") -> None:
+        """Return every lease and the share of new slots. One try is enough: they expire anyway."""
+        self.engine_id = self._loading = ""
+        self.held.clear()
+        with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
+            await self.link.call("leave", {"worker": self.report.name, "error": _clip(error)})
+
+    async def _call(self, op: str, reply: type[T], blob: tuple[str, bytes] | None = None, **args: Any) -> T:
+        args["worker"] = self.report.name
+        raw = await keep_trying(lambda: self.link.call(op, args, blob), self.view.timeout_s)
+        return msgspec.json.decode(raw, type=reply)
+
+
+def _entry(group: Group, preview: str) -> dict[str, object]:
+    """The fields of a group's stream entry, written for people."""
+    trajectories = group.trajectories
+    return {
+        "salt": group.salt or "none",
+        "start_version": group.start_version,
+        "end_version": group.end_version,
+        "rewards": "[" + ", ".join(f"{t.reward:.6g}" for t in trajectories) + "]",
+        "turns": [t.turns for t in trajectories],
+        "tokens": sum(len(sequence.tokens) for sequence in group.sequences),
+        "cached_tokens": sum(t.cached_tokens for t in trajectories),
+        "worker": group.worker,
+        "preview": printable(" ".join(preview.split())[:PREVIEW_CHARS]),
+    }
+
+
+def _clip(error: str) -> str:
+    """Shorten from the middle: a traceback says most at its two ends."""
+    half = ERROR_CHARS // 2
+    return printable(error if len(error) <= ERROR_CHARS else f"{error[:half]} [...] {error[-half:]}")

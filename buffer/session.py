@@ -1,0 +1,101 @@
+"""The trainer's hold on a run in Redis: one trainer at a time, and no call missed unnoticed."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from buffer.errors import ConfigError, RedisUnavailable, Replaced
+from buffer.link import Link, check_format
+from buffer.messages import FORMAT
+from buffer.settings import RedisSettings
+from buffer.waiting import Reminder, keep_trying
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class OutOfStep(RedisUnavailable):
+    """Redis does not hold what the trainer put there."""
+
+
+class _Grant(Struct):
+    term: int = 0
+    format: int = FORMAT
+    holder: str = ""
+    deadline: int = 0
+
+
+class _Verdict(Struct):
+    fault: Literal["replaced", "behind", "empty"] | None = None
+
+
+class Session:
+    """Runs the trainer's actions one at a time, and calls `repair` after any doubt about Redis."""
+
+    def __init__(self, link: Link, settings: RedisSettings, repair: Callable[[], Awaitable[object]]) -> None:
+        self._link = link
+        self._settings = settings
+        self._repair = repair
+        self._term = 0
+        self._serial = 0
+        self._in_doubt = False
+        self._lock = anyio.Lock()
+        self.lease_ms = int(1000 * settings.lease_s)
+
+    async def acquire(self, home: str) -> None:
+        """Take the run. A trainer from another `home` is waited out if dead, and never displaced."""
+        args = {"home": home, "format": FORMAT, "lease_ms": self.lease_ms}
+        first_deadline = None
+        remind = Reminder(delay=0)
+        while True:
+            raw = await keep_trying(lambda: self._link.call("acquire", args), self._settings.timeout_s)
+            grant = msgspec.json.decode(raw, type=_Grant)
+            check_format(grant.format)
+            if grant.term:
+                self._term, self._serial = grant.term, 0
+                return
+            first_deadline = first_deadline or grant.deadline
+            if grant.deadline > first_deadline:
+                raise ConfigError(
+                    f"This run already has a live trainer ({grant.holder}). Stop it, or set another run.name."
+                )
+            remind(f"Waiting to see whether this run's last trainer ({grant.holder}) is alive")
+            await anyio.sleep(0.2)
+
+    async def do(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Run `action`, which may `call`. After a failure, repair Redis and run it again."""
+
+        async def attempt() -> T:
+            async with self._lock:
+                try:
+                    if self._in_doubt:
+                        await self._repair()
+                    self._in_doubt = True  # stays so if the action fails or is cancelled half-way
+                    result = await action()
+                except OutOfStep as error:
+                    log.warning(f"{error}{await self._evictions()} Rebuilding it from the trainer's state.")
+                    raise
+                self._in_doubt = False
+                return result
+
+        return await keep_trying(attempt, self._settings.timeout_s)
+
+    async def call(self, op: str, reply: type[T], **args: Any) -> T:
+        self._serial += 1
+        raw = await self._link.call(op, {"term": self._term, "serial": self._serial, **args})
+        match msgspec.json.decode(raw, type=_Verdict).fault:
+            case "replaced":
+                raise Replaced
+            case "empty":
+                raise OutOfStep("Redis came back empty.")
+            case "behind":
+                raise OutOfStep("Redis came back with older data than the trainer had written.")
+        return msgspec.json.decode(raw, type=reply)
+
+    async def _evictions(self) -> str:
+        evicted = (await self._link.info()).get("evicted_keys")
+        return f" It has evicted {evicted} keys: set maxmemory-policy to noeviction." if evicted else ""

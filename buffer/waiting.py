@@ -1,0 +1,65 @@
+"""Ways to wait that are never silent: each has a deadline, or says what it is waiting for."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import anyio
+
+from buffer.errors import Unavailable
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+REMINDER_SECONDS = 30.0
+
+
+class Reminder:
+    """Logs the reason for a long wait, first after `delay` seconds and then at intervals."""
+
+    def __init__(self, delay: float = REMINDER_SECONDS) -> None:
+        self._due = time.monotonic() + delay
+
+    def __call__(self, message: str) -> None:
+        if time.monotonic() >= self._due:
+            log.info(message)
+            self._due = time.monotonic() + REMINDER_SECONDS
+
+
+class Signal:
+    """Wakes the tasks that wait for some shared state to change."""
+
+    def __init__(self) -> None:
+        self._event = anyio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = anyio.Event()
+
+    def next(self) -> anyio.Event:
+        """The coming change. Take it before reading the state, and no change is missed."""
+        return self._event
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._event.wait()
+
+
+async def keep_trying(
+    action: Callable[[], Awaitable[T]], seconds: float, on: type[Unavailable] = Unavailable
+) -> T:
+    """Repeat `action` with back-off while it raises `on`, for `seconds` from its first failure."""
+    deadline = None
+    pause = 0.05
+    remind = Reminder(delay=1.0)
+    while True:
+        try:
+            return await action()
+        except on as error:
+            deadline = deadline or time.monotonic() + seconds
+            if time.monotonic() >= deadline:
+                raise
+            remind(f"Retrying for up to {deadline - time.monotonic():.0f} s more: {error}")
+        await anyio.sleep(pause)
+        pause = min(2 * pause, 1.0)

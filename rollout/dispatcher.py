@@ -1,0 +1,66 @@
+"""Claims prompts while admission allows, and sees each lease through to a commit or a return."""
+
+import anyio
+
+from buffer.errors import SaltstreamError
+from buffer.messages import Lease
+from buffer.producer import Producer
+from buffer.waiting import Signal
+from rollout.episode import Episodes
+from rollout.errors import BadSample, EpisodeError
+from rollout.keeper import Keeper
+from rollout.salt import Label
+
+VOID_ROUNDS = 10  # one restart of an engine voids all that was in flight, which is a single round
+
+
+class Dispatcher:
+    def __init__(self, episodes: Episodes, keeper: Keeper, producer: Producer, changed: Signal) -> None:
+        self._episodes = episodes
+        self._keeper = keeper
+        self._producer = producer
+        self._changed = changed
+        self._void_rounds = 0  # since the last commit
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as groups:
+            while True:
+                change, retry_s = self._changed.next(), None
+                live = self._keeper.live
+                if live and (room := self._room()) > 0:
+                    claim = await self._producer.claim(live.lineage, live.version, room)
+                    retry_s = claim.retry_s
+                    for lease in claim.leases:
+                        groups.start_soon(self._see_through, lease, self._producer.held[lease.id])
+                with anyio.move_on_after(retry_s):
+                    await change.wait()
+
+    def _room(self) -> int:
+        return self._episodes.spec.generator.max_groups - len(self._producer.held)
+
+    async def _see_through(self, lease: Lease, while_leased: anyio.CancelScope) -> None:
+        producer, keeper, round_begun = self._producer, self._keeper, self._void_rounds
+        try:
+            with while_leased:
+                group = await self._episodes.play_group(lease, producer.report.name, keeper.dtype)
+                newest = Label(self._episodes.run_id, lease.lineage, group.end_version)
+                await self._changed.until(lambda: keeper.verified and keeper.verified.continues(newest))
+            if not while_leased.cancel_called and await producer.commit(
+                lease, group, self._episodes.preview(group)
+            ):
+                producer.report.groups += 1
+                producer.report.sampled_tokens += sum(len(sequence.logprobs) for sequence in group.sequences)
+                self._void_rounds = 0
+        except EpisodeError as error:
+            await producer.give_back(lease.id, "failed", str(error))
+        except BadSample as error:
+            keeper.doubt()
+            await producer.give_back(lease.id, "rejected", str(error))
+            self._void_rounds += round_begun == self._void_rounds
+            if self._void_rounds >= VOID_ROUNDS:
+                raise SaltstreamError(
+                    f"The engine keeps giving replies that cannot be used. {error}"
+                ) from None
+        producer.held.pop(lease.id, None)
+        if self._room() <= 1:  # otherwise room is not what the last claim lacked
+            self._changed.notify()

@@ -1,0 +1,1 @@
+"""Inference engines. `base` holds the protocol; only `embedded` and its parts load torch."""

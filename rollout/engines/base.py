@@ -1,0 +1,62 @@
+"""The protocol between a worker and its engine: tokens in, tokens out, weights in between."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from rollout.salt import Label
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    tokens: list[int]
+    max_tokens: int
+    temperature: float = 1.0
+    stop_tokens: tuple[int, ...] = ()
+    salt: str | None = None
+    seed: int = 0
+
+
+class Completion(Struct, frozen=True, kw_only=True):
+    tokens: list[int]  # a stop token is included
+    logprobs: list[float]  # at the request's temperature
+    labels: list[tuple[str, int]]  # each label in turn, with the number of tokens sampled under it
+    cached_tokens: int = 0
+
+
+class Update(Struct, frozen=True):
+    label: Label
+    path: str
+    last_flush: int = -1  # flush if the engine's version is below this
+
+
+class Synced(Struct, frozen=True):
+    label: str  # newer than the one asked for, if another worker got there first
+    paused_seconds: float = 0.0
+    flushed: bool = False
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    id: str  # the same for all workers of one engine, until it restarts
+    label: str
+    dtype: str
+    max_context: int
+    progress: int  # grows as long as the engine gets work done
+    paused: bool = False  # and not by a sync
+    open_requests: int = 0  # of this worker
+
+
+class Engine(Protocol):
+    name: str
+
+    async def generate(self, request: Request) -> Completion:
+        """Sample a reply. Cancelling the call aborts the request."""
+
+    async def score(self, tokens: list[int]) -> tuple[list[float], str]:
+        """The logprob of each token after the first, using no cached KV, and the label."""
+
+    async def sync(self, update: Update) -> Synced:
+        """Do what `plan_sync` says in one pause. Running requests carry on afterwards."""
+
+    async def status(self) -> Status: ...
+
+    async def close(self) -> None: ...

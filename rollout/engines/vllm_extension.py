@@ -1,0 +1,55 @@
+"""Mixed into each of vLLM's model workers. An exception here kills the engine, so none is raised."""
+
+from typing import Any
+
+import msgspec
+
+from rollout.engines.vllm_api import Refusal
+from rollout.errors import WeightsUnreadable
+from rollout.weight_files import check_folder
+
+_SHAPE = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "tie_word_embeddings",
+)
+
+
+class Extension:
+    def saltstream_check(self: Any, path: str) -> dict[str, str] | None:
+        """Why the folder must not be loaded, if there is a reason. It runs before the pause."""
+        try:
+            config = check_folder(path)
+        except WeightsUnreadable as error:
+            return msgspec.structs.asdict(Refusal("unreadable", f"cannot load weights. {error}"))
+        served = self.vllm_config.model_config.hf_config
+        for name in _SHAPE:
+            ours, theirs = config.get(name), getattr(served, name, None)
+            if None not in (ours, theirs) and ours != theirs:
+                message = (
+                    f"holds a different model: its {name} is {theirs}, and the run's is {ours}. "
+                    "Start it on the run's model.name."
+                )
+                return msgspec.structs.asdict(Refusal("wrong_model", message))
+        return None
+
+    def saltstream_load(self: Any, path: str) -> str | None:
+        try:
+            self.reload_weights(weights_path=path)
+            self.saltstream_refresh_head()
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def saltstream_refresh_head(self: Any) -> None:
+        """On CPU the output head computes with a packed copy, which a reload skips if it is tied."""
+        head = getattr(self.model_runner.get_model(), "lm_head", None)
+        tied = getattr(self.vllm_config.model_config.hf_config, "tie_word_embeddings", False)
+        if tied and hasattr(head, "quant_method"):
+            head.quant_method.process_weights_after_loading(head)  # type: ignore[union-attr]

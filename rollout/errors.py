@@ -1,0 +1,29 @@
+"""What can go wrong in a worker, sorted by whose fault it is."""
+
+from buffer.errors import SaltstreamError, Unavailable
+
+
+class EpisodeError(SaltstreamError):
+    """The environment or the prompt is at fault. It uses one of the prompt's retries."""
+
+
+class BadSample(SaltstreamError):
+    """An engine's answer cannot be trained on. Its group is void, at no cost to the prompt."""
+
+
+class EngineUnavailable(Unavailable):
+    """The engine is down or stuck. The worker hands its work back and waits for it."""
+
+
+class EngineTaken(SaltstreamError):
+    """The engine serves another live run."""
+
+    exit_code = 2
+
+
+class WeightsUnreadable(SaltstreamError):
+    """A version's files are missing or damaged. The engine was left as it was."""
+
+
+class WrongWeights(SaltstreamError):
+    """The engine does not compute what the trainer's weights do."""

@@ -1,0 +1,131 @@
+"""Hugging Face models run on a flat list of tokens, with attention supplied by the caller.
+
+The embedded engine and the trainer both share prefixes between sequences. They pass the model one
+row of tokens with explicit positions, and a plan that knows which tokens each one may see.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from rollout.settings import Dtype
+
+ATTENTION = "saltstream"
+
+# Tokens meet only in attention, and all that shapes it is passed to the attention function.
+# Each is tested against its own plain forward pass.
+SUPPORTED = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+)
+
+_LOADING = threading.Lock()  # from_pretrained patches torch globally while it runs
+
+transformers.utils.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one attention layer asks for."""
+
+    index: int
+    scale: float | None
+    window: int | None
+    softcap: float | None
+
+
+class Plan(Protocol):
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """All tensors are [tokens, heads, head size]."""
+
+
+def why_unsupported(config: Any) -> str | None:
+    """Why a flat list of tokens would give wrong results for this model, if it would."""
+    if config.model_type not in SUPPORTED:
+        return f"its architecture, {config.model_type}, is not one of {', '.join(SUPPORTED)}"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") in ("dynamic", "longrope"):
+            return f"its {parameters['rope_type']} position encoding changes with the batch's length"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    return None
+
+
+def load_model(path: str, dtype: Dtype, *, flat: bool) -> Any:
+    """Load onto the CPU with dropout off. Weights that the files lack are an error, not random."""
+    options = {"attn_implementation": ATTENTION} if flat else {}
+    with _LOADING:
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            path, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False, **options
+        )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it has no weights for {missing[0]}")
+    return model.eval()
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def hidden_states(model: Any, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
+    """[tokens] -> [tokens, hidden size]"""
+    output = model.base_model(
+        input_ids=tokens[None], position_ids=positions[None], use_cache=False, plan=plan
+    )
+    hidden: Tensor = output.last_hidden_state[0]
+    return hidden
+
+
+def head_logits(model: Any, hidden: Tensor) -> Tensor:
+    """[rows, hidden size] -> float32 [rows, vocabulary]"""
+    logits: Tensor = model.get_output_embeddings()(hidden).float()
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return torch.tanh(logits / cap) * cap if cap else logits
+
+
+def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    """Attention over [tokens, heads, head size]. `visible` is [queries, keys], or None for causal."""
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    if layer.softcap or query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    if layer.softcap:
+        assert visible is not None
+        scores = query @ key.mT * (layer.scale or query.shape[-1] ** -0.5)
+        scores = (torch.tanh(scores / layer.softcap) * layer.softcap).masked_fill(~visible, -torch.inf)
+        output = scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    else:
+        output = functional.scaled_dot_product_attention(
+            query, key, value, visible, is_causal=visible is None, scale=layer.scale, enable_gqa=True
+        )
+    return output[0].transpose(0, 1)
+
+
+def _planned_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, plan: Plan, **options: Any
+) -> tuple[Tensor, None]:
+    layer = Layer(
+        module.layer_idx, options.get("scaling"), options.get("sliding_window"), options.get("softcap")
+    )
+    return plan.attend(layer, *(tensor[0].transpose(0, 1) for tensor in (query, key, value)))[None], None
+
+
+transformers.AttentionInterface.register(ATTENTION, _planned_attention)

@@ -1,0 +1,117 @@
+"""A worker's life: wait for a run, serve it through outages, and hand everything back on leaving."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+import msgspec
+
+from buffer.errors import SaltstreamError, first_error
+from buffer.producer import Producer, RunView
+from buffer.waiting import Reminder, Signal, keep_trying
+from rollout.chat import Chat
+from rollout.dispatcher import Dispatcher
+from rollout.engines.base import Engine
+from rollout.environment import Task
+from rollout.episode import Episodes
+from rollout.errors import EngineTaken, EngineUnavailable
+from rollout.keeper import Keeper
+from rollout.settings import WorkerSpec
+
+log = logging.getLogger(__name__)
+
+FRUITLESS_OUTAGES = 3  # in a row, with no group committed between them
+
+EngineFactory = Callable[[WorkerSpec, RunView], Engine]
+
+
+class Worker:
+    def __init__(self, producer: Producer, make_engine: EngineFactory) -> None:
+        self._producer = producer
+        self._make_engine = make_engine
+        self._changed = Signal()  # the run, the engine's version or the room for groups
+
+    async def run(self, joined: RunView) -> None:
+        """Returns on a run_finished that is newer than `joined`. Cancel it to leave sooner."""
+        reason = ""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._serve_runs)
+                await self._watch(joined)
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            error = first_error(errors)
+            reason = str(error) if isinstance(error, SaltstreamError) else repr(error)
+            raise error from None
+        finally:
+            await self._producer.leave(reason)
+
+    async def _watch(self, joined: RunView) -> None:
+        remind = Reminder(delay=1)
+        while (view := await self._producer.beat()).finished in ("", joined.finished):
+            self._changed.notify()
+            if view.finished:
+                remind(
+                    "This run had finished before the worker joined. Waiting for a trainer to start it again"
+                )
+            elif not view.trainer_live:
+                remind("Waiting for the run's trainer")
+            await self._producer.wait(view)
+        log.info(f"The run has finished. This worker made {self._producer.report.groups} groups")
+
+    async def _serve_runs(self) -> None:
+        """Start afresh whenever the name passes to a new run, or the run's settings change."""
+        producer = self._producer
+        while True:
+            await self._changed.until(lambda: producer.view.trainer_live and not producer.view.finished)
+            view = producer.view
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._serve, view)
+                while (producer.view.run_id, producer.view.spec) in ((view.run_id, view.spec), ("", "")):
+                    await self._changed.next().wait()
+                tasks.cancel_scope.cancel()
+            await producer.leave()
+
+    async def _serve(self, view: RunView) -> None:
+        spec = msgspec.json.decode(view.spec, type=WorkerSpec)
+        chat = await anyio.to_thread.run_sync(Chat.load, Path(spec.chat_folder))
+        task = await anyio.to_thread.run_sync(Task, spec.env, spec.workdir, abandon_on_cancel=True)
+        engine = self._make_engine(spec, view)
+        report = self._producer.report
+        report.engine = engine.name
+        log.info(f"Worker {report.name} joined run {spec.run_name!r} with engine {engine.name}")
+        try:
+            outages = 0
+            while True:
+                groups = report.groups
+                error = await self._generate(Episodes(view.run_id, spec, chat, task, engine))
+                outages = outages + 1 if report.groups == groups else 1
+                if outages >= FRUITLESS_OUTAGES:
+                    raise error
+                log.warning(f"Handing all work back. {error}")
+                await self._producer.leave(str(error))
+                await _wait_for(engine, spec.engine.timeout_s, error)
+        finally:
+            await engine.close()
+
+    async def _generate(self, episodes: Episodes) -> EngineUnavailable:
+        """Runs until the engine is lost, and returns how."""
+        keeper = Keeper(episodes.engine, self._producer, episodes.spec, self._changed)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(keeper.run)
+                await Dispatcher(episodes, keeper, self._producer, self._changed).run()
+        except ExceptionGroup as errors:
+            if isinstance(error := first_error(errors), EngineUnavailable):
+                return error
+            raise
+        raise AssertionError("the dispatcher returned")
+
+
+async def _wait_for(engine: Engine, seconds: float, error: EngineUnavailable) -> None:
+    with anyio.move_on_after(seconds), suppress(EngineTaken):
+        await keep_trying(engine.status, seconds)
+        return
+    raise EngineUnavailable(f"Gave up on the engine after engine.timeout_s = {seconds:g}. {error}")

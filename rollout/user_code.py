@@ -1,0 +1,109 @@
+"""Calls into the user's code, kept off the worker's event loop and held to a timeout.
+
+Plain functions run on a thread of their episode's own, so thread-bound objects such as SQLite
+connections work. Coroutines share a second event loop, so even one that blocks cannot stop
+heartbeats, weight syncs or its own timeout.
+"""
+
+import asyncio
+import inspect
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from rollout.errors import EpisodeError
+
+_NOT_THE_USERS = (
+    str(Path(__file__).parent),
+    str(Path(asyncio.__file__).parent),
+    threading.__file__,
+    "<frozen",
+    *(module.__file__ or "?" for module in map(__import__, ("selectors", "importlib"))),
+)
+
+
+def _users_frames(frames: traceback.StackSummary) -> str:
+    return "".join(traceback.format_list([f for f in frames if not f.filename.startswith(_NOT_THE_USERS)]))
+
+
+def describe(error: BaseException) -> str:
+    """One line that names the exception, then the user's part of its traceback."""
+    summary = traceback.format_exception_only(error)[-1].strip()
+    frames = _users_frames(traceback.extract_tb(error.__traceback__))
+    return f"{summary}\nTraceback (most recent call last):\n{frames}{summary}" if frames else summary
+
+
+@cache
+def _second_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="environments", daemon=True)
+    thread.start()
+    return loop, thread
+
+
+class _Lane(threading.Thread):
+    """A thread that runs calls in order. It cannot hold up the process's exit."""
+
+    def __init__(self) -> None:
+        super().__init__(name="environment", daemon=True)
+        self.calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        for future, function in iter(self.calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(EpisodeError(describe(error)))
+
+
+async def _guarded(start: Callable[[], Any]) -> Any:
+    try:
+        result = start()
+        return await result if inspect.isawaitable(result) else result
+    except BaseException as error:  # SystemExit would otherwise stop the loop for every episode
+        raise EpisodeError(describe(error)) from None
+
+
+class Caller:
+    """Makes one episode's calls. Any failure becomes an `EpisodeError`."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._lane: _Lane | None = None
+
+    async def call(self, name: str, function: Callable[[], Any], *, on_loop: bool) -> Any:
+        thread: threading.Thread | None = None
+        with anyio.move_on_after(self._timeout_s):
+            if not on_loop:
+                thread = self._lane = self._lane or _Lane()
+                future: Future[Any] = Future()
+                self._lane.calls.put((future, function))
+                result: Awaitable[Any] = await asyncio.wrap_future(future)
+                if not inspect.isawaitable(result):
+                    return result
+                function = lambda: result  # noqa: E731
+            loop, thread = _second_loop()
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(function), loop))
+
+        self.release()  # a thread cannot be interrupted, so later calls get a new one
+        frame = sys._current_frames().get(thread.ident or 0) if thread else None
+        stuck = _users_frames(traceback.extract_stack(frame)) if frame else ""
+        raise EpisodeError(
+            f"{name} took longer than env.timeout_s = {self._timeout_s:g}"
+            + (f"\nIt was held up here:\n{stuck.rstrip()}" if stuck else "")
+        )
+
+    def release(self) -> None:
+        if self._lane:
+            self._lane.calls.put(None)
+            self._lane = None

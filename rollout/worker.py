@@ -1,0 +1,97 @@
+"""Joins a run, before or after its trainer starts, and generates until the run finishes."""
+
+import argparse
+import importlib
+import os
+import resource
+import secrets
+import signal
+import socket
+from contextlib import suppress
+
+import anyio
+
+from buffer.console import run_command
+from buffer.producer import Producer, RunView
+from buffer.settings import CONNECT_SECONDS
+from rollout.engines.base import Engine
+from rollout.engines.vllm import VllmEngine, preflight
+from rollout.engines.vllm_api import Caller
+from rollout.service import Worker
+from rollout.settings import WorkerSpec
+
+REDIS_URL = "SALTSTREAM_REDIS_URL"
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m rollout.worker", description=__doc__)
+    url = os.environ.get(REDIS_URL)
+    add = parser.add_argument
+    add(
+        "--redis",
+        metavar="URL",
+        default=url,
+        required=not url,
+        help=f"the run's Redis (default: ${REDIS_URL})",
+    )
+    add("--run", metavar="NAME", required=True, help="the trainer's run.name")
+    add("--engine", metavar="URL", help="a vLLM server (default: the embedded engine)")
+    add(
+        "--name",
+        default=f"{socket.gethostname()}-{os.getpid()}",
+        help="shown in Redis (default: host and pid)",
+    )
+    add(
+        "--wait", metavar="SECONDS", type=float, default=CONNECT_SECONDS, help="for Redis and vLLM to come up"
+    )
+    return parser.parse_args()
+
+
+async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
+    def make_engine(spec: WorkerSpec, view: RunView) -> Engine:
+        if arguments.engine:
+            return VllmEngine(
+                arguments.engine, Caller(view.run_id, spec.run_name, producer.report.name, view.lease_s)
+            )
+        from rollout.engines.embedded import EmbeddedEngine
+
+        return EmbeddedEngine(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens)
+
+    await producer.link.connect(arguments.wait)
+    joined = await producer.beat()
+    if arguments.engine:
+        await preflight(arguments.engine, arguments.wait)
+    else:  # takes seconds, best spent while the trainer is loading too
+        await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded")
+    await Worker(producer, make_engine).run(joined)
+
+
+async def _main(arguments: argparse.Namespace) -> None:
+    # The suffix keeps a restarted worker from inheriting leases, where host and pid repeat.
+    producer = Producer(arguments.redis, arguments.run, f"{arguments.name}-{secrets.token_hex(2)}")
+
+    async def stop_on_signal(scope: anyio.CancelScope) -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            await anext(signals)
+        scope.cancel()
+        await producer.leave()  # at once: environments may take a while to close
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stop_on_signal, tasks.cancel_scope)
+            await _work(arguments, producer)
+            tasks.cancel_scope.cancel()
+    finally:
+        await producer.link.close()
+
+
+def main() -> None:
+    arguments = _arguments()
+    with suppress(ValueError, OSError):  # each open request to vLLM is a socket
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
+    anyio.run(_main, arguments)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,30 @@
+# Shared by the set-up scripts, which run from the repository's root.
+
+say() { echo "==> $*"; }
+fail() { echo "error: $*" >&2; exit 2; }
+have() { command -v "$1" >/dev/null 2>&1; }
+
+apt_install() {
+  have apt-get || return 1
+  sudo=
+  if [ "$(id -u)" != 0 ]; then have sudo || return 1; sudo=sudo; fi
+  say "Installing $1 with ${sudo:+sudo }apt-get"
+  $sudo apt-get update -qq || true
+  $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$1" >/dev/null
+}
+
+make_venv() {
+  [ -x "$1/bin/pip" ] && return
+  for python in ${PYTHON:-python3.11 python3.12 python3.13 python3.14 python3 python}; do
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
+    say "Creating $1 with $python"
+    "$python" -m venv "$1" && return
+    apt_install "$(basename "$python")-venv" && "$python" -m venv "$1" && return
+    fail "$python cannot create a virtual environment. Install its venv module."
+  done
+  fail "Python 3.11 or newer is needed. Install it, or name it with PYTHON=/path/to/python."
+}
+
+# An environment is current while the files that describe it are unchanged.
+is_current() { venv=$1; shift; [ "$(cat "$venv/.ready" 2>/dev/null)" = "$(cat "$@" | cksum)" ]; }
+mark_current() { venv=$1; shift; cat "$@" | cksum >"$venv/.ready"; }

@@ -1,0 +1,1 @@
+"""Run config, data, packing, losses, weight publishing, checkpoints and launching."""

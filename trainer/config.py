@@ -1,0 +1,155 @@
+"""From a TOML file and `key=value` overrides to a checked config, and back to TOML."""
+
+import logging
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+
+from buffer.console import without_password
+from buffer.errors import ConfigError
+from buffer.policy import flushes_on_sync
+from buffer.settings import RUN_NAME
+from trainer.schema import SETTINGS, unknown_setting
+from trainer.settings import Config
+from trainer.text import read_text
+
+log = logging.getLogger(__name__)
+
+DEMO = Path(__file__).with_name("demo.toml")
+_SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.IGNORECASE)
+
+
+def from_arguments(arguments: Sequence[str]) -> Config:
+    """`[CONFIG.toml] [key=value ...]`, or the demo if there are none."""
+    arguments = list(arguments or [str(DEMO)])
+    values: dict[str, Any] = {}
+    if "=" not in arguments[0] or os.path.isfile(arguments[0]):
+        values = _read(Path(arguments.pop(0)))
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals:
+            raise ConfigError(
+                f"{without_password(argument)!r} is not key=value. A config file must come first."
+            )
+        name = name.strip()
+        values.pop(name, None)  # the last one given is applied last
+        values[name] = _parse(name, text)
+    return build(values)
+
+
+def build(values: Mapping[str, Any]) -> Config:
+    """Check settings given by dotted name or as nested tables, and fill in those that follow."""
+    flat = dict(_flatten(values))
+    for name, value in flat.items():
+        SETTINGS[name].check(value)
+    name = flat.setdefault("run.name", "run")
+    if not re.match(RUN_NAME, name):
+        raise ConfigError(f"run.name = {name!r} is not valid. Use up to 64 letters, digits, '_', '.' or '-'.")
+    if not flat.get("model.name"):
+        raise ConfigError("model.name is required. Give a Hugging Face Hub id or a folder.")
+    flat["run.dir"] = _absolute(flat.get("run.dir") or f"runs/{name}")
+    if os.path.isdir(_absolute(flat["model.name"])):
+        flat["model.name"] = _absolute(flat["model.name"])
+    if flat.get("generator.workers") is None:
+        flat["generator.workers"] = len(flat.get("engine.urls", [])) or 1
+
+    bound = flat.get("trainer.fully_async.max_staleness_steps", 0)
+    if flat.get("trainer.fully_async.enabled") is None:
+        flat["trainer.fully_async.enabled"] = bound > 0
+    elif bound > 0 and not flat["trainer.fully_async.enabled"]:
+        raise ConfigError(
+            f"trainer.fully_async.enabled = false contradicts trainer.fully_async.max_staleness_steps = {bound}. "
+            "Set the bound to 0 for synchronous training, or leave `enabled` out."
+        )
+    return msgspec.convert(_nest(flat), Config)
+
+
+def warn_of_risks(config: Config) -> None:
+    if not config.generator.use_cache_salt and not flushes_on_sync(config.trainer.fully_async):
+        log.warning(
+            "With neither salt nor flush the age of cached KV is unbounded: a shared prefix can be served from "
+            "step 0 for ever. Set generator.use_cache_salt or trainer.fully_async.clear_kv_cache_on_weight_sync."
+        )
+    if config.engine.urls and (config.generator.workers or 0) < len(config.engine.urls):
+        log.warning(
+            "generator.workers is below the number of engine.urls, so the trainer leaves some unused."
+        )
+
+
+def value_of(config: Config, name: str) -> Any:
+    value: Any = config
+    for part in name.split("."):
+        value = getattr(value, part)
+    return value
+
+
+def to_toml(config: Config) -> str:
+    """The config without its secrets."""
+
+    def public(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: public(k, v) for k, v in value.items() if v is not None}
+        if isinstance(value, list):
+            return [public(key, item) for item in value]
+        if isinstance(value, str) and _SECRET.search(key):
+            return "<secret>"
+        return without_password(value) if isinstance(value, str) and "://" in value else value
+
+    return tomli_w.dumps(public("", msgspec.to_builtins(config)))
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(read_text(path, "The config file"))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}. Correct it there.") from None
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-.")[:64]
+    return {"run.name": stem or "run"} | dict(_flatten(values))
+
+
+def _parse(name: str, text: str) -> Any:
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+    return text if name in SETTINGS and SETTINGS[name].is_text and not isinstance(value, str) else value
+
+
+def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each setting under its dotted name. `env.args.x` is merged into `env.args`."""
+    args: dict[str, Any] = {}
+    pending = list(values.items())
+    while pending:
+        name, value = pending.pop(0)
+        if name.startswith("env.args."):
+            args |= {name.removeprefix("env.args."): value}
+            yield "env.args", dict(args)
+        elif name in SETTINGS:
+            if name == "env.args" and isinstance(value, dict):
+                args = dict(value)
+            yield name, value
+        elif isinstance(value, Mapping):
+            pending[:0] = [(f"{name}.{key}", inner) for key, inner in value.items()]
+        else:
+            raise unknown_setting(name)
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        *tables, key = name.split(".")
+        table = nested
+        for part in tables:
+            table = table.setdefault(part, {})
+        table[key] = value
+    return nested

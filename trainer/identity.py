@@ -1,0 +1,74 @@
+"""`run.json`: which run a folder holds, and the settings that a resume must not change."""
+
+import hashlib
+import secrets
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from buffer.errors import ConfigError
+from trainer.config import value_of
+from trainer.settings import Config
+
+FORMAT = 1
+"""Version of the run folder's layout and of every file in it."""
+
+FILE = "run.json"
+_OURS = ("config.toml", "metrics.jsonl", "ledger.jsonl", "final", "weights", "checkpoints", "audit", "redis")
+
+# Changing one would reorder prompts, or mix groups that were sampled or scored differently.
+LOCKED = (
+    "run.name",
+    "run.seed",
+    "run.audit",
+    "model.name",
+    "env.name",
+    "env.args",
+    "generator.n_samples_per_prompt",
+    "generator.temperature",
+    "trainer.batch_size",
+)
+
+
+class Identity(Struct, frozen=True):
+    format: int
+    run_id: str
+    locked: dict[str, str]  # as JSON, or as a hash where that could be long or secret
+    finished_step: int | None = None
+
+
+def new_identity(config: Config, data_fingerprint: str) -> Identity:
+    locked = {name: msgspec.json.encode(value_of(config, name), order="sorted").decode() for name in LOCKED}
+    locked["env.args"] = hashlib.sha256(locked["env.args"].encode()).hexdigest()
+    return Identity(FORMAT, secrets.token_hex(6), locked | {"data.train": data_fingerprint})
+
+
+def read_identity(folder: Path) -> Identity | None:
+    path = folder / FILE
+    if not path.exists():
+        for name in _OURS:
+            if (folder / name).exists():
+                raise ConfigError(
+                    f"{folder} is not a run folder, and its {name} would be overwritten. Set run.dir."
+                )
+        return None
+    try:
+        fields = msgspec.json.decode(path.read_bytes(), type=dict)
+        if fields.get("format", 0) > FORMAT:
+            raise ConfigError(f"{folder} has format {fields['format']}, from a newer Saltstream. Upgrade.")
+        return msgspec.convert(fields, Identity)
+    except (OSError, TypeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{path} is damaged ({error}). Restore it, or set another run.dir.") from None
+
+
+def check_unchanged(stored: Identity, wanted: Identity, folder: Path) -> None:
+    for name, was in stored.locked.items():
+        if (now := wanted.locked.get(name, was)) != was:
+            change = {"env.args": "has changed", "data.train": "has other rows"}.get(
+                name, f"was {was} and is now {now}"
+            )
+            raise ConfigError(
+                f"Cannot resume {folder}: {name} {change}. Change it back, or start a new run with another "
+                "run.name or run.dir."
+            )

@@ -1,0 +1,48 @@
+"""The trainer's loop. The next batch is fetched, and the last step written, during the backward pass."""
+
+import time
+
+import anyio
+from anyio.to_thread import run_sync
+
+from buffer.consumer import Consumer
+from buffer.messages import Batch
+from trainer.learner import Learner, Packed
+from trainer.metrics import batch_metrics, mismatch_metrics
+from trainer.outputs import Outputs
+
+
+async def train(consumer: Consumer, learner: Learner, outputs: Outputs, steps: int) -> None:
+    send, receive = anyio.create_memory_object_stream[tuple[Batch, Packed]]()
+    weights_in_use = anyio.Semaphore(1)
+
+    async def fetch() -> None:
+        with send:
+            while consumer.taken < steps:
+                batch = await consumer.next_batch()
+                await send.send((batch, await run_sync(learner.pack, batch.groups)))
+
+    async def write() -> None:
+        await outputs.write_step()
+        weights_in_use.release()
+
+    async with anyio.create_task_group() as tasks, receive:
+        tasks.start_soon(fetch)
+        last_end = time.monotonic()
+        async for batch, packed in receive:
+            began = time.monotonic()
+            seen = await run_sync(learner.backward, packed)
+            await weights_in_use.acquire()
+            if learner.interrupted.is_set():  # the gradient is partial, and cancellation is on its way
+                await anyio.sleep_forever()
+            grad_norm = await run_sync(learner.update)
+            end = time.monotonic()
+            timing = {
+                "step_seconds": end - last_end,
+                "wait_seconds": began - last_end,
+                "train_seconds": end - began,
+            }
+            metrics = {"step": batch.step, **batch_metrics(batch), **mismatch_metrics(batch, seen), **timing}
+            outputs.note_step(batch, metrics | {"grad_norm": grad_norm, "time": time.time()})
+            tasks.start_soon(write)
+            last_end = end

@@ -1,0 +1,78 @@
+"""Everything that can be checked before a run touches its folder or Redis."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from buffer.errors import ConfigError
+from buffer.link import Link
+from rollout.chat import Chat
+from rollout.engines.embedded import check_servable
+from rollout.engines.vllm import preflight
+from rollout.environment import Task
+from rollout.models import best_device
+from rollout.settings import Dtype, WorkerSpec
+from trainer.data import Dataset
+from trainer.model_io import load_description
+from trainer.redis_server import find_server
+from trainer.settings import Config
+
+DEFAULT_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config  # with every setting resolved
+    spec: WorkerSpec
+    dataset: Dataset
+    model_config: Any
+    tokenizer: Any
+    chat: Chat
+
+
+async def prepare(config: Config, task: Task, dataset: Dataset) -> Prepared:
+    model_config, tokenizer, chat = load_description(config.model.name)
+    if config.generator.workers and not config.engine.urls:
+        check_servable(model_config)
+    await _check_redis(config)
+
+    limits = {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
+    for url in config.engine.urls:
+        limits[f"vLLM at {url}"] = (await preflight(url, config.run.connect_s)).max_context
+    context = config.generator.max_context_tokens or min(DEFAULT_CONTEXT, *limits.values())
+    for owner, limit in limits.items():
+        if context > limit:
+            raise ConfigError(
+                f"generator.max_context_tokens is {context}, and {owner} takes {limit}. Lower it."
+            )
+    dataset.check(task, chat, context)
+
+    dtype: Dtype = config.model.dtype or ("bfloat16" if best_device().type == "cuda" else "float32")
+    generator = replace(config.generator, max_context_tokens=context)
+    config = replace(config, model=replace(config.model, dtype=dtype), generator=generator)
+    spec = WorkerSpec(
+        run_name=config.run.name,
+        seed=config.run.seed,
+        dtype=dtype,
+        max_context_tokens=context,
+        chat_folder=str(Path(config.run.dir) / "weights" / "chat"),
+        workdir=os.getcwd(),
+        env=config.env,
+        engine=replace(config.engine, urls=[]),
+        generator=replace(generator, workers=None),
+    )
+    return Prepared(config, spec, dataset, model_config, tokenizer, chat)
+
+
+async def _check_redis(config: Config) -> None:
+    if config.redis.url is None:
+        find_server()
+        return
+    link = Link(config.redis.url, config.run.name, "trainer")
+    try:
+        await link.connect(config.run.connect_s)
+    finally:
+        await link.close()

@@ -1,0 +1,89 @@
+"""`metrics.jsonl` and `ledger.jsonl`. After a resume they describe the surviving history alone."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from buffer.messages import Batch, pack_groups
+from buffer.policy import staleness
+from trainer.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+METRICS, LEDGER, AUDIT = "metrics.jsonl", "ledger.jsonl", "audit"
+
+
+def audit_file(step: int) -> str:
+    return f"step-{step:06d}.msgpack"
+
+
+class Records:
+    """`lengths` are those that a checkpoint at `step` noted. Whatever came later is cut off."""
+
+    def __init__(self, folder: RunFolder, step: int, lengths: dict[str, int], *, audit: bool) -> None:
+        self._folder = folder
+        self._audit = audit
+        self._files = {}
+        for name in (METRICS, LEDGER):
+            self._cut(name, lengths.get(name, 0))
+            self._files[name] = (folder.path / name).open("ab", buffering=0)
+        for path in (folder.path / AUDIT).glob("step-*.msgpack"):
+            if int(path.stem.removeprefix("step-")) > step:
+                folder.discard(path)
+
+    def append(self, batch: Batch, metrics: dict[str, Any]) -> None:
+        self._folder.check_owner()
+        if self._audit:
+            with self._folder.creating(self._folder.path / AUDIT / audit_file(batch.step)) as staged:
+                staged.write_bytes(pack_groups(batch.groups))
+        for name, lines in ((LEDGER, _ledger_lines(batch)), (METRICS, [metrics])):
+            data = msgspec.json.Encoder().encode_lines(lines)
+            with self._folder.writing(self._folder.path / name):
+                while data:
+                    data = data[self._files[name].write(data) :]
+
+    def secure(self) -> dict[str, int]:
+        """Put both files on disk, and return their lengths."""
+        with self._folder.writing(self._folder.path / LEDGER):
+            for file in self._files.values():
+                os.fsync(file.fileno())
+        return {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def _cut(self, name: str, length: int) -> None:
+        """Work on a copy: a frozen trainer that still has the file open then writes to nowhere."""
+        path = self._folder.path / name
+        with self._folder.creating(path, durable=True) as staged:
+            staged.touch()
+            if length and path.exists():
+                shutil.copyfile(path, staged)
+            if staged.stat().st_size < length:
+                log.warning(
+                    f"{path} is shorter than it was at the checkpoint, so it lacks some earlier steps"
+                )
+                length = staged.read_bytes().rfind(b"\n") + 1
+            os.truncate(staged, length)
+
+
+def _ledger_lines(batch: Batch) -> Iterator[dict[str, Any]]:
+    for skip in batch.skipped:
+        error = {"error": skip.error} if skip.error else {}
+        yield {"prompt_id": skip.prompt_id, "epoch": skip.epoch, "outcome": skip.reason, **error}
+    for group in batch.groups:
+        yield {
+            "prompt_id": group.prompt_id,
+            "epoch": group.epoch,
+            "outcome": "trained",
+            "step": batch.step,
+            "start_version": group.start_version,
+            "staleness": staleness(batch.step, group.start_version),
+            "salt": group.salt or "none",
+            "worker": group.worker,
+        }

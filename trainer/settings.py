@@ -1,0 +1,71 @@
+"""The config file's tables: the trainer's own, and those that the other packages declare."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from buffer.settings import CONNECT_SECONDS, MAX_SECONDS, FullyAsyncSettings, RedisSettings, Rules, Settings
+from rollout.settings import Dtype, EngineSettings, EnvSettings, GeneratorSettings
+
+
+class RunSettings(Settings, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(description="Names the run in Redis. Default: the config file's stem.")] = "run"
+    dir: Annotated[str, Meta(description="The run folder. Default: runs/<name>.")] = ""
+    seed: Annotated[int, Meta(ge=0, lt=2**32, description="Seeds the order of prompts and all sampling.")] = 0
+    audit: Annotated[bool, Meta(description="Keep every version's weights and every trained group.")] = False
+    connect_s: Annotated[
+        float, Meta(ge=0, le=MAX_SECONDS, description="How long to wait at start for Redis and engines.")
+    ] = CONNECT_SECONDS
+
+
+class ModelSettings(Settings, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(description="A Hugging Face Hub id, or a folder. Required.")] = ""
+    dtype: Annotated[
+        Dtype | None, Meta(description="Format of published weights. Unset: bfloat16 on CUDA, else float32.")
+    ] = None
+
+
+class DataSettings(Settings, frozen=True, kw_only=True):
+    train: Annotated[str | None, Meta(description="The prompt file. Unset: the task's own prompts.")] = None
+
+
+class TrainerSettings(Settings, frozen=True, kw_only=True):
+    steps: Annotated[int, Meta(ge=1, le=10**8, description="Optimizer steps. Epochs repeat until then.")] = (
+        100
+    )
+    batch_size: Annotated[int, Meta(ge=1, le=10**5, description="Groups in a step.")] = 8
+    lr: Annotated[float, Meta(ge=0, le=1, description="AdamW's learning rate.")] = 1e-6
+    weight_decay: Annotated[float, Meta(ge=0, le=1, description="AdamW's weight decay.")] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0, description="The gradient's norm is clipped to this.")] = 1.0
+    clip_low: Annotated[float, Meta(ge=0, le=1, description="The ratio is clipped at 1 less this.")] = 0.2
+    clip_high: Annotated[float, Meta(ge=0, description="The ratio is clipped at 1 plus this.")] = 0.2
+    ratio_cap: Annotated[float, Meta(gt=1, description="Largest ratio that a negative advantage gets.")] = 3.0
+    micro_batch_tokens: Annotated[
+        int, Meta(ge=1, description="Distinct tokens in one pass. A longer trajectory goes alone.")
+    ] = 2048
+    checkpoint_every: Annotated[
+        int, Meta(ge=0, description="Steps between checkpoints. 0: only on stopping.")
+    ] = 25
+    keep_checkpoints: Annotated[int, Meta(ge=1, description="Checkpoints kept on disk.")] = 2
+    fully_async: FullyAsyncSettings = FullyAsyncSettings()
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    run: RunSettings = RunSettings()
+    redis: RedisSettings = RedisSettings()
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    env: EnvSettings = EnvSettings()
+    engine: EngineSettings = EngineSettings()
+    generator: GeneratorSettings = GeneratorSettings()
+    trainer: TrainerSettings = TrainerSettings()
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            steps=self.trainer.steps,
+            batch_size=self.trainer.batch_size,
+            fully_async=self.trainer.fully_async,
+            retries=self.env.retries,
+            redis=self.redis,
+        )

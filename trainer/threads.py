@@ -1,0 +1,20 @@
+"""Divides this machine's cores between the trainer and its embedded workers."""
+
+import os
+
+from trainer.settings import Config
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def divide_cores(config: Config, cores: int) -> tuple[int, int]:
+    """Threads for the trainer, and for each of its workers."""
+    engines = 0 if config.engine.urls else config.generator.workers or 0
+    if not engines:
+        return cores, 1
+    if not config.trainer.fully_async.max_staleness_steps:  # the two sides take turns
+        return cores, max(1, cores // engines)
+    each = max(1, cores // 2 // engines)
+    return max(1, cores - each * engines), each

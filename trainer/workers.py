@@ -1,0 +1,109 @@
+"""The workers that the trainer starts itself, and restarts within a limit."""
+
+import logging
+import os
+import secrets
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from buffer.consumer import Consumer
+from buffer.errors import ConfigError, SaltstreamError
+from rollout.worker import REDIS_URL
+from trainer.children import Child
+from trainer.folder import RunFolder
+from trainer.settings import Config
+
+log = logging.getLogger(__name__)
+
+FROZEN_LEASES = 3  # a worker that has been silent for this many is killed
+STARTUP_SECONDS = 120
+
+
+class OwnWorkers:
+    def __init__(self, config: Config, folder: RunFolder, url: str, consumer: Consumer, threads: int) -> None:
+        self.finishing = False  # from now on, a worker that exits is meant to
+        self._config = config
+        self._folder = folder
+        self._consumer = consumer
+        self._tag = secrets.token_hex(2)
+        self._alive: list[str] = []
+        self._polls = 0
+        self._remaining = config.generator.workers or 0
+        self._last_error: SaltstreamError | None = None
+        checkout = str(Path(__file__).resolve().parents[1])
+        self._environment = {
+            REDIS_URL: url,  # on a command line, any user could read its password
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout])),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    async def watch(self) -> None:
+        """Follow who has a heartbeat, and end the run when nobody is left to generate."""
+        while self._config.generator.workers:
+            self._alive = [worker.report.name for worker in (await self._consumer.overview()).workers]
+            self._polls += 1
+            outsiders = [name for name in self._alive if not name.startswith(f"own{self._tag}")]
+            if self._last_error and not self._remaining and not outsiders and not self.finishing:
+                raise self._last_error
+            await anyio.sleep(self._config.redis.lease_s / 10)
+
+    async def keep_running(self, index: int) -> None:
+        config, name = self._config, f"own{self._tag}.{index}"
+        command = [sys.executable, "-m", "rollout.worker", f"--run={config.run.name}", "--name", name]
+        command += ["--wait", str(config.redis.timeout_s)]
+        if config.engine.urls:
+            command += ["--engine", config.engine.urls[index % len(config.engine.urls)]]
+        restarts, step = 0, self._consumer.taken
+        while True:
+            with self._folder.writing(self._folder.path / "logs"):
+                child = Child(command, self._folder.path / "logs" / f"worker-{index}.log", self._environment)
+            try:
+                await self._wait(child, name)
+            finally:
+                await child.stop()
+            if self.finishing:
+                return
+            restarts = restarts + 1 if step == self._consumer.taken else 1
+            step, words = self._consumer.taken, child.last_words()
+            if child.exit_code == ConfigError.exit_code or restarts > config.generator.max_restarts:
+                break
+            log.warning(f"Restarting worker {index}. {words}")
+        kind = ConfigError if child.exit_code == ConfigError.exit_code else SaltstreamError
+        self._last_error = kind(f"No worker is left. Worker {index} ({child.log}) stopped: {words}")
+        self._remaining -= 1
+        if self._remaining:
+            log.warning(f"Worker {index} stopped for good: {words}")
+
+    async def _wait(self, child: Child, name: str) -> None:
+        """Until it exits, or is killed for being frozen. Time counts in polls, which stop with Redis."""
+        lease_s = self._config.redis.lease_s
+        starting_until, last_seen = time.monotonic() + STARTUP_SECONDS, self._polls
+        earlier = set(self._alive)  # its predecessor's heartbeat may not have lapsed yet
+        while child.exit_code is None:
+            if any(alive.startswith(f"{name}-") and alive not in earlier for alive in self._alive):
+                starting_until, last_seen = 0, self._polls
+            elif time.monotonic() > starting_until and self._polls - last_seen > 10 * (FROZEN_LEASES - 1):
+                log.warning(
+                    f"Worker {name} has had no heartbeat for {FROZEN_LEASES * lease_s:g} s. Killing it"
+                )
+                await child.stop(grace=0)
+            await anyio.sleep(0.05)
+
+
+@asynccontextmanager
+async def own_workers(
+    config: Config, folder: RunFolder, url: str, consumer: Consumer, threads: int
+) -> AsyncIterator[OwnWorkers]:
+    workers = OwnWorkers(config, folder, url, consumer, threads)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(workers.watch)
+        for index in range(config.generator.workers or 0):
+            tasks.start_soon(workers.keep_running, index)
+        yield workers
+        tasks.cancel_scope.cancel()
