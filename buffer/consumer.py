@@ -54,6 +54,7 @@ class _Survey(Struct):
 
 class _Reply(Struct):
     kept: int = 0
+    last_error: str = ""
     keys: list[str] = []
 
 
@@ -78,7 +79,7 @@ class Consumer:
         self.taken = self._checkpoint = self._next_ticket = 0
         self._open: set[int] = set()
         self._skipped: list[Skip] = []
-        self._errors_after = "0-0"
+        self._errors_after = ""
         self._last_error = ""
 
     async def acquire(self, home: str) -> None:
@@ -184,7 +185,9 @@ class Consumer:
         }
         prompts = [self._prompt_at(ticket) for ticket in sorted(self._open)]
         args = {"run": run, "prompts": prompts, "lineages": self._history, **self._current()}
-        return (await self._session.call("restore", _Reply, **args)).kept
+        reply = await self._session.call("restore", _Reply, **args)
+        self._errors_after = self._errors_after or reply.last_error  # earlier trainers showed theirs
+        return reply.kept
 
     async def _try_batch(self) -> tuple[_Survey, Batch | None]:
         assert self._weights is not None

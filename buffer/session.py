@@ -30,7 +30,15 @@ class _Grant(Struct):
 
 
 class _Verdict(Struct):
-    fault: Literal["replaced", "behind", "empty"] | None = None
+    fault: Literal["replaced", "out_of_order"] | None = None
+    lost: Literal["behind", "empty"] | None = None
+
+
+_LOSSES = {
+    "empty": "Redis came back empty.",
+    "behind": "Redis came back with older data than the trainer had written.",
+    None: "Redis received the trainer's calls out of order.",
+}
 
 
 class Session:
@@ -41,8 +49,8 @@ class Session:
         self._settings = settings
         self._repair = repair
         self._term = 0
-        self._serial = 0
-        self._in_doubt = False
+        self._serial = self._confirmed = 0
+        self._in_doubt = self._explained = False
         self._lock = anyio.Lock()
         self.lease_ms = int(1000 * settings.lease_s)
 
@@ -56,7 +64,7 @@ class Session:
             grant = msgspec.json.decode(raw, type=_Grant)
             check_format(grant.format)
             if grant.term:
-                self._term, self._serial = grant.term, 0
+                self._term, self._serial, self._confirmed = grant.term, 0, 0
                 return
             first_deadline = first_deadline or grant.deadline
             if grant.deadline > first_deadline:
@@ -77,7 +85,7 @@ class Session:
                     self._in_doubt = True  # stays so if the action fails or is cancelled half-way
                     result = await action()
                 except OutOfStep as error:
-                    log.warning(f"{error}{await self._evictions()} Rebuilding it from the trainer's state.")
+                    await self._explain(str(error))
                     raise
                 self._in_doubt = False
                 return result
@@ -86,16 +94,20 @@ class Session:
 
     async def call(self, op: str, reply: type[T], **args: Any) -> T:
         self._serial += 1
-        raw = await self._link.call(op, {"term": self._term, "serial": self._serial, **args})
-        match msgspec.json.decode(raw, type=_Verdict).fault:
-            case "replaced":
-                raise Replaced
-            case "empty":
-                raise OutOfStep("Redis came back empty.")
-            case "behind":
-                raise OutOfStep("Redis came back with older data than the trainer had written.")
+        order = {"term": self._term, "serial": self._serial, "confirmed": self._confirmed}
+        raw = await self._link.call(op, order | args)
+        verdict = msgspec.json.decode(raw, type=_Verdict)
+        if verdict.fault == "replaced":
+            raise Replaced
+        if verdict.fault:
+            raise OutOfStep(_LOSSES[verdict.lost])
+        if verdict.lost and not self._explained:
+            await self._explain(_LOSSES[verdict.lost])
+        self._confirmed, self._explained = self._serial, False
         return msgspec.json.decode(raw, type=reply)
 
-    async def _evictions(self) -> str:
+    async def _explain(self, loss: str) -> None:
         evicted = (await self._link.info()).get("evicted_keys")
-        return f" It has evicted {evicted} keys: set maxmemory-policy to noeviction." if evicted else ""
+        cause = f" It has evicted {evicted} keys: set maxmemory-policy to noeviction." if evicted else ""
+        log.warning(f"{loss}{cause} Rebuilding it from the trainer's state.")
+        self._explained = True

@@ -1,12 +1,13 @@
 """A worker's life: wait for a run, serve it through outages, and hand everything back on leaving."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
 import msgspec
+from anyio.lowlevel import checkpoint
 
 from buffer.errors import SaltstreamError, first_error
 from buffer.producer import Producer, RunView
@@ -33,12 +34,12 @@ class Worker:
         self._make_engine = make_engine
         self._changed = Signal()  # the run, the engine's version or the room for groups
 
-    async def run(self, joined: RunView) -> None:
+    async def run(self, joined: RunView, warm_up: Callable[[], Awaitable[object]] = checkpoint) -> None:
         """Returns on a run_finished that is newer than `joined`. Cancel it to leave sooner."""
         reason = ""
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._serve_runs)
+                tasks.start_soon(self._serve_runs, warm_up)
                 await self._watch(joined)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as errors:
@@ -61,9 +62,10 @@ class Worker:
             await self._producer.wait(view)
         log.info(f"The run has finished. This worker made {self._producer.report.groups} groups")
 
-    async def _serve_runs(self) -> None:
+    async def _serve_runs(self, warm_up: Callable[[], Awaitable[object]]) -> None:
         """Start afresh whenever the name passes to a new run, or the run's settings change."""
         producer = self._producer
+        await warm_up()
         while True:
             await self._changed.until(lambda: producer.view.trainer_live and not producer.view.finished)
             view = producer.view

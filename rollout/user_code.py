@@ -71,6 +71,8 @@ async def _guarded(start: Callable[[], Any]) -> Any:
         result = start()
         return await result if inspect.isawaitable(result) else result
     except BaseException as error:  # SystemExit would otherwise stop the loop for every episode
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from None
         raise EpisodeError(describe(error)) from None
 
 

@@ -14,6 +14,7 @@ import anyio
 from buffer.console import run_command
 from buffer.producer import Producer, RunView
 from buffer.settings import CONNECT_SECONDS
+from rollout.allocator import keep_freed_memory
 from rollout.engines.base import Engine
 from rollout.engines.vllm import VllmEngine, preflight
 from rollout.engines.vllm_api import Caller
@@ -57,13 +58,14 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
 
         return EmbeddedEngine(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens)
 
+    async def warm_up() -> None:
+        if arguments.engine:
+            await preflight(arguments.engine, arguments.wait)
+        else:  # takes seconds, best spent while the trainer is loading too
+            await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded")
+
     await producer.link.connect(arguments.wait)
-    joined = await producer.beat()
-    if arguments.engine:
-        await preflight(arguments.engine, arguments.wait)
-    else:  # takes seconds, best spent while the trainer is loading too
-        await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded")
-    await Worker(producer, make_engine).run(joined)
+    await Worker(producer, make_engine).run(await producer.beat(), warm_up)
 
 
 async def _main(arguments: argparse.Namespace) -> None:
@@ -85,11 +87,18 @@ async def _main(arguments: argparse.Namespace) -> None:
         await producer.link.close()
 
 
+def raise_open_file_limit() -> None:
+    """Each open request to vLLM is a socket."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
+
+
 def main() -> None:
     arguments = _arguments()
-    with suppress(ValueError, OSError):  # each open request to vLLM is a socket
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if most == resource.RLIM_INFINITY else most, most))
+    if not arguments.engine:
+        keep_freed_memory()
+    raise_open_file_limit()
     anyio.run(_main, arguments)
 
 

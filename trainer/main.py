@@ -13,6 +13,7 @@ from pathlib import Path
 import anyio
 
 from buffer.console import run_command
+from rollout.allocator import keep_freed_memory
 from rollout.environment import Task
 from trainer import checkpoints
 from trainer.config import from_arguments, warn_of_risks
@@ -62,6 +63,7 @@ def main() -> None:
         for setting in SETTINGS.values():
             print(f"{setting.name} = {setting.default!r}\n    {setting.help}")
         return
+    keep_freed_memory()
     run(from_arguments(sys.argv[1:]))
 
 

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from buffer.errors import ConfigError
 from rollout.chat import PLAIN_TEMPLATE, Chat, ChatFormat
+from rollout.cpu_linear import speed_up_training
 from rollout.models import best_device, load_model, why_unsupported
 from rollout.settings import Dtype
 from trainer.learner import Learner
@@ -74,7 +75,8 @@ def load_learner(config: Config, model_config: Any, checkpoint: Path | None) -> 
         model.generation_config = transformers.GenerationConfig(
             eos_token_id=model.generation_config.eos_token_id
         )
-    learner = Learner(model.to(best_device()), config.trainer, config.generator.temperature)
+    speed_up_training(model.to(best_device()))
+    learner = Learner(model, config.trainer, config.generator.temperature)
     if checkpoint:
         _load_state(learner, checkpoint)
     return learner

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from rollout.models import Layer, attention, head_logits, hidden_states
 from trainer.packing import Indices, Tree
 
-TILE = 256
+TILE = 512 if torch.cuda.is_available() else 96  # larger wastes work on masked pairs, smaller on launches
 SHORTEST_CHAIN = 128
 LOGITS_AT_ONCE = 2**25
 

@@ -90,7 +90,7 @@ function ops.restore(a)
   local event = not first and 'run_repaired' or (same_run or a.run.taken > 0) and 'run_resumed' or 'run_started'
   append('events', 'type', event, 'version', weights.version, 'lineage', weights.lineage, 'path', weights.path)
   if not first and weights.version > tonumber(run.version or -1) then announce(weights, a.last_flush == weights.version) end
-  return {kept = kept}
+  return {kept = kept, last_error = cursors('errors')[key('errors')]}
 end
 
 function ops.beat(a)
@@ -208,9 +208,12 @@ local op, a = ARGV[2], cjson.decode(ARGV[3])
 if op == 'acquire' then return cjson.encode(acquire(a)) end
 local term, serial = tonumber(run.term or 0), tonumber(run.serial or 0)
 if term > a.term then return cjson.encode({fault = 'replaced'}) end
+local lost = not run.term and 'empty' or (term < a.term or serial < a.confirmed) and 'behind' or nil
 local in_order = term == a.term and serial == a.serial - 1
 if not (in_order or op == 'restore' and (term < a.term or serial < a.serial)) then
-  return cjson.encode({fault = run.term and 'behind' or 'empty'})
+  return cjson.encode({fault = 'out_of_order', lost = lost})
 end
 set_run('serial', a.serial)
-return cjson.encode(ops[op](a))
+local reply = ops[op](a)
+reply.lost = lost
+return cjson.encode(reply)

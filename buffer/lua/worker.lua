@@ -38,11 +38,11 @@ local function fair_share(worker, engine, version, free)
   local shares = key('shares')
   if version > tonumber(redis.call('HGET', shares, 'version') or -1) then
     redis.call('DEL', shares)
-    redis.call('HSET', shares, 'version', version, 'slots', free, 'until', now + SHARE_MS)
+    redis.call('HSET', shares, 'version', version, 'claimed', 0, 'until', now + SHARE_MS)
   end
-  local round = redis.call('HMGET', shares, 'version', 'slots', 'until', 'by:' .. worker)
+  local round = redis.call('HMGET', shares, 'version', 'claimed', 'until', 'by:' .. worker)
   if now >= tonumber(round[3]) then return free, nil end
-  local of_engine, engines = portion(round[2], key('engines'), engine, round[1])
+  local of_engine, engines = portion(round[2] + free, key('engines'), engine, round[1])
   local of_worker = portion(of_engine, key('engine', engine), worker, math.floor(round[1] / engines))
   return math.max(0, math.min(free, of_worker - (round[4] or 0))), round[3] - now
 end
@@ -74,6 +74,7 @@ function ops.claim(a)
       }
     end
   end
+  redis.call('HINCRBY', key('shares'), 'claimed', #leases)
   redis.call('HINCRBY', key('shares'), 'by:' .. a.worker, #leases)
   return {leases = list(leases), retry_s = share < free and wait_ms and wait_ms / 1000 or nil}
 end

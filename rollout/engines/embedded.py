@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from buffer.errors import ConfigError, SaltstreamError
+from rollout.cpu_linear import speed_up_inference
 from rollout.engines.base import Completion, Request, Status, Synced, Update
 from rollout.engines.forward import KVStore, compute, sample
 from rollout.engines.scheduler import Job, Scheduler, Work
@@ -142,9 +143,12 @@ class EmbeddedEngine:
         check_folder(path)
         try:
             check_servable(transformers.AutoConfig.from_pretrained(path))
-            return load_model(path, self._dtype, flat=True)
+            model = load_model(path, self._dtype, flat=True)
         except (OSError, ValueError, RuntimeError) as error:
             raise WeightsUnreadable(f"The weights in {path} cannot be loaded: {error}") from None
+        if self._device.type == "cpu":
+            speed_up_inference(model)
+        return model
 
     def _swap(self, staged: Any, label: str, flush: bool) -> Synced:
         began = time.monotonic()

@@ -1,0 +1,156 @@
+"""Checks every sampled logprob of a run against the weights that it claims to come from.
+
+The forward pass here is Hugging Face's own, on one whole sequence at a time. It shares no code with
+the engines or the packer, so it cannot share their mistakes.
+"""
+
+import argparse
+import json
+import tomllib
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from buffer.console import run_command
+from buffer.errors import ConfigError
+from buffer.messages import Group, TokenSequence, unpack_groups
+from rollout.probe import coarsest, tolerance
+from trainer.identity import FILE, read_identity
+from trainer.records import AUDIT
+from trainer.versions import version_path
+
+KINDS = ("fresh", "carried")
+WORST_TOKEN = 20  # times the tolerance, which is for a mean
+
+
+@dataclass
+class Gaps:
+    tokens: int = 0
+    mean_gap: float = 0.0
+    max_gap: float = 0.0
+
+    def add(self, gaps: NDArray[np.float32]) -> None:
+        gaps = np.nan_to_num(gaps, nan=1e9, posinf=1e9)
+        self.tokens += len(gaps)
+        self.mean_gap += float(gaps.sum() - len(gaps) * self.mean_gap) / self.tokens
+        self.max_gap = max(self.max_gap, float(gaps.max()))
+
+
+def audit(run_dir: Path) -> dict[str, Any]:
+    """`fresh` tokens were sampled by their trajectory's start version, and `carried` ones after a sync."""
+    temperature, steps = _read(run_dir)
+    wanted = defaultdict(list)
+    for step, groups in steps.items():
+        for group in groups:
+            for sequence in group.sequences:
+                for version in {span.version for span in sequence.spans}:
+                    kind = "fresh" if version == group.start_version else "carried"
+                    wanted[group.lineage, version].append((step, kind, sequence))
+
+    totals = {kind: Gaps() for kind in KINDS}
+    by_step = {step: {kind: Gaps() for kind in KINDS} for step in steps}
+    for (lineage, version), sequences in sorted(wanted.items()):
+        model = _load(version_path(run_dir, lineage, version))
+        for step, kind, sequence in sequences:
+            gaps = _gaps(model, sequence, version, temperature)
+            totals[kind].add(gaps)
+            by_step[step][kind].add(gaps)
+
+    allowed = tolerance(coarsest(*(group.dtype for groups in steps.values() for group in groups)))
+    fresh = {step: gaps["fresh"] for step, gaps in by_step.items()}
+    off = [
+        step
+        for step, gaps in fresh.items()
+        if gaps.mean_gap > allowed or gaps.max_gap > WORST_TOKEN * allowed
+    ]
+    return {
+        **{kind: asdict(gaps) for kind, gaps in totals.items()},
+        "ok": not off,
+        "tolerance": allowed,
+        "failed_steps": off,
+        "steps": [
+            {"step": step, **{k: asdict(g) for k, g in gaps.items()}} for step, gaps in by_step.items()
+        ],
+    }
+
+
+def _read(run_dir: Path) -> tuple[float, dict[int, list[Group]]]:
+    if not (run_dir / FILE).is_file() or not read_identity(run_dir):
+        raise ConfigError(
+            f"{run_dir} is not a run folder. Give the run.dir of a run made with run.audit=true."
+        )
+    path = run_dir / "config.toml"
+    try:
+        temperature = tomllib.loads(path.read_text(encoding="utf-8"))["generator"]["temperature"]
+        steps = {}
+        for path in (run_dir / AUDIT).glob("step-*.msgpack"):
+            steps[int(path.stem.removeprefix("step-"))] = unpack_groups(path.read_bytes())
+    except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{path} is missing or damaged ({error}). Restore it.") from None
+    if not steps:
+        raise ConfigError(f"{run_dir} has kept no groups to audit. Train a run with run.audit=true.")
+    if missing := set(range(1, max(steps))) - steps.keys():
+        raise ConfigError(f"{run_dir / AUDIT} lacks the groups of step {min(missing)}. Restore them.")
+    return temperature, dict(sorted(steps.items()))
+
+
+def _load(path: Path) -> Any:
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            path.resolve(strict=True), dtype=torch.float32
+        )
+    except Exception as error:
+        raise ConfigError(f"The weights in {path} are missing or damaged ({error}). Restore them.") from None
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval().requires_grad_(False)
+
+
+def _gaps(model: Any, sequence: TokenSequence, version: int, temperature: float) -> NDArray[np.float32]:
+    import torch
+
+    own = sequence.versions() == version
+    at = torch.tensor(sequence.sampled()[own], device=model.device)
+    tokens = torch.tensor(sequence.tokens[: int(at[-1]) + 1], dtype=torch.long, device=model.device)
+    logits = model(input_ids=tokens[None], use_cache=False).logits[0, at - 1]
+    logprobs = (logits / temperature).log_softmax(-1).gather(1, tokens[at, None])[:, 0]
+    return np.asarray(np.abs(logprobs.cpu().numpy() - sequence.logprobs[own]))
+
+
+def _table(result: dict[str, Any]) -> str:
+    rows = [f"{'':8} {'tokens':>9} {'mean gap':>9} {'max gap':>9}"]
+    for kind in KINDS:
+        rows.append("{:8} {tokens:9} {mean_gap:9.1e} {max_gap:9.1e}".format(kind, **result[kind]))
+    if result["failed_steps"]:
+        rows.append(
+            f"FAILED: fresh tokens are off in {len(result['failed_steps'])} steps, first in step "
+            f"{result['failed_steps'][0]}. They were sampled over stale KV, or by other weights than they claim."
+        )
+    elif result["fresh"]["tokens"]:
+        rows.append(f"Passed: in every step, fresh tokens are within {result['tolerance']:g} on average.")
+    else:
+        rows.append("Nothing to judge: every token was sampled after a sync.")
+    return "\n".join(rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m trainer.audit", description=(__doc__ or "").splitlines()[0]
+    )
+    parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run made with run.audit=true")
+    parser.add_argument("--json", action="store_true", help="print the totals and each step as JSON")
+    arguments = parser.parse_args()
+    result = audit(arguments.run_dir)
+    print(json.dumps(result) if arguments.json else _table(result))
+    return 0 if result["ok"] else 1
+
+
+if __name__ == "__main__":
+    run_command(main)
