@@ -1,0 +1,35 @@
+"""Tasks whose rewards vary even for a random model, so that every step has a gradient."""
+
+import asyncio
+import random
+
+from rollout import Step
+
+ROWS = 10
+SYSTEM = "You keep the stock list of a small shop. Answer each question with one number, in digits. " * 2
+
+
+def letters(completion, row):
+    return sum(character.isalpha() for character in completion) / (len(completion) + 1)
+
+
+class Chatter:
+    def __init__(self, row, turns=2, pause=0.0):
+        self.row, self.turns, self.pause = row, turns, pause
+
+    @staticmethod
+    def prompts(**_):
+        system = {"role": "system", "content": SYSTEM}
+        return [{"prompt": [system, {"role": "user", "content": f"Question {n}?"}]} for n in range(ROWS)]
+
+    async def step(self, action):
+        await asyncio.sleep(self.pause * random.random())
+        self.turns -= 1
+        return Step(
+            [{"role": "user", "content": "And then?"}], letters(action, self.row), done=not self.turns
+        )
+
+
+class Broken(Chatter):
+    async def step(self, action):
+        return self.row["no such column"]

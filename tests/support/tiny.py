@@ -1,0 +1,110 @@
+"""Tiny real models, and the plain forward pass that everything is judged against."""
+
+import functools
+import shutil
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from rollout.tasks.stock import Stock
+
+SPECIAL = ["<|pad|>", "<|open|>", "<|close|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|open|>assistant{{ '\\n' }}{% endif %}"
+)
+VOCABULARY = 384
+
+# Settings that bring out what is unusual in an architecture, at lengths that a test reaches.
+QUIRKS = {
+    "mistral": {"sliding_window": 9},
+    "mixtral": {"sliding_window": 9},
+    "phi3": {"sliding_window": 9},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3_moe": {"use_sliding_window": True, "sliding_window": 9},
+    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+}
+
+
+@functools.cache
+def tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    text = [f"{m['role']} {m['content']} assistant" for row in Stock.prompts(rows=64) for m in row["prompt"]]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator(text, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=SPECIAL[0], eos_token=SPECIAL[2], chat_template=TEMPLATE
+    )
+
+
+def save_model(folder, model_type="llama", seed=0, **changes):
+    """Random weights, large enough that attention matters and stale KV shows."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.12,
+        "tie_word_embeddings": True,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if model_type in ("qwen3_moe", "mixtral"):
+        settings |= {
+            "num_local_experts": 2,
+            "num_experts": 2,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+        }
+    if model_type in ("gpt2", "gpt_neox"):
+        del settings["num_key_value_heads"]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_changed(source, folder, seed, noise=0.1):
+    """The same model after an imaginary update."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += noise * weight.abs().mean() * torch.randn(weight.shape, generator=generator)
+    shutil.copytree(source, folder)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def plain_model(path):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def plain_logprobs(model, tokens, temperature=1.0):
+    """The logprob of every token after the first."""
+    ids = torch.tensor(list(map(int, tokens)))
+    return (model(ids[None]).logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+@torch.no_grad()
+def gaps(path, prompt, completion, temperature=1.0):
+    """How far each of a completion's logprobs is from the model at `path`."""
+    expected = plain_logprobs(plain_model(path), prompt + completion.tokens, temperature)[len(prompt) - 1 :]
+    return (expected - torch.tensor(completion.logprobs)).abs()

@@ -1,0 +1,131 @@
+"""Seeded faults against real processes: a trainer, its Redis, its worker and an outside worker."""
+
+import random
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import redis as redis_py
+
+from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, tiny_settings
+from tests.support.servers import wait_until
+from tests.support.tasks import ROWS
+from trainer.audit import audit
+
+LEASE = 2
+FAULTS = [
+    *(
+        (fault, victim)
+        for fault in ("kill", "freeze")
+        for victim in ("own worker", "outside worker", "redis", "trainer")
+    ),
+    ("cut", "connections"),
+    ("replace", "trainer"),
+]
+
+
+class Chaos:
+    def __init__(self, settings, start, rng):
+        self.settings, self.start, self.rng = settings, start, rng
+        self.url_file = Path(settings["run.dir"]) / "redis.url"
+        self.start_trainer()
+        wait_until(self.url_file.exists)
+        self.url = self.url_file.read_text().strip()
+        self.start_worker()
+
+    def start_trainer(self):
+        self.trainer = self.start("trainer.main", *as_arguments(self.settings))
+
+    def start_worker(self):
+        self.worker = self.start("rollout.worker", "--run=run", "--redis", self.url, "--wait=120")
+
+    def await_steps(self, count):
+        wait_until(lambda: self.steps() or not self.trainer.running, what="the trainer's first step")
+        before = self.steps()
+        wait_until(lambda: self.steps() >= before + count or not self.trainer.running, what="progress")
+        assert self.trainer.running, self.trainer.output
+        assert self.worker.running, self.worker.output
+
+    def steps(self):
+        return self.trainer.output.count("  reward ")
+
+    def find(self, victim):
+        if victim in ("trainer", "outside worker"):
+            return psutil.Process((self.trainer if victim == "trainer" else self.worker).popen.pid)
+        for child in psutil.Process(self.trainer.popen.pid).children():
+            with suppress(psutil.Error):
+                if (
+                    child.name().startswith("redis" if victim == "redis" else "python")
+                    and child.status() != "zombie"
+                ):
+                    return child
+        return None
+
+    def inflict(self, fault, victim):
+        if fault == "cut":
+            with redis_py.from_url(self.url) as client:
+                for _ in range(20):
+                    client.client_kill_filter(_type="normal")
+                    time.sleep(self.rng.random() / 20)
+            return
+        process = wait_until(lambda: self.find(victim), what=victim)
+        if fault == "kill":
+            process.kill()
+            {"trainer": self.start_trainer, "outside worker": self.start_worker}.get(victim, lambda: None)()
+            return
+        process.suspend()
+        if fault == "replace":
+            frozen = self.trainer
+            self.start_trainer()
+            self.await_steps(1)
+            process.resume()
+            assert "Another trainer took over" in frozen.wait(1)
+            return
+        time.sleep(self.rng.choice([0.3, 1.5, 2.5]) * LEASE)
+        with suppress(psutil.NoSuchProcess):  # the trainer kills its own worker if that stays frozen
+            process.resume()
+
+
+@pytest.mark.parametrize(
+    ("seed", "rounds", "policy"),
+    [
+        (0, 1, "wait"),
+        pytest.param(1, 6, "wait", marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
+        pytest.param(2, 2, "requeue", marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
+    ],
+)
+def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, start, seed, rounds, policy):
+    changes = {
+        "run.audit": True,
+        "redis.lease_s": LEASE,
+        "env.args.pause": 0.5,
+        "trainer.steps": 10**5,
+        "trainer.lr": 3e-4,
+        "trainer.checkpoint_every": 3,
+        f"{ASYNC}.max_staleness_steps": 2,
+        f"{ASYNC}.on_stale": policy,
+    }
+    settings, rng = tiny_settings(model, tmp_path, changes), random.Random(seed)
+    chaos = Chaos(settings, start, rng)
+    faults = rng.sample(FAULTS * rounds, len(FAULTS) * rounds)
+    for fault in faults:
+        chaos.await_steps(1)
+        time.sleep(rng.random() / 2)
+        chaos.inflict(*fault)
+    chaos.await_steps(2)
+
+    chaos.trainer.signal(signal.SIGTERM)
+    chaos.trainer.wait()
+    settings["trainer.steps"] = len(lines(settings, "metrics")) + 6
+    chaos.start_trainer()
+    chaos.trainer.wait()
+    chaos.worker.wait()
+    assert_accounted(settings, ROWS)
+    assert {line["outcome"] for line in lines(settings, "ledger")} == {"trained"}
+    result = audit(Path(settings["run.dir"]))
+    assert result["fresh"]["tokens"] and result["fresh"]["max_gap"] < 1e-4
+    assert not [log.name for log in tmp_path.rglob("*.log") if "Traceback" in log.read_text()]
+    print(f"\n{len(faults)} faults, {settings['trainer.steps']} steps, fresh tokens: {result['fresh']}")
