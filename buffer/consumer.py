@@ -6,7 +6,6 @@ starting a run, resuming one and repairing a Redis that lost data are one operat
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal
 
 import anyio
@@ -140,10 +139,7 @@ class Consumer:
                 await self._do("finish")  # a repair in between would have reopened the run
 
     async def close(self) -> None:
-        """Let go of the run, so that the next trainer need not wait for the lease to end."""
-        with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
-            if self._identity:
-                await self._do("beat", lease_ms=0)
+        await self._session.resign()
         await self.link.close()
 
     async def _do(self, op: str, **args: object) -> None:

@@ -38,7 +38,7 @@ class Lease(Struct, frozen=True):
     prompt: Prompt
     lineage: str
     start_version: int
-    failures: int
+    attempt: int  # how many earlier ones failed or were rejected
 
 
 class Probe(Struct, frozen=True):

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import anyio
 import msgspec
 from msgspec import Struct
 
-from buffer.errors import ConfigError, RedisUnavailable, Replaced
+from buffer.errors import ConfigError, RedisUnavailable, Replaced, SaltstreamError
 from buffer.link import Link, check_format
 from buffer.messages import FORMAT
 from buffer.settings import RedisSettings
@@ -24,6 +25,7 @@ class OutOfStep(RedisUnavailable):
 
 class _Grant(Struct):
     term: int = 0
+    replaced: bool = False
     format: int = FORMAT
     holder: str = ""
     deadline: int = 0
@@ -56,15 +58,23 @@ class Session:
 
     async def acquire(self, home: str) -> None:
         """Take the run. A trainer from another `home` is waited out if dead, and never displaced."""
-        args = {"home": home, "format": FORMAT, "lease_ms": self.lease_ms}
+        args = {
+            "home": home,
+            "format": FORMAT,
+            "lease_ms": self.lease_ms,
+            "term": self._term,
+            "serial": self._serial,
+        }
         first_deadline = None
         remind = Reminder(delay=0)
         while True:
             raw = await keep_trying(lambda: self._link.call("acquire", args), self._settings.timeout_s)
             grant = msgspec.json.decode(raw, type=_Grant)
             check_format(grant.format)
+            if grant.replaced:
+                raise Replaced
             if grant.term:
-                self._term, self._serial, self._confirmed = grant.term, 0, 0
+                self._term = grant.term
                 return
             first_deadline = first_deadline or grant.deadline
             if grant.deadline > first_deadline:
@@ -73,6 +83,11 @@ class Session:
                 )
             remind(f"Waiting to see whether this run's last trainer ({grant.holder}) is alive")
             await anyio.sleep(0.2)
+
+    async def resign(self) -> None:
+        """Let the next trainer start without waiting for the lease to end. It repairs nothing."""
+        with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
+            await self._link.call("resign", {"term": self._term})
 
     async def do(self, action: Callable[[], Awaitable[T]]) -> T:
         """Run `action`, which may `call`. After a failure, repair Redis and run it again."""

@@ -63,7 +63,7 @@ class Chat:
         self._form = form
         self._template = _compile(form.template)
         self._encode = lru_cache(64)(self.encode)  # the episodes of a group open alike
-        closing = self._after_reply([], next_reply=False)[:1]
+        closing = [t for t in self._after_reply([], next_reply=False) if self.decode([t]).strip()][:1]
         added = tokenizer.get_added_tokens_decoder()
         self.stop_tokens = tuple(sorted({*form.eos_tokens, *(t for t in closing if t in added)}))
 
@@ -104,7 +104,11 @@ class Chat:
     def bridge(self, reply: list[int], observations: list[Message]) -> tuple[int, ...]:
         """The tokens from the end of `reply` to the next one. They close a reply that was cut off."""
         tokens = self._after_reply(observations, next_reply=True)
-        return tokens[1:] if reply[-1] in self.stop_tokens and tokens[:1] == (reply[-1],) else tokens
+        if reply[-1] in self.stop_tokens and reply[-1] in tokens:
+            end = tokens.index(reply[-1])
+            if not self.decode(tokens[:end]).strip():
+                return tokens[end + 1 :]
+        return tokens
 
     def _after_reply(self, observations: list[Message], *, next_reply: bool) -> tuple[int, ...]:
         stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
@@ -116,7 +120,9 @@ class Chat:
     def _render(self, messages: list[Message], next_reply: bool) -> str:
         try:
             return self._template.render(
-                self._form.variables, messages=messages, add_generation_prompt=next_reply
+                {"tools": None, "documents": None} | self._form.variables,
+                messages=messages,
+                add_generation_prompt=next_reply,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise EpisodeError(f"The model's chat template refused the messages: {error}") from None

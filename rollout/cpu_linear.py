@@ -51,12 +51,12 @@ def _layers(model: nn.Module) -> list[nn.Linear]:
 
 def speed_up_training(model: nn.Module) -> None:
     for layer in _layers(model):
-        layer.forward = partial(_trainable, layer)  # type: ignore[method-assign,assignment]
+        layer.forward = partial(_trainable, layer)  # type: ignore[method-assign]
 
 
 def speed_up_inference(model: nn.Module) -> None:
     """Lay each weight out once. The model can then be neither trained nor saved."""
     for layer in _layers(model):
         packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-        layer.forward = partial(_multiply, weight=packed, bias=layer.bias)  # type: ignore[method-assign,assignment]
+        layer.forward = partial(_multiply, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
         del layer.weight

@@ -7,7 +7,7 @@ from buffer.messages import Lease
 from buffer.producer import Producer
 from buffer.waiting import Signal
 from rollout.episode import Episodes
-from rollout.errors import BadSample, EpisodeError
+from rollout.errors import BadSample, EpisodeError, HeldUp
 from rollout.keeper import Keeper
 from rollout.salt import Label
 
@@ -21,6 +21,7 @@ class Dispatcher:
         self._producer = producer
         self._changed = changed
         self._void_rounds = 0  # since the last commit
+        self._voided: set[int] = set()
 
     async def run(self) -> None:
         async with anyio.create_task_group() as groups:
@@ -50,14 +51,17 @@ class Dispatcher:
             ):
                 producer.report.groups += 1
                 producer.report.sampled_tokens += sum(len(sequence.logprobs) for sequence in group.sequences)
-                self._void_rounds = 0
+                self._void_rounds, self._voided = 0, set()
         except EpisodeError as error:
             await producer.give_back(lease.id, "failed", str(error))
+        except HeldUp as error:
+            await producer.give_back(lease.id, "returned", str(error))
         except BadSample as error:
             keeper.doubt()
             await producer.give_back(lease.id, "rejected", str(error))
             self._void_rounds += round_begun == self._void_rounds
-            if self._void_rounds >= VOID_ROUNDS:
+            self._voided.add(lease.prompt.ticket)
+            if self._void_rounds >= VOID_ROUNDS and len(self._voided) > 1:  # else it may be the prompt
                 raise SaltstreamError(
                     f"The engine keeps giving replies that cannot be used. {error}"
                 ) from None

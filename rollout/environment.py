@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 
 from buffer.errors import ConfigError
-from rollout.errors import EpisodeError
+from rollout.errors import EpisodeError, HeldUp
 from rollout.loading import load_object
 from rollout.settings import EnvSettings
 from rollout.step import Message, Row, Step
@@ -82,25 +82,18 @@ class Environment:
         if hasattr(self._instance, "close"):
             try:
                 await self._call("close")
-            except EpisodeError as error:
+            except (EpisodeError, HeldUp) as error:
                 log.warning(f"An environment failed to close: {error}")
 
     async def _call(self, name: str, *args: object) -> Any:
-        method = getattr(self._instance, name)
-        return await self._caller.call(
-            f"{name}()", partial(method, *args), on_loop=inspect.iscoroutinefunction(method)
-        )
+        return await self._caller.call(f"{name}()", partial(getattr(self._instance, name), *args))
 
 
 class _Scored(Environment):
     """A reward function, as an environment of one turn."""
 
     async def step(self, action: str) -> Step:
-        function = self._instance
-        score = partial(function, action, self._row)
-        reward = await self._caller.call(
-            "The reward function", score, on_loop=inspect.iscoroutinefunction(function)
-        )
+        reward = await self._caller.call("The reward function", partial(self._instance, action, self._row))
         return Step(reward=_reward(reward), done=True)
 
 
@@ -135,7 +128,7 @@ class Task:
 
     def own_rows(self) -> list[Row] | None:
         """The rows that the task brings, through a static or class method `prompts(**args)`."""
-        prompts: Callable[..., Any] | None = getattr(self._target, "prompts", None)
+        prompts = self._hook("prompts")
         try:
             return list(prompts(**self._settings.args)) if prompts else None
         except Exception as error:
@@ -144,15 +137,16 @@ class Task:
             ) from None
 
     def check_row(self, row: Row) -> None:
-        """Let the task object to a row before the run, through a static method `check(row)`."""
+        """Let the task object to a row before the run, through a static method `check_row(row)`."""
         try:
-            getattr(self._target, "check", len)(row)
+            if check := self._hook("check_row"):
+                check(row)
         except Exception as error:
             raise EpisodeError(str(error) if isinstance(error, ValueError) else describe(error)) from None
 
     @asynccontextmanager
-    async def open(self, row: Row) -> AsyncIterator[Environment]:
-        caller = Caller(self._settings.timeout_s)
+    async def open(self, row: Row, group: str) -> AsyncIterator[Environment]:
+        caller = Caller(self._settings.timeout_s, group)
         environment = None
         hurry = HURRIED_CLOSE_SECONDS
         try:
@@ -172,7 +166,17 @@ class Task:
         target = partial(self._target, **self._settings.args)
         if not self._is_class:
             return _Scored(target, row, caller)
-        on_loop = inspect.iscoroutinefunction(self._target.step)
-        return Environment(
-            await caller.call("__init__()", partial(target, row), on_loop=on_loop), row, caller
-        )
+        try:
+            instance = await caller.call("__init__()", partial(target, row))
+        except EpisodeError as error:
+            if not str(error).startswith("RuntimeError: no running event loop"):
+                raise
+            instance = await caller.call("__init__()", partial(target, row), on_loop=True)
+        if inspect.iscoroutinefunction(instance.step):
+            caller.release()
+        return Environment(instance, row, caller)
+
+    def _hook(self, name: str) -> Callable[..., Any] | None:
+        """An ordinary method of that name is the environment's own business."""
+        found = inspect.getattr_static(self._target, name, None)
+        return getattr(self._target, name) if isinstance(found, staticmethod | classmethod) else None

@@ -99,7 +99,7 @@ class Episodes:
         transcript = Transcript(Label(self.run_id, lease.lineage, lease.start_version))
         finish: Literal["done", "max_turns", "length"]
         reward, turns, cut_turns = 0.0, 0, 0
-        async with self.task.open(msgspec.json.decode(lease.prompt.row)) as environment:
+        async with self.task.open(msgspec.json.decode(lease.prompt.row), lease.id) as environment:
             context = self.chat.opening(await environment.reset())
             if len(context) >= limit:
                 raise EpisodeError(
@@ -113,7 +113,7 @@ class Episodes:
                     temperature=settings.temperature,
                     stop_tokens=self.chat.stop_tokens,
                     salt=salt,
-                    seed=_seed(self.spec.seed, lease.prompt.ticket, lease.failures, sample, turns),
+                    seed=_seed(self.spec.seed, lease.prompt.ticket, lease.attempt, sample, turns),
                 )
                 reply = await self.engine.generate(request)
                 transcript.add_reply(reply)

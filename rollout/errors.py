@@ -7,6 +7,10 @@ class EpisodeError(SaltstreamError):
     """The environment or the prompt is at fault. It uses one of the prompt's retries."""
 
 
+class HeldUp(SaltstreamError):
+    """Another prompt's code is at fault. This one is issued again at no cost."""
+
+
 class BadSample(SaltstreamError):
     """An engine's answer cannot be trained on. Its group is void, at no cost to the prompt."""
 

@@ -13,11 +13,11 @@ from rollout.user_code import describe
 
 
 def load_object(setting: str, name: str, workdir: str) -> Any:
-    """Look in the current folder first, then in `workdir`. `setting` is named in errors."""
+    """Look in the trainer's `workdir` first, then in the current folder. `setting` is named in errors."""
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise ConfigError(f"{setting} = {name!r} must have the form module:attr or file.py:attr.")
-    folders = [Path.cwd(), Path(workdir)]
+    folders = [Path(workdir), Path.cwd()]
     file = next((folder / source for folder in folders if (folder / source).is_file()), None)
     if source.endswith(".py") and file is None:
         raise ConfigError(f"{setting} names the file {source}, which is not in {workdir}. Correct the path.")

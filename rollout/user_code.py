@@ -6,27 +6,31 @@ heartbeats, weight syncs or its own timeout.
 """
 
 import asyncio
+import importlib
 import inspect
 import queue
+import selectors
 import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import anyio
 
-from rollout.errors import EpisodeError
+from rollout.errors import EpisodeError, HeldUp
+
+BLOCKED_SECONDS = 0.25
 
 _NOT_THE_USERS = (
     str(Path(__file__).parent),
     str(Path(asyncio.__file__).parent),
     threading.__file__,
     "<frozen",
-    *(module.__file__ or "?" for module in map(__import__, ("selectors", "importlib"))),
+    selectors.__file__,
+    importlib.__file__,
 )
 
 
@@ -41,12 +45,39 @@ def describe(error: BaseException) -> str:
     return f"{summary}\nTraceback (most recent call last):\n{frames}{summary}" if frames else summary
 
 
-@cache
-def _second_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="environments", daemon=True)
-    thread.start()
-    return loop, thread
+class _SharedLoop(threading.Thread):
+    """The event loop for coroutines. One that a coroutine blocks is left behind for a new one."""
+
+    _current: "_SharedLoop | None" = None
+
+    def __init__(self) -> None:
+        super().__init__(name="environments", daemon=True)
+        self.loop = asyncio.new_event_loop()
+        self.blocked_by: str | None = None
+        self.start()
+
+    @classmethod
+    def current(cls) -> "_SharedLoop":
+        if cls._current is None or cls._current.blocked_by is not None:
+            cls._current = cls()
+        return cls._current
+
+    def run(self) -> None:
+        self.loop.run_forever()
+
+    async def call(self, function: Callable[[], Any], owner: str) -> Any:
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(_guarded(function, owner), self.loop)
+        )
+
+    async def check(self) -> None:
+        """If the loop does not answer, note whose call is holding it."""
+        holder = asyncio.current_task(self.loop)
+        with anyio.move_on_after(BLOCKED_SECONDS):
+            await self.call(int, "")
+            return
+        if holder and self.blocked_by is None:
+            self.blocked_by = holder.get_name()
 
 
 class _Lane(threading.Thread):
@@ -66,27 +97,32 @@ class _Lane(threading.Thread):
                     future.set_exception(EpisodeError(describe(error)))
 
 
-async def _guarded(start: Callable[[], Any]) -> Any:
+async def _guarded(start: Callable[[], Any], owner: str) -> Any:
+    task = asyncio.current_task()
+    assert task is not None
+    task.set_name(owner)
     try:
         result = start()
         return await result if inspect.isawaitable(result) else result
     except BaseException as error:  # SystemExit would otherwise stop the loop for every episode
-        if (task := asyncio.current_task()) and task.cancelling():
+        if task.cancelling():
             raise asyncio.CancelledError from None
         raise EpisodeError(describe(error)) from None
 
 
 class Caller:
-    """Makes one episode's calls. Any failure becomes an `EpisodeError`."""
+    """Makes one episode's calls, for the group `owner`. A failure of the code becomes an `EpisodeError`."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, owner: str) -> None:
         self._timeout_s = timeout_s
+        self._owner = owner
         self._lane: _Lane | None = None
+        self._loop: _SharedLoop | None = None
 
-    async def call(self, name: str, function: Callable[[], Any], *, on_loop: bool) -> Any:
+    async def call(self, name: str, function: Callable[[], Any], *, on_loop: bool | None = None) -> Any:
         thread: threading.Thread | None = None
         with anyio.move_on_after(self._timeout_s):
-            if not on_loop:
+            if not (inspect.iscoroutinefunction(function) if on_loop is None else on_loop):
                 thread = self._lane = self._lane or _Lane()
                 future: Future[Any] = Future()
                 self._lane.calls.put((future, function))
@@ -94,12 +130,19 @@ class Caller:
                 if not inspect.isawaitable(result):
                     return result
                 function = lambda: result  # noqa: E731
-            loop, thread = _second_loop()
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(function), loop))
+            thread = self._loop = self._loop or _SharedLoop.current()
+            return await self._loop.call(function, self._owner)
 
         self.release()  # a thread cannot be interrupted, so later calls get a new one
         frame = sys._current_frames().get(thread.ident or 0) if thread else None
         stuck = _users_frames(traceback.extract_stack(frame)) if frame else ""
+        if isinstance(thread, _SharedLoop):
+            self._loop = None
+            await thread.check()
+            if thread.blocked_by not in (None, self._owner):
+                raise HeldUp(
+                    f"{name} was held up by another episode's coroutine, which blocked the event loop"
+                )
         raise EpisodeError(
             f"{name} took longer than env.timeout_s = {self._timeout_s:g}"
             + (f"\nIt was held up here:\n{stuck.rstrip()}" if stuck else "")

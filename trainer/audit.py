@@ -25,7 +25,7 @@ from trainer.records import AUDIT
 from trainer.versions import version_path
 
 KINDS = ("fresh", "carried")
-WORST_TOKEN = 20  # times the tolerance, which is for a mean
+WORST_TOKEN = 10  # times the tolerance, which is for a mean
 
 
 @dataclass
@@ -135,6 +135,10 @@ def _table(result: dict[str, Any]) -> str:
         )
     elif result["fresh"]["tokens"]:
         rows.append(f"Passed: in every step, fresh tokens are within {result['tolerance']:g} on average.")
+        if result["tolerance"] > tolerance("float32"):
+            rows.append(
+                "Rounding in 16 bits is as large as many faults. Audit a short float32 run to rule them out."
+            )
     else:
         rows.append("Nothing to judge: every token was sampled after a sync.")
     return "\n".join(rows)

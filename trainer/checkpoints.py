@@ -46,8 +46,12 @@ def newest_good(run_dir: Path) -> Checkpoint | None:
                 if _checksum(path / name) != checksum:
                     raise ValueError(f"{name} does not match its checksum")
             return Checkpoint(path, manifest)
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
             log.warning(f"The checkpoint {path} is damaged: {error}")
+        except OSError as error:  # it may be good, and going back would delete it
+            raise SaltstreamError(
+                f"Cannot read the checkpoint {path}: {error}. Correct that, or delete it."
+            ) from None
     if paths:
         raise SaltstreamError(
             f"Every checkpoint in {run_dir / FOLDER} is damaged. Restore one, or delete that folder to start again."

@@ -76,6 +76,10 @@ def warn_of_risks(config: Config) -> None:
             "With neither salt nor flush the age of cached KV is unbounded: a shared prefix can be served from "
             "step 0 for ever. Set generator.use_cache_salt or trainer.fully_async.clear_kv_cache_on_weight_sync."
         )
+    for name in filter(_SECRET.search, config.env.args):
+        log.warning(
+            f"env.args.{name} will be stored in Redis. Have the task read a secret from the environment."
+        )
     if config.engine.urls and (config.generator.workers or 0) < len(config.engine.urls):
         log.warning(
             "generator.workers is below the number of engine.urls, so the trainer leaves some unused."

@@ -65,6 +65,7 @@ class RunFolder:
                         raise ConfigError(
                             f"Another trainer is starting in {self.path}. Stop it, or set run.dir."
                         )
+                    self._clear_dead()  # first, since their leftovers may be what fills the disk
                     self._stage.mkdir()
                     stack.callback(shutil.rmtree, self._stage, ignore_errors=True)
                     stack.enter_context(_locked(self._stage / "alive"))
@@ -72,7 +73,9 @@ class RunFolder:
                         if other.is_dir() and other != self._stage:
                             self._displace(other, lease_s)
             except OSError as error:
-                raise ConfigError(f"Cannot write to {self.path}: {error.strerror}. Set run.dir.") from None
+                raise ConfigError(
+                    f"Cannot write to {self.path}: {error.strerror}. Correct that, or set run.dir."
+                ) from None
             done = threading.Event()
             stack.callback(done.set)
             threading.Thread(target=self._show_life, args=(done, lease_s / 5), daemon=True).start()
@@ -123,13 +126,17 @@ class RunFolder:
         if self._stage.is_file():
             raise Replaced
 
+    def _clear_dead(self) -> None:
+        for other in filter(Path.is_dir, self._stage.parent.iterdir()):
+            with suppress(FileNotFoundError), _locked(other / "alive") as dead:
+                if dead:
+                    self._remove(other)
+
     def _displace(self, other: Path, lease_s: float) -> None:
-        with suppress(FileNotFoundError), _locked(other / "alive") as dead:
-            if not dead:
-                self._watch(other, lease_s)
+        with suppress(FileNotFoundError):
+            self._watch(other, lease_s)
             moved = other.rename(self._stage / other.name)
-            if not dead:
-                other.touch()
+            other.touch()
             self._remove(moved)
 
     def _watch(self, other: Path, lease_s: float) -> None:

@@ -61,7 +61,7 @@ class Launch:
             except ExceptionGroup as errors:
                 self._folder.check_owner()
                 error = first_error(errors)
-                if self._outputs and isinstance(error, SaltstreamError) and not isinstance(error, Replaced):
+                if self._outputs and not isinstance(error, Replaced):
                     with suppress(SaltstreamError):
                         self._outputs.checkpoint()
                 raise error from None
@@ -78,7 +78,9 @@ class Launch:
             torch.set_num_threads(own_threads)
         self._write_identity()
         async with AsyncExitStack() as stack:
-            url = config.redis.url or await stack.enter_async_context(private_redis(folder))
+            url = config.redis.url or await stack.enter_async_context(
+                private_redis(folder, config.redis.lease_s)
+            )
             consumer = Consumer(url, config.run.name, config.rules, self._run.dataset.prompt_at)
             stack.push_async_callback(consumer.close)
             await consumer.acquire(folder.home)

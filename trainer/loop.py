@@ -35,7 +35,9 @@ async def train(consumer: Consumer, learner: Learner, outputs: Outputs, steps: i
             await weights_in_use.acquire()
             if learner.interrupted.is_set():  # the gradient is partial, and cancellation is on its way
                 await anyio.sleep_forever()
-            grad_norm = await run_sync(learner.update)
+            with anyio.CancelScope(shield=True):
+                outputs.updating = True
+                grad_norm = await run_sync(learner.update)
             end = time.monotonic()
             timing = {
                 "step_seconds": end - last_end,

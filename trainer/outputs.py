@@ -6,6 +6,7 @@ let it finish before the next update.
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -44,6 +45,7 @@ class Outputs:
         self._records = records
         self._lineage = lineage
         self._probe = list(run.chat.encode(PROBE_TEXT))[: min(PROBE_TOKENS, run.spec.max_context_tokens - 1)]
+        self.updating = False  # the weights are past one step, and not yet noted as the next
         self._position = Position()
         self._saved_step = 0
         self._unrecorded: tuple[Batch, Metrics] | None = None
@@ -65,6 +67,7 @@ class Outputs:
     def note_step(self, batch: Batch, metrics: Metrics) -> None:
         """The learner now holds the weights after `batch`."""
         self._position, self._unrecorded = batch.position, (batch, metrics)
+        self.updating = False
 
     async def write_step(self) -> None:
         assert self._unrecorded is not None and self._meter is not None
@@ -87,7 +90,7 @@ class Outputs:
     def checkpoint(self) -> None:
         """Save the last completed step, if that is not done yet. It needs no Redis."""
         self._record()
-        if self.step > self._saved_step:
+        if self.step > self._saved_step and not self.updating:
             lengths = self._records.secure()
             checkpoints.save(
                 self._folder,
@@ -111,7 +114,8 @@ class Outputs:
             batch, metrics = self._unrecorded
             self._records.append(batch, metrics)
             self._unrecorded = None
-            print(progress_line(metrics, self._run.config.trainer.steps), flush=True)
+            with suppress(OSError):  # a closed pipe must not cost the run
+                print(progress_line(metrics, self._run.config.trainer.steps), flush=True)
             warn_of_mismatch(batch, metrics)
 
     def _write_version(self) -> tuple[Weights, float]:

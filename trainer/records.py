@@ -31,6 +31,7 @@ class Records:
         for name in (METRICS, LEDGER):
             self._cut(name, lengths.get(name, 0))
             self._files[name] = (folder.path / name).open("ab", buffering=0)
+        self._lengths = self._measure()
         for path in (folder.path / AUDIT).glob("step-*.msgpack"):
             if int(path.stem.removeprefix("step-")) > step:
                 folder.discard(path)
@@ -43,14 +44,19 @@ class Records:
         for name, lines in ((LEDGER, _ledger_lines(batch)), (METRICS, [metrics])):
             data = msgspec.json.Encoder().encode_lines(lines)
             with self._folder.writing(self._folder.path / name):
+                self._files[name].truncate(self._lengths[name])  # drops what a failed attempt left
                 while data:
                     data = data[self._files[name].write(data) :]
+        self._lengths = self._measure()
 
     def secure(self) -> dict[str, int]:
         """Put both files on disk, and return their lengths."""
         with self._folder.writing(self._folder.path / LEDGER):
             for file in self._files.values():
                 os.fsync(file.fileno())
+        return self._lengths
+
+    def _measure(self) -> dict[str, int]:
         return {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
 
     def close(self) -> None:

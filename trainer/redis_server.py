@@ -1,5 +1,6 @@
 """The private Redis: on loopback with a random password, kept in the run folder, always at one URL."""
 
+import itertools
 import logging
 import os
 import secrets
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 URL_FILE = "redis.url"
 START_SECONDS = 120
+ANSWER_SECONDS = 2
 
 
 def find_server() -> str:
@@ -79,9 +81,15 @@ class _Server:
         if not _in_use(self._port):
             await self._launch()
 
-    async def supervise(self) -> None:
-        while True:
+    async def supervise(self, frozen_s: float) -> None:
+        unanswered = 0.0
+        for tick in itertools.count():
             await anyio.sleep(0.2)
+            if self._child and self._child.exit_code is None and (unanswered or tick % 10 == 0):
+                unanswered = 0.0 if await self._answers() else unanswered + ANSWER_SECONDS
+                if unanswered > frozen_s:
+                    await self._child.stop(grace=0)
+                    unanswered = 0.0
             if (self._child is None or self._child.exit_code is not None) and not _in_use(self._port):
                 self._folder.check_owner()
                 log.warning("The private Redis has stopped. Starting it again")
@@ -116,7 +124,7 @@ class _Server:
     async def _answers(self) -> bool:
         link = Link(self.url, "any", "trainer")
         try:
-            with anyio.move_on_after(2):
+            with anyio.move_on_after(ANSWER_SECONDS):
                 return not (await link.info()).get("loading")
         except (RedisUnavailable, ConfigError):
             pass
@@ -126,13 +134,13 @@ class _Server:
 
 
 @asynccontextmanager
-async def private_redis(folder: RunFolder) -> AsyncIterator[str]:
-    """Yields the URL of a Redis that is restarted whenever it dies."""
+async def private_redis(folder: RunFolder, lease_s: float) -> AsyncIterator[str]:
+    """Yields the URL of a Redis that is restarted whenever it dies, or is silent for three leases."""
     server = _Server(folder)
     try:
         await server.start()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(server.supervise)
+            tasks.start_soon(server.supervise, 3 * lease_s)
             yield server.url
             tasks.cancel_scope.cancel()
     finally:

@@ -13,6 +13,7 @@ import anyio
 
 from buffer.consumer import Consumer
 from buffer.errors import ConfigError, SaltstreamError
+from rollout import probe
 from rollout.worker import REDIS_URL
 from trainer.children import Child
 from trainer.folder import RunFolder
@@ -71,7 +72,8 @@ class OwnWorkers:
                 return
             restarts = restarts + 1 if step == self._consumer.taken else 1
             step, words = self._consumer.taken, child.last_words()
-            if child.exit_code == ConfigError.exit_code or restarts > config.generator.max_restarts:
+            hopeless = child.exit_code == ConfigError.exit_code or probe.FAILED in words
+            if hopeless or restarts > config.generator.max_restarts:
                 break
             log.warning(f"Restarting worker {index}. {words}")
         kind = ConfigError if child.exit_code == ConfigError.exit_code else SaltstreamError

@@ -88,15 +88,15 @@ local function leave_engine(worker)
   if redis.call('EXISTS', key('engine', engine)) == 0 then redis.call('ZREM', key('engines'), engine) end
 end
 
--- Forget a worker and issue its prompts again. Returns how many it held.
+-- Forget a worker and issue its prompts again. Returns their ids.
 local function dismiss(worker, reason)
-  local held = 0
+  local held = {}
   for id, lease in pairs(hash('leases', worker)) do
     local ticket = read_ticket(id)
     if ticket.lease == lease then
       vacate(ticket)
       enqueue(ticket, reason)
-      held = held + 1
+      held[#held + 1] = ticket.prompt_id
     end
   end
   leave_engine(worker)
@@ -108,9 +108,9 @@ end
 local function expire_workers()
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', key('workers'), '-inf', now)) do
     local held = dismiss(worker, 'expired')
-    count('expired', held)
-    append('errors', 'worker', worker, 'kind', 'expired', 'prompt_id', '',
-      'error', 'its heartbeat stopped; ' .. held .. ' prompts are issued again')
+    count('expired', #held)
+    append('errors', 'worker', worker, 'kind', 'expired', 'prompt_id', table.concat(held, ' ', 1, math.min(#held, 8)),
+      'error', 'its heartbeat stopped; ' .. #held .. ' prompts are issued again')
   end
 end
 

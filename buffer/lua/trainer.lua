@@ -30,11 +30,12 @@ end
 -- Become the run's trainer, unless one that lives elsewhere still holds it.
 local function acquire(a)
   if run.format and tonumber(run.format) > a.format then return {format = tonumber(run.format)} end
+  if a.term > 0 and tonumber(run.term or 0) > a.term then return {replaced = true} end
   if tonumber(run.trainer_deadline or 0) > now and run.home ~= a.home then
     return {holder = run.home, deadline = tonumber(run.trainer_deadline)}
   end
-  local term = math.max(now, tonumber(run.term or 0) + 1)
-  set_run('term', term, 'serial', 0, 'home', a.home, 'trainer_deadline', now + a.lease_ms)
+  local term = a.term > 0 and a.term or math.max(now, tonumber(run.term or 0) + 1)
+  set_run('term', term, 'serial', a.serial, 'home', a.home, 'trainer_deadline', now + a.lease_ms)
   return {term = term}
 end
 
@@ -206,6 +207,10 @@ end
 
 local op, a = ARGV[2], cjson.decode(ARGV[3])
 if op == 'acquire' then return cjson.encode(acquire(a)) end
+if op == 'resign' then
+  if tonumber(run.term) == a.term then set_run('trainer_deadline', 0) end
+  return '{}'
+end
 local term, serial = tonumber(run.term or 0), tonumber(run.serial or 0)
 if term > a.term then return cjson.encode({fault = 'replaced'}) end
 local lost = not run.term and 'empty' or (term < a.term or serial < a.confirmed) and 'behind' or nil

@@ -1,6 +1,7 @@
 -- What a worker may do. Every operation is safe to repeat, and to run late.
 
 local SHARE_MS = 2000 -- how long a share of new slots is kept for its worker
+local MOST_REJECTIONS = 15 -- more than it takes a broken engine to stop its worker
 
 -- Renew all of a worker's leases, and tell it how the run stands.
 function ops.beat(a)
@@ -69,7 +70,8 @@ function ops.claim(a)
       redis.call('HSET', key('leases', a.worker), id, lease)
       redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id)
       leases[#leases + 1] = {
-        id = lease, lineage = a.lineage, start_version = a.version, failures = tonumber(ticket.failures or 0),
+        id = lease, lineage = a.lineage, start_version = a.version,
+        attempt = (ticket.failed or 0) + (ticket.rejected or 0),
         prompt = {ticket = tonumber(id), prompt_id = ticket.prompt_id, epoch = tonumber(ticket.epoch), row = ticket.row},
       }
     end
@@ -113,7 +115,8 @@ function ops.give_back(a)
   if a.error ~= '' then
     append('errors', 'worker', ticket.worker, 'kind', a.kind, 'prompt_id', ticket.prompt_id, 'error', a.error)
   end
-  if a.kind == 'failed' and redis.call('HINCRBY', key('ticket', id), 'failures', 1) > tonumber(run.retries) then
+  local limit = ({failed = tonumber(run.retries), rejected = MOST_REJECTIONS})[a.kind]
+  if limit and redis.call('HINCRBY', key('ticket', id), a.kind, 1) > limit then
     skip(ticket, 'error', a.error)
   else
     enqueue(ticket, a.kind)
@@ -122,7 +125,7 @@ function ops.give_back(a)
 end
 
 function ops.leave(a)
-  count('returned', dismiss(a.worker, 'returned'))
+  count('returned', #dismiss(a.worker, 'returned'))
   if a.error ~= '' then append('errors', 'worker', a.worker, 'kind', 'stopped', 'prompt_id', '', 'error', a.error) end
   return {}
 end

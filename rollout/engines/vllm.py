@@ -98,7 +98,8 @@ class VllmEngine:
     def __init__(self, url: str, caller: Caller) -> None:
         self.name = check_url(url)
         self._caller = caller
-        self._open = self._completed = 0
+        self._open = self._completed = self._outages = 0
+        self._server_id = ""
         self._key = os.environ.get(API_KEY, "").strip()
         headers = {"Content-Type": "application/json"}
         if self._key:
@@ -111,7 +112,10 @@ class VllmEngine:
         )
 
     async def generate(self, request: Request) -> Completion:
+        server_id, outages = self._server_id, self._outages
         reply = await self._generate(request)
+        if outages != self._outages and server_id and server_id != (await self.status()).id:
+            raise BadSample("vLLM restarted while a request was being retried")
         choice = reply.choices[0]
         if choice.finish_reason not in ("stop", "length"):
             raise BadSample(f"vLLM ended a request with {choice.finish_reason!r}")
@@ -137,6 +141,7 @@ class VllmEngine:
         server = await self._post(f"{CONTROL}/status", self._caller, ServerStatus)
         if server.missing_flags:
             raise ConfigError(f"vLLM at {self.name} needs {' '.join(server.missing_flags)}. {START_IT}")
+        self._server_id = server.status.id
         progress = server.status.progress + self._completed
         return msgspec.structs.replace(server.status, progress=progress, open_requests=self._open)
 
@@ -172,6 +177,7 @@ class VllmEngine:
             async with self._http.post(self.name + path, data=msgspec.json.encode(body)) as response:
                 status, content = response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
+            self._outages += 1
             reason = type(error).__name__  # its text can quote the request's headers
             raise EngineUnavailable(f"Cannot reach vLLM at {self.name} ({reason}). {START_IT}") from None
         if status == 200:

@@ -60,7 +60,8 @@ class Control:
         return await asyncio.shield(self._sync(call))
 
     async def leave(self, caller: Caller) -> dict[str, str]:
-        self._users.pop(caller, None)
+        async with self._lock:  # after the caller's last sync, which would renew its hold
+            self._users.pop(caller, None)
         return {}
 
     def _admit(self, caller: Caller) -> Refusal | None:

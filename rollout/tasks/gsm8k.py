@@ -23,7 +23,7 @@ class Gsm8k:
         self._answer = final_number(str(row["answer"]))
 
     @staticmethod
-    def check(row: Row) -> None:
+    def check_row(row: Row) -> None:
         if final_number(str(row.get("answer"))) is None:
             raise ValueError("The gsm8k task needs an `answer` column that ends in a number")
 

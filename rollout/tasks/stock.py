@@ -27,7 +27,7 @@ class Stock:
         return [_row(random.Random(index), turns, entries) for index in range(rows)]
 
     @staticmethod
-    def check(row: Row) -> None:
+    def check_row(row: Row) -> None:
         for asked in (row, *(row.get("followups") or [])):
             if not str(asked.get("answer")).strip().isdecimal():
                 raise ValueError("The stock task needs an `answer` column that holds a count in digits")

@@ -115,6 +115,17 @@ async def test_a_frozen_trainer_that_wakes_up_cannot_write(sides, redis):
     assert "weight_version" not in [event["type"] for event in redis.entries(RUN, "events")]
 
 
+async def test_a_trainer_replaced_while_starting_cannot_take_the_run_back(sides, redis):
+    frozen = Consumer(redis.url, RUN, rules(), prompt_at)
+    await frozen.acquire("here")
+    successor = await sides.trainer()
+    for _ in range(2):
+        with pytest.raises(Replaced):
+            await frozen.overview()
+    await frozen.close()
+    await successor.publish(Weights("a", 1, "path"))
+
+
 async def test_a_rollback_keeps_the_groups_whose_versions_are_in_the_checkpoints_history(sides):
     trainer, worker = await sides.trainer(batch_size=1, bound=3), await sides.worker()
     leases = (await worker.claim("a", 0, 4)).leases

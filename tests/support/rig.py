@@ -100,9 +100,9 @@ class FakeEngine:
 class Rig:
     """Plays the trainer, with no model."""
 
-    def __init__(self, url, rules, tasks):
+    def __init__(self, url, rules, tasks, prompts):
         self.url, self.rules, self.tasks = url, rules, tasks
-        self.consumer = Consumer(url, RUN, rules, prompt_at)
+        self.consumer = Consumer(url, RUN, rules, prompts)
         self.batches = []
         self.failures = {}  # by worker name
 
@@ -159,8 +159,8 @@ def ticket_of(request):
     return request.tokens[1] - 2
 
 
-def worker_spec(folder, env=None, engine=None, context=4096, **generator):
-    word_chat().save(Path(folder))
+def worker_spec(folder, env=None, engine=None, context=4096, chat=None, **generator):
+    (chat or word_chat()).save(Path(folder))
     return WorkerSpec(
         run_name=RUN,
         seed=0,
@@ -175,16 +175,16 @@ def worker_spec(folder, env=None, engine=None, context=4096, **generator):
 
 
 @asynccontextmanager
-async def open_rig(url, folder, rules, seconds=60, **spec):
+async def open_rig(url, folder, rules, seconds=60, prompts=prompt_at, weights=None, **spec):
     try:
         with anyio.fail_after(seconds):
             async with anyio.create_task_group() as tasks:
-                rig = Rig(url, rules, tasks)
+                rig = Rig(url, rules, tasks, prompts)
                 try:
                     await rig.consumer.acquire("here")
                     tasks.start_soon(rig.consumer.keep_alive)
                     encoded = msgspec.json.encode(worker_spec(folder, **spec)).decode()
-                    await rig.consumer.start("run", encoded, Weights("a", 0, "v0"), Position())
+                    await rig.consumer.start("run", encoded, weights or Weights("a", 0, "v0"), Position())
                     yield rig
                 finally:
                     tasks.cancel_scope.cancel()

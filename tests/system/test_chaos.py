@@ -66,10 +66,10 @@ class Chaos:
 
     def inflict(self, fault, victim):
         if fault == "cut":
-            with redis_py.from_url(self.url) as client:
-                for _ in range(20):
+            for _ in range(20):
+                with redis_py.from_url(self.url) as client, suppress(redis_py.ConnectionError):
                     client.client_kill_filter(_type="normal")
-                    time.sleep(self.rng.random() / 20)
+                time.sleep(self.rng.random() / 20)
             return
         process = wait_until(lambda: self.find(victim), what=victim)
         if fault == "kill":
@@ -99,7 +99,8 @@ class Chaos:
 )
 def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, start, seed, rounds, policy):
     changes = {
-        "run.audit": True,
+        "run.audit": policy == "wait",  # the other run has clean-up of old weights instead
+        "generator.max_restarts": 10,
         "redis.lease_s": LEASE,
         "env.args.pause": 0.5,
         "trainer.steps": 10**5,
@@ -112,7 +113,10 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
     chaos = Chaos(settings, start, rng)
     faults = rng.sample(FAULTS * rounds, len(FAULTS) * rounds)
     for fault in faults:
-        chaos.await_steps(1)
+        if rng.random() < 0.6:
+            chaos.await_steps(1)
+        else:  # strike while the run is still starting or recovering
+            wait_until(lambda: chaos.find("own worker"), what="the trainer's services")
         time.sleep(rng.random() / 2)
         chaos.inflict(*fault)
     chaos.await_steps(2)
@@ -125,7 +129,8 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
     chaos.worker.wait()
     assert_accounted(settings, ROWS)
     assert {line["outcome"] for line in lines(settings, "ledger")} == {"trained"}
-    result = audit(Path(settings["run.dir"]))
-    assert result["fresh"]["tokens"] and result["fresh"]["max_gap"] < 1e-4
+    if settings["run.audit"]:
+        fresh = audit(Path(settings["run.dir"]))["fresh"]
+        assert fresh["tokens"] and fresh["max_gap"] < 1e-4
     assert not [log.name for log in tmp_path.rglob("*.log") if "Traceback" in log.read_text()]
-    print(f"\n{len(faults)} faults, {settings['trainer.steps']} steps, fresh tokens: {result['fresh']}")
+    print(f"\n{len(faults)} faults, {settings['trainer.steps']} steps")

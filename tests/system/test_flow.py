@@ -45,6 +45,49 @@ async def test_failing_prompts_are_retried_then_skipped_and_never_scored(redis, 
     assert {trajectory.reward for group in rig.groups for trajectory in group.trajectories} == {1.0}
 
 
+class Careless:
+    """Its set-up is slow, it has methods named like hooks, and prompt 1 blocks the event loop."""
+
+    def __init__(self, row):
+        time.sleep(0.2)
+        self.n = row["n"]
+
+    def check_row(self, guess):
+        raise NotImplementedError
+
+    async def step(self, action):
+        await anyio.sleep(0.05)
+        if self.n == 1:
+            time.sleep(30)
+        return Step(reward=1.0, done=True)
+
+
+async def test_a_coroutine_that_blocks_costs_no_other_prompt(redis, tmp_path):
+    env = {"name": f"{__name__}:Careless", "timeout_s": 0.6}
+    async with open_rig(
+        redis.url, tmp_path, rules(steps=3, batch_size=4, bound=1, retries=0), env=env
+    ) as rig:
+        await rig.add_worker(FakeEngine())
+        await rig.train()
+    rig.assert_rules_held()
+    (skip,) = rig.skipped
+    assert skip.ticket == 1 and "time.sleep(30)" in skip.error
+
+
+async def test_a_rejected_group_is_drawn_afresh_and_a_hopeless_prompt_is_skipped(redis, tmp_path):
+    class Unlucky(FakeEngine):
+        async def generate(self, request):
+            reply = await super().generate(request)
+            bad = request.seed == self.requests[0].seed or ticket_of(request) == 2
+            return replace(reply, logprobs=[math.nan]) if bad else reply
+
+    async with open_rig(redis.url, tmp_path, rules(steps=2, retries=0)) as rig:
+        await rig.add_worker(Unlucky())
+        await rig.train()
+    rig.assert_rules_held()
+    assert [skip.ticket for skip in rig.skipped] == [2] and not rig.failures
+
+
 async def test_a_run_where_everything_fails_stops_with_the_users_traceback(redis, tmp_path):
     with pytest.raises(
         SaltstreamError, match=r'(?s)Nearly every episode fails.*tasks.py", line.*no such column'

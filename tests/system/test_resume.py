@@ -1,5 +1,6 @@
 """Stopping a run in every way, and running the same command again."""
 
+import itertools
 import signal
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from trainer import checkpoints, model_io
 from trainer.config import build
 from trainer.folder import RunFolder
 from trainer.main import run
+from trainer.records import Records
 
 LIVELY = {
     f"{ASYNC}.max_staleness_steps": 2,
@@ -96,6 +98,23 @@ async def test_a_full_disk_is_named_and_the_last_checkpoint_still_loads(model, t
         patch.setattr(model_io, "save_file", lambda *_: Path("/dev/full").write_bytes(b"x"))
         await run_here(settings, redis)
     assert [path.name for path in checkpoints.saved(tmp_path / "run")] == ["step-000002"]
+    await run_here(settings, redis)
+    assert_accounted(settings, ROWS)
+
+
+async def test_a_step_whose_record_failed_half_way_is_recorded_once(model, tmp_path, redis, monkeypatch):
+    measure, calls = Records._measure, itertools.count()
+
+    def fail_once(records):
+        if next(calls) == 2:
+            raise SaltstreamError("The disk is full")
+        return measure(records)
+
+    monkeypatch.setattr(Records, "_measure", fail_once)
+    settings = tiny_settings(model, tmp_path)
+    with pytest.raises(SaltstreamError, match="disk is full"):
+        await run_here(settings, redis)
+    assert checkpoints.newest_good(tmp_path / "run").manifest.position.step == 2
     await run_here(settings, redis)
     assert_accounted(settings, ROWS)
 
