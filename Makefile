@@ -1,7 +1,7 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 
-.PHONY: demo test test-vllm soak lint setup setup-vllm
+.PHONY: demo test test-vllm soak bench lint setup setup-vllm
 
 demo: setup
 	$(PY) -m trainer.main
@@ -14,6 +14,10 @@ test-vllm: setup setup-vllm
 
 soak: setup
 	$(PY) -m pytest -m soak -s
+
+BENCH ?= transport worker_load stragglers train_step generation versus_trl noise freshness
+bench: setup setup-vllm
+	set -e; for name in $(BENCH); do $(PY) -m benchmarks.$$name; done
 
 lint: setup
 	$(PY) -m ruff check .

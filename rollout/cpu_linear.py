@@ -4,12 +4,17 @@ PyTorch's default there is MKL, which leaves AVX-512 unused on AMD processors an
 out again on every call. Decoding multiplies few rows at a time, so that second cost dominates it.
 """
 
+import os
 import platform
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# A kernel is compiled and cached for each number of rows. The default of 1,024 takes hundreds of MB.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "128")
 
 
 def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

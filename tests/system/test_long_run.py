@@ -46,4 +46,4 @@ def test_memory_and_disk_stay_flat_over_a_thousand_steps(model, tmp_path, start)
             for first in (150, 550, 1000)
         )
         print(f"\n{name}: {early:.1f}, {middle:.1f} and {late:.1f} MB from steps 150, 550 and 1000", end="")
-        assert late < 1.08 * middle
+        assert late < 1.05 * middle + 0.2

@@ -1,0 +1,74 @@
+"""The measurements behind the probe's tolerances: numerical noise, beside the faults it must catch."""
+
+import anyio
+import numpy as np
+import torch
+
+from benchmarks.common import MODEL, report, scratch, vllm_server
+from rollout.engines.base import Update
+from rollout.engines.embedded import EmbeddedEngine
+from rollout.engines.vllm import VllmEngine
+from rollout.engines.vllm_api import Caller
+from rollout.models import load_model
+from rollout.salt import Label
+from trainer.learner import Learner
+from trainer.model_io import load_description, save_weights
+from trainer.outputs import PROBE_TEXT, PROBE_TOKENS
+from trainer.settings import TrainerSettings
+
+
+def gap(first, second) -> float:
+    return float(np.abs(np.subtract(first, second)).mean())
+
+
+def after_one_step(lr: float, tokens: list[int], text: list[int]) -> dict[str, float]:
+    """How far the probe moves if an engine misses one real AdamW step, or only its output head."""
+    learner = Learner(load_model(MODEL, "float32", flat=False), TrainerSettings(lr=lr), 1.0)
+    model, ids = learner.model, torch.tensor([text])
+    before, old_head = learner.probe(tokens).logprobs, model.lm_head.weight.detach().clone()
+    model(ids, labels=ids).loss.backward()
+    learner.update()
+    after = learner.probe(tokens).logprobs
+    model.lm_head.weight = torch.nn.Parameter(old_head)
+    return {
+        f"one missed step at lr {lr:g}": gap(before, after),
+        f"output head one step old at lr {lr:g}": gap(learner.probe(tokens).logprobs, after),
+    }
+
+
+async def scored(make_engine, path: str, tokens: list[int]) -> list[float]:
+    engine = make_engine()
+    await engine.sync(Update(Label("bench", "a", 0), path))
+    logprobs, _ = await engine.score(tokens)
+    await engine.close()
+    return logprobs
+
+
+def main() -> None:
+    chat = load_description(MODEL)[2]
+    tokens = list(chat.encode(PROBE_TEXT))[:PROBE_TOKENS]
+    text = list(chat.opening([{"role": "user", "content": "Ada has 4 maps. How many maps does Ada have?"}]))
+    learner = Learner(load_model(MODEL, "float32", flat=True), TrainerSettings(), 1.0)
+    with torch.no_grad():  # published checkpoints are exact in bfloat16, and trained masters are not
+        for weight in learner.model.parameters():
+            weight += 1e-4 * torch.randn_like(weight)
+    expected, gaps = learner.probe(tokens).logprobs, {}
+    with scratch() as folder:
+        for dtype in ("float32", "bfloat16"):
+            save_weights(learner.model, folder / dtype, dtype)
+            with vllm_server(MODEL, folder, "--dtype", dtype) as server:
+                engines = {
+                    "embedded": lambda dtype=dtype: EmbeddedEngine(dtype, 64, 64),
+                    "vLLM": lambda server=server: VllmEngine(server.url, Caller("bench", "bench", "w", 10)),
+                }
+                for name, make in engines.items():
+                    gaps[f"noise, {name}, {dtype}"] = gap(
+                        anyio.run(scored, make, str(folder / dtype), tokens), expected
+                    )
+    for lr in (1e-6, 3e-5):
+        gaps |= after_one_step(lr, tokens, text)
+    report("noise", [f"{name}: {value:.1e}" for name, value in gaps.items()], gaps)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""What asynchrony gains when episode lengths have a long tail, beside our own synchronous mode.
+
+The trainer's loop, the worker and Redis are real. The engine and the optimizer only take time: each
+turn is log-normal (median 0.1 s, sigma 1) and a step takes 0.5 s. A step has 8 groups of 4
+trajectories of 3 turns. The seeds of one mode run side by side, since they mostly sleep.
+"""
+
+import math
+import multiprocessing
+import random
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import anyio
+
+from benchmarks.common import redis_server, report, scratch
+from buffer.messages import Weights
+from tests.support.rig import FakeEngine, open_rig, rules
+from trainer.learner import Pass
+from trainer.loop import train
+
+STEPS, SEEDS = 60, 4
+MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale": "drop"}}
+
+
+class TimedOptimizer:
+    """Stands in for the learner and for its outputs."""
+
+    interrupted = threading.Event()
+
+    def __init__(self, rig):
+        self.rig = rig
+
+    def pack(self, groups):
+        return None
+
+    def backward(self, _):
+        time.sleep(0.5)
+        return Pass([])
+
+    def update(self):
+        return 0.0
+
+    def note_step(self, batch, _):
+        self.rig.batches.append(batch)
+
+    async def write_step(self):
+        await self.rig.consumer.publish(Weights("a", len(self.rig.batches), "path"))
+
+
+def seconds_for(mode: str, seed: int) -> float:
+    def delay(request):
+        return random.Random(request.seed + seed).lognormvariate(math.log(0.1), 1)
+
+    async def run(url, folder):
+        task = {"env": {"args": {"turns": 3}}, "n_samples_per_prompt": 4}
+        async with open_rig(url, folder, rules(STEPS, 8, **MODES[mode]), seconds=900, **task) as rig:
+            began, optimizer = time.monotonic(), TimedOptimizer(rig)
+            await rig.add_worker(FakeEngine(delay))
+            await train(rig.consumer, optimizer, optimizer, STEPS)
+            rig.assert_rules_held()
+            return time.monotonic() - began
+
+    with scratch() as folder, redis_server(folder) as redis:
+        return anyio.run(run, redis.url, folder)
+
+
+def main() -> None:
+    with ProcessPoolExecutor(SEEDS, multiprocessing.get_context("spawn")) as pool:
+        seconds = {mode: list(pool.map(partial(seconds_for, mode), range(SEEDS))) for mode in MODES}
+    rows = []
+    for mode, runs in seconds.items():
+        ratios = [base / own for base, own in zip(seconds["synchronous"], runs, strict=True)]
+        speed_up = sum(seconds["synchronous"]) / sum(runs)
+        rows.append(
+            f"{mode}: {sum(runs) / SEEDS:.1f} s, {speed_up:.2f}x (seeds: {min(ratios):.2f} to {max(ratios):.2f})"
+        )
+    report("stragglers", rows, seconds)
+
+
+if __name__ == "__main__":
+    main()

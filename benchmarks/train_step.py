@@ -1,0 +1,105 @@
+"""Forward and backward over a prefix tree, beside a padded Hugging Face batch.
+
+The model is SmolLM2-135M cut to its first layers, so that the baseline fits in memory. The baseline
+computes logits for the replies alone and gets our allocator setting. Each measurement has a process
+of its own; its time is that of a second pass, and its memory the process's peak.
+"""
+
+import resource
+import time
+from functools import partial
+
+from benchmarks.common import MODEL, alternate, in_new_process, medians, report
+from rollout.allocator import keep_freed_memory
+
+LAYERS = 10
+SAMPLES = 8
+
+
+def measure(
+    side: str, groups: int, shared: int, own: int, reply: int, budget: int = 2048
+) -> dict[str, float]:
+    keep_freed_memory()
+    import numpy as np
+    import torch
+    import transformers
+
+    from buffer.messages import Span, TokenSequence
+    from rollout.cpu_linear import speed_up_training
+    from rollout.models import ATTENTION
+    from trainer.learner import Learner, Packed
+    from trainer.losses import clipped_loss
+    from trainer.packing import Sample, pack
+    from trainer.settings import TrainerSettings
+
+    rng, settings, length = np.random.default_rng(0), TrainerSettings(), shared + own + reply
+    tokens = rng.integers(3, 49000, (groups, SAMPLES, length), np.int32)
+    tokens[:, :, :shared] = tokens[:, :1, :shared]
+    tokens = tokens.reshape(-1, length)
+    advantages = np.resize(np.float32([1, -1]), len(tokens))
+    sampled = np.full(reply, -11, np.float32)
+    config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=LAYERS)
+    attention = ATTENTION if side == "tree" else "sdpa"
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation=attention
+    )
+
+    def padded() -> None:
+        ids = torch.from_numpy(tokens).long()
+        logits = model(ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
+        logprobs = logits.log_softmax(-1).gather(2, ids[:, -reply:, None])[..., 0]
+        losses, _ = clipped_loss(
+            logprobs, torch.from_numpy(sampled), torch.from_numpy(advantages)[:, None], settings
+        )
+        losses.mean().backward()
+
+    def tree() -> None:
+        sequences = (TokenSequence(row, sampled, [Span(length - reply, length, 0)]) for row in tokens)
+        samples = [Sample(sequence, a) for sequence, a in zip(sequences, advantages, strict=True)]
+        Learner(model, settings, 1.0).backward(Packed(pack(samples, budget), len(tokens) * reply))
+
+    if side == "tree":
+        speed_up_training(model)
+    for _ in range(2):
+        model.zero_grad()
+        began = time.perf_counter()
+        (tree if side == "tree" else padded)()
+    return {
+        "seconds": time.perf_counter() - began,
+        "gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+
+
+CASES = {
+    "8 replies of 64 tokens on a 1,024-token prompt": {
+        "padded": ("padded", 1, 1024, 0, 64),
+        "tree": ("tree", 1, 1024, 0, 64),
+    },
+    "nothing shared, 8 x 256 tokens, half of them replies": {
+        "padded": ("padded", 1, 0, 128, 128),
+        "tree": ("tree", 1, 0, 128, 128),
+    },
+    "ten times the tokens": {
+        "10 groups": ("tree", 10, 256, 0, 32, 512),
+        "1 group": ("tree", 1, 256, 0, 32, 512),
+    },
+}
+
+
+def main() -> None:
+    rows, raw = [], {}
+    for case, sides in CASES.items():
+        raw[case] = alternate(
+            {name: partial(in_new_process, measure, *args) for name, args in sides.items()}, 2
+        )
+        seconds, gb = medians(raw[case], "seconds"), medians(raw[case], "gb")
+        first, second = sides
+        each = "; ".join(f"{name} {seconds[name]:.1f} s, {gb[name]:.2f} GB" for name in sides)
+        rows.append(
+            f"{case}: {each}; time {seconds[first] / seconds[second]:.2f}x, memory {gb[first] / gb[second]:.2f}x"
+        )
+    report("train_step", rows, raw)
+
+
+if __name__ == "__main__":
+    main()

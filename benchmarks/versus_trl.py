@@ -1,0 +1,131 @@
+"""Seconds per step and time to 0.6 reward, beside TRL's GRPOTrainer, with the same settings.
+
+Both sides are synchronous, in float32, on all cores. TRL runs without gradient checkpointing, with
+the allocator setting that speeds us up, and with micro-batches of `--trl-micro-batch` samples.
+"""
+
+import argparse
+import json
+import re
+import time
+from itertools import accumulate
+from pathlib import Path
+
+from benchmarks.common import CORES, MODEL, alternate, in_new_process, report, scratch
+from rollout.allocator import keep_freed_memory
+from rollout.tasks.stock import Stock
+
+PROMPTS, SAMPLES, NEW_TOKENS, LR, TIMED_STEPS, GOAL = 4, 8, 16, 3e-5, 10, 0.6
+
+
+def first_integer(completions, answer, **_):
+    found = (re.search(r"\d+", completion[0]["content"]) for completion in completions)
+    return [float(bool(number) and int(number[0]) == int(a)) for number, a in zip(found, answer, strict=True)]
+
+
+def run_trl(folder: Path, data: Path, steps: int, micro_batch: int, seed: int) -> list[tuple[float, float]]:
+    keep_freed_memory()
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    history: list[tuple[float, float]] = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.began = time.monotonic()
+
+        def on_log(self, args, state, control, logs, **_):
+            if "reward" in logs:
+                history.append((time.monotonic() - self.began, logs["reward"]))
+                control.should_training_stop = (
+                    len(history) >= TIMED_STEPS and max(r for _, r in history) >= GOAL
+                )
+
+    config = GRPOConfig(
+        output_dir=str(folder / "trl"),
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
+        num_generations=SAMPLES,
+        max_completion_length=NEW_TOKENS,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        max_steps=steps,
+        seed=seed,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    rows = [json.loads(line) for line in data.read_text().splitlines()]
+    dataset = Dataset.from_list([{"prompt": row["prompt"], "answer": row["answer"]} for row in rows])
+    GRPOTrainer(MODEL, first_integer, config, train_dataset=dataset, callbacks=[Clock()]).train()
+    return history
+
+
+def run_ours(folder: Path, data: Path, steps: int, seed: int) -> list[tuple[float, float]]:
+    from tests.support.runs import as_arguments, lines
+    from tests.support.servers import Process
+
+    settings = {
+        "run.dir": str(folder / f"run-{seed}"),
+        "run.seed": seed,
+        "model.name": MODEL,
+        "env.name": "stock",
+        "data.train": str(data),
+        "generator.n_samples_per_prompt": SAMPLES,
+        "generator.max_new_tokens": NEW_TOKENS,
+        "trainer.steps": steps,
+        "trainer.batch_size": PROMPTS,
+        "trainer.lr": LR,
+    }
+    Process.module("trainer.main", *as_arguments(settings), log=folder / "log", OMP_NUM_THREADS=CORES).wait(
+        seconds=3600
+    )
+    return [(line["step_seconds"], line["reward_mean"]) for line in lines(settings, "metrics")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data", type=Path, help="JSON Lines with `prompt` and `answer` (default: generated)"
+    )
+    parser.add_argument(
+        "--steps", type=int, default=16, help="the most that either side gets to reach the goal"
+    )
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--trl-micro-batch", type=int, default=8)
+    options = parser.parse_args()
+    with scratch() as folder:
+        data = options.data.resolve() if options.data else folder / "rows.jsonl"
+        if not options.data:
+            data.write_text("\n".join(map(json.dumps, Stock.prompts(turns=1, entries=8))))
+        ours, theirs = iter(range(options.rounds)), iter(range(options.rounds))
+        contestants = {
+            "Saltstream": lambda: run_ours(folder, data, options.steps, next(ours)),
+            "TRL": lambda: in_new_process(
+                run_trl, folder, data, options.steps, options.trl_micro_batch, next(theirs)
+            ),
+        }
+        results = alternate(contestants, options.rounds)
+
+    rows, seconds = [], {}
+    for name, runs in results.items():
+        timed = [step for run in runs for step, _ in run[:TIMED_STEPS]]
+        seconds[name] = sum(timed) / len(timed)
+        clocks = (zip(accumulate(step for step, _ in run), run, strict=True) for run in runs)
+        reached = [
+            next((f"{at:.0f} s" for at, (_, reward) in clock if reward >= GOAL), "not reached")
+            for clock in clocks
+        ]
+        rows.append(f"{name}: {seconds[name]:.1f} s a step; reward {GOAL}: {', '.join(reached)}")
+    report("versus_trl", [*rows, f"{seconds['TRL'] / seconds['Saltstream']:.1f} times faster"], results)
+
+
+if __name__ == "__main__":
+    main()
