@@ -5,8 +5,7 @@ starting a run, resuming one and repairing a Redis that lost data are one operat
 """
 
 import logging
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterable
 
 import anyio
 import msgspec
@@ -14,8 +13,19 @@ from msgspec import Struct
 
 from buffer import policy
 from buffer.errors import SaltstreamError
+from buffer.evaluation import Score, evaluate
 from buffer.link import Link
-from buffer.messages import FORMAT, Batch, Position, Prompt, Skip, Weights, WorkerReport, unpack_groups
+from buffer.messages import (
+    FORMAT,
+    Batch,
+    Position,
+    Prompt,
+    Skip,
+    SkipReason,
+    Weights,
+    WorkerReport,
+    unpack_groups,
+)
 from buffer.policy import Cohort
 from buffer.session import OutOfStep, Session
 from buffer.settings import Rules
@@ -42,7 +52,7 @@ class _Survey(Struct):
     cursors: dict[str, str]
     ready: list[Cohort] = []
     running: list[Cohort] = []
-    skipped: list[tuple[int, Literal["error", "stale"], str]] = []
+    skipped: list[tuple[int, SkipReason, str]] = []
     errors: list[tuple[str, str, str, str]] = []  # entry id, worker, prompt id, text
 
     def __str__(self) -> str:
@@ -121,6 +131,11 @@ class Consumer:
         self._weights = weights
         self._history[weights.lineage] = weights.version
         await self._do("publish", checkpoint=self._checkpoint, **self._current())
+
+    async def evaluate(self, prompts: Iterable[Prompt]) -> list[Score]:
+        """Score prompts with negative tickets, on engines that have the version last published."""
+        assert self._weights is not None
+        return await evaluate(self._session, self.link, prompts, self._weights.version)
 
     async def checkpointed(self, step: int) -> None:
         """Free the tokens that only a resume from before `step` could have used."""
@@ -216,6 +231,7 @@ class Consumer:
             _Survey,
             oldest=policy.oldest_allowed(step, self._rules),
             drop=self._rules.fully_async.on_stale == "drop",
+            replace=self._rules.replacements - sum(skip.reason == "zero_variance" for skip in self._skipped),
             errors_after=self._errors_after,
         )
         for self._errors_after, worker, prompt_id, text in survey.errors:

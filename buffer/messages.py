@@ -30,6 +30,11 @@ class Prompt(Struct, frozen=True):
     epoch: int
     row: str  # JSON
 
+    @property
+    def is_evaluation(self) -> bool:
+        """Evaluation counts its tickets down from -1."""
+        return self.ticket < 0
+
 
 class Lease(Struct, frozen=True):
     """A worker's right to produce the group for one prompt."""
@@ -92,6 +97,10 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     prompt_tokens: int = 0  # summed over the turns' requests
     cached_tokens: int = 0  # the part of them that the engine did not compute again
 
+    @property
+    def truncated(self) -> bool:
+        return self.cut_turns > 0 or self.finish == "length"
+
 
 class Group(Struct, frozen=True, kw_only=True):
     """The trajectories of one prompt, from one engine, under one salt."""
@@ -117,13 +126,16 @@ class Group(Struct, frozen=True, kw_only=True):
         return max(sequence.spans[-1].version for sequence in self.sequences)
 
 
+SkipReason = Literal["error", "stale", "zero_variance"]
+
+
 class Skip(Struct, frozen=True):
     """A prompt that will not be trained on in this epoch."""
 
     ticket: int
     prompt_id: str
     epoch: int
-    reason: Literal["error", "stale"]
+    reason: SkipReason
     error: str = ""
 
 

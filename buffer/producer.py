@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from buffer.console import printable
 from buffer.errors import SaltstreamError
+from buffer.evaluation import Score
 from buffer.link import Link, check_format
 from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, pack_groups
 from buffer.settings import RedisSettings
@@ -103,18 +104,26 @@ class Producer:
         return claim
 
     async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
-        """Add a group to the buffer. False means that the lease is gone, and nothing was added."""
+        """Add a group to the buffer, or report its score. False means that the lease is gone, and nothing was added."""
+        rewards = [trajectory.reward for trajectory in group.trajectories]
+        names = {"ticket": lease.prompt.ticket, "lease": lease.id}
         async with self._writers:
-            reply = await self._call(
-                "commit",
-                _Commit,
-                (f"tokens:{lease.id}", pack_groups([group])),
-                ticket=lease.prompt.ticket,
-                lease=lease.id,
-                lineage=lease.lineage,
-                end_version=group.end_version,
-                fields=[str(part) for field in _entry(group, preview).items() for part in field],
-            )
+            if lease.prompt.is_evaluation:
+                score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
+                reply = await self._call(
+                    "score", _Commit, None, score=msgspec.json.encode(score).decode(), **names
+                )
+            else:
+                reply = await self._call(
+                    "commit",
+                    _Commit,
+                    (f"tokens:{lease.id}", pack_groups([group])),
+                    lineage=lease.lineage,
+                    end_version=group.end_version,
+                    flat=min(rewards) == max(rewards),
+                    fields=[str(part) for field in _entry(group, preview).items() for part in field],
+                    **names,
+                )
         self.held.pop(lease.id, None)
         return reply.accepted
 

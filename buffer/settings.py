@@ -50,4 +50,5 @@ class Rules(Struct, frozen=True, kw_only=True):
     batch_size: int
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     retries: int = 2
+    replacements: int = 0  # groups with equal rewards that one step may skip
     redis: RedisSettings = RedisSettings()

@@ -1,5 +1,6 @@
 """Workers, episodes, environments and engines."""
 
 from rollout.step import Step
+from rollout.tools import Tools
 
-__all__ = ["Step"]
+__all__ = ["Step", "Tools"]

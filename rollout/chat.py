@@ -5,7 +5,9 @@ template puts between a reply and the next one, so nothing that was sampled is t
 """
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -20,14 +22,18 @@ from tokenizers import Tokenizer
 
 from rollout.errors import EpisodeError, WeightsUnreadable
 from rollout.step import Message
+from rollout.tool_calls import call_id
 
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}\n{% endfor %}"
+Tools = list[dict[str, Any]] | None
 _REPLY = "SaltstreamReplyGoesHere"
 
 
 class ChatFormat(Struct, frozen=True):
     template: str
-    variables: dict[str, Any]  # the special tokens, by the names that templates use
+    variables: dict[
+        str, Any
+    ]  # the special tokens, by the names that templates use, and the template's arguments
     eos_tokens: list[int]
 
 
@@ -63,7 +69,8 @@ class Chat:
         self._form = form
         self._template = _compile(form.template)
         self._encode = lru_cache(64)(self.encode)  # the episodes of a group open alike
-        closing = [t for t in self._after_reply([], next_reply=False) if self.decode([t]).strip()][:1]
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        closing = self.encode(self._render(exchange, next_reply=False).partition(_REPLY)[2].lstrip())[:1]
         added = tokenizer.get_added_tokens_decoder()
         self.stop_tokens = tuple(sorted({*form.eos_tokens, *(t for t in closing if t in added)}))
 
@@ -94,35 +101,92 @@ class Chat:
     def plain_text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def opening(self, messages: list[Message]) -> tuple[int, ...]:
+    def opening(self, messages: list[Message], tools: Tools = None) -> tuple[int, ...]:
         """The tokens up to the first reply."""
-        return self._encode(self._render(messages, next_reply=True))
+        return self._encode(self._opening_text(messages, tools))
+
+    def overflow(self, messages: list[Message], tools: Tools, limit: int) -> int | None:
+        """The opening's length, if it leaves no room. Text well under the limit in bytes is not tokenised."""
+        text = self._opening_text(messages, tools)
+        length = 0 if text.isascii() and 2 * len(text) < limit else len(self.encode(text))
+        return length if length >= limit else None
 
     def reply_text(self, reply: list[int]) -> str:
         return self.decode(reply[:-1] if reply[-1] in self.stop_tokens else reply)
 
     def bridge(self, reply: list[int], observations: list[Message]) -> tuple[int, ...]:
         """The tokens from the end of `reply` to the next one. They close a reply that was cut off."""
-        tokens = self._after_reply(observations, next_reply=True)
-        if reply[-1] in self.stop_tokens and reply[-1] in tokens:
-            end = tokens.index(reply[-1])
-            if not self.decode(tokens[:end]).strip():
-                return tokens[end + 1 :]
+        tokens = self._encode(self._after_reply(observations))
+        if reply[-1] in self.stop_tokens:
+            first = next((index for index, token in enumerate(tokens) if self.decode([token]).strip()), None)
+            if first is not None and tokens[first] in self.stop_tokens:
+                return tokens[first + 1 :]
         return tokens
 
-    def _after_reply(self, observations: list[Message], *, next_reply: bool) -> tuple[int, ...]:
-        stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        _, found, after = self._render(stand_in + observations, next_reply).partition(_REPLY)
+    def _opening_text(self, messages: list[Message], tools: Tools) -> str:
+        try:
+            text = self._render(messages, tools)
+        except EpisodeError:
+            text = self._render(_alternating(messages), tools)
+        if tools and str(tools[0].get("function", tools[0]).get("name")) not in text:
+            raise EpisodeError(
+                "The model's chat template has no place for tools. Use a model that was trained with them"
+            )
+        return text
+
+    def _after_reply(self, observations: list[Message]) -> str:
+        """What follows a stand-in for the reply. Templates differ in what they let follow what."""
+        question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}
+        with suppress(EpisodeError):
+            after = self._render([question, reply, *observations]).partition(_REPLY)[2]
+            if _shows(after, observations):
+                return after
+        results = [message for message in observations if message["role"] == "tool"]
+        calls = [
+            {
+                "id": m.get("tool_call_id", call_id(n)),
+                "type": "function",
+                "function": {"name": _REPLY, "arguments": {}},
+            }
+            for n, m in enumerate(results)
+        ]
+        with suppress(EpisodeError, ValueError):  # it wants to have seen the calls that these answer
+            after = self._render([question, {**reply, "content": "", "tool_calls": calls}, *observations])
+            after = after.rpartition(_REPLY)[2]
+            after = after[
+                min(after.index(stop) for t in self.stop_tokens if (stop := self.decode([t])) in after) :
+            ]
+            if calls and _shows(after, observations):
+                return after
+        merged = _alternating(observations) or [{"role": "user", "content": ""}]
+        _, found, after = self._render([question, reply, *merged]).partition(_REPLY)
         if not found:
             raise EpisodeError("The chat template leaves the assistant's replies out")
-        return self._encode(after)
+        return after
 
-    def _render(self, messages: list[Message], next_reply: bool) -> str:
+    def _render(self, messages: list[Message], tools: Tools = None, *, next_reply: bool = True) -> str:
+        variables = {"documents": None} | self._form.variables
         try:
             return self._template.render(
-                {"tools": None, "documents": None} | self._form.variables,
-                messages=messages,
-                add_generation_prompt=next_reply,
+                variables, messages=messages, tools=tools, add_generation_prompt=next_reply
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise EpisodeError(f"The model's chat template refused the messages: {error}") from None
+
+
+def _shows(text: str, messages: list[Message]) -> bool:
+    """Some templates pass over roles that they do not know. Others escape or trim what they show."""
+    words = (re.search("[A-Za-z0-9]+", message["content"]) for message in messages)
+    return bool(text) and all(word[0] in text for word in words if word)
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """For templates that know only a user and an assistant, strictly by turns."""
+    merged: list[Message] = []
+    for message in messages:
+        role = "assistant" if message["role"] == "assistant" else "user"
+        if merged and merged[-1]["role"] == role:
+            merged[-1]["content"] += "\n\n" + message["content"]
+        else:
+            merged.append({"role": role, "content": message["content"]})
+    return merged

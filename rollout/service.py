@@ -15,17 +15,18 @@ from buffer.waiting import Reminder, Signal, keep_trying
 from rollout.chat import Chat
 from rollout.dispatcher import Dispatcher
 from rollout.engines.base import Engine
-from rollout.environment import Task
 from rollout.episode import Episodes
 from rollout.errors import EngineTaken, EngineUnavailable
 from rollout.keeper import Keeper
+from rollout.openai_server import agent_server
 from rollout.settings import WorkerSpec
+from rollout.task import Tasks
 
 log = logging.getLogger(__name__)
 
 FRUITLESS_OUTAGES = 3  # in a row, with no group committed between them
 
-EngineFactory = Callable[[WorkerSpec, RunView], Engine]
+EngineFactory = Callable[[WorkerSpec, RunView, Chat], Engine]
 
 
 class Worker:
@@ -79,8 +80,8 @@ class Worker:
     async def _serve(self, view: RunView) -> None:
         spec = msgspec.json.decode(view.spec, type=WorkerSpec)
         chat = await anyio.to_thread.run_sync(Chat.load, Path(spec.chat_folder))
-        task = await anyio.to_thread.run_sync(Task, spec.env, spec.workdir, abandon_on_cancel=True)
-        engine = self._make_engine(spec, view)
+        tasks = await anyio.to_thread.run_sync(Tasks, spec.env, spec.workdir, abandon_on_cancel=True)
+        engine = self._make_engine(spec, view, chat)
         report = self._producer.report
         report.engine = engine.name
         log.info(f"Worker {report.name} joined run {spec.run_name!r} with engine {engine.name}")
@@ -88,7 +89,7 @@ class Worker:
             outages = 0
             while True:
                 groups = report.groups
-                error = await self._generate(Episodes(view.run_id, spec, chat, task, engine))
+                error = await self._generate(Episodes(view.run_id, spec, chat, tasks, engine))
                 outages = outages + 1 if report.groups == groups else 1
                 if outages >= FRUITLESS_OUTAGES:
                     raise error
@@ -102,7 +103,7 @@ class Worker:
         """Runs until the engine is lost, and returns how."""
         keeper = Keeper(episodes.engine, self._producer, episodes.spec, self._changed)
         try:
-            async with anyio.create_task_group() as tasks:
+            async with agent_server(), anyio.create_task_group() as tasks:
                 tasks.start_soon(keeper.run)
                 await Dispatcher(episodes, keeper, self._producer, self._changed).run()
         except ExceptionGroup as errors:

@@ -11,8 +11,12 @@ Dtype = Literal["float32", "bfloat16"]
 
 class EnvSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[
-        str | None, Meta(description="The task: stock, gsm8k, module:attr or file.py:attr. Required.")
+        str | None,
+        Meta(
+            description="stock, gsm8k, module:attr, file.py:attr or skyrl:<id>. Unset: each row's env_class."
+        ),
     ] = None
+    routes: Annotated[dict[str, str], Meta(description="The task for each value of env_class.")] = {}
     args: Annotated[dict[str, Any], Meta(description="Keyword arguments for the task.")] = {}
     timeout_s: Annotated[
         float, Meta(gt=0, le=MAX_SECONDS, description="Longest that one call into the task may take.")
@@ -47,6 +51,17 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
         Meta(description="Most tokens in an episode. Unset: what the model allows, up to 4096."),
     ] = None
     temperature: Annotated[float, Meta(ge=0.01, le=2, description="Sampling temperature.")] = 1.0
+    stop: Annotated[
+        list[Annotated[str, Meta(min_length=1)]],
+        Meta(description="Strings that end a reply, and stay in it."),
+    ] = []
+    chat_template_kwargs: Annotated[
+        dict[str, Any], Meta(description="Arguments for the chat template, such as enable_thinking.")
+    ] = {}
+    eval_samples: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Trajectories for each evaluation prompt. Unset: as in a group."),
+    ] = None
     max_groups: Annotated[int, Meta(ge=1, description="Most groups that one worker runs at once.")] = 256
 
 

@@ -8,13 +8,15 @@ heartbeats, weight syncs or its own timeout.
 import asyncio
 import importlib
 import inspect
+import math
 import queue
 import selectors
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,7 @@ def _users_frames(frames: traceback.StackSummary) -> str:
 
 def describe(error: BaseException) -> str:
     """One line that names the exception, then the user's part of its traceback."""
-    summary = traceback.format_exception_only(error)[-1].strip()
+    summary = "".join(traceback.format_exception_only(error)).strip()
     frames = _users_frames(traceback.extract_tb(error.__traceback__))
     return f"{summary}\nTraceback (most recent call last):\n{frames}{summary}" if frames else summary
 
@@ -118,13 +120,16 @@ class Caller:
         self._owner = owner
         self._lane: _Lane | None = None
         self._loop: _SharedLoop | None = None
+        self._clock = anyio.CancelScope()
+        self._waits = 0
+        self._last: Future[Any] | None = None
 
     async def call(self, name: str, function: Callable[[], Any], *, on_loop: bool | None = None) -> Any:
         thread: threading.Thread | None = None
-        with anyio.move_on_after(self._timeout_s):
+        with anyio.move_on_after(self._timeout_s) as self._clock:
             if not (inspect.iscoroutinefunction(function) if on_loop is None else on_loop):
                 thread = self._lane = self._lane or _Lane()
-                future: Future[Any] = Future()
+                future = self._last = Future()
                 self._lane.calls.put((future, function))
                 result: Awaitable[Any] = await asyncio.wrap_future(future)
                 if not inspect.isawaitable(result):
@@ -147,6 +152,22 @@ class Caller:
             f"{name} took longer than env.timeout_s = {self._timeout_s:g}"
             + (f"\nIt was held up here:\n{stuck.rstrip()}" if stuck else "")
         )
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """The running call is waiting for us. Its timeout starts afresh afterwards."""
+        self._waits += 1
+        self._clock.deadline = math.inf
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            if not self._waits:
+                self._clock.deadline = anyio.current_time() + self._timeout_s
+
+    def release_if_busy(self) -> None:
+        if self._last and self._last.running():
+            self.release()
 
     def release(self) -> None:
         if self._lane:

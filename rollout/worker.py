@@ -15,6 +15,7 @@ from buffer.console import run_command
 from buffer.producer import Producer, RunView
 from buffer.settings import CONNECT_SECONDS
 from rollout.allocator import keep_freed_memory
+from rollout.chat import Chat
 from rollout.engines.base import Engine
 from rollout.engines.vllm import VllmEngine, preflight
 from rollout.engines.vllm_api import Caller
@@ -49,14 +50,14 @@ def _arguments() -> argparse.Namespace:
 
 
 async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
-    def make_engine(spec: WorkerSpec, view: RunView) -> Engine:
+    def make_engine(spec: WorkerSpec, view: RunView, chat: Chat) -> Engine:
         if arguments.engine:
             return VllmEngine(
                 arguments.engine, Caller(view.run_id, spec.run_name, producer.report.name, view.lease_s)
             )
         from rollout.engines.embedded import EmbeddedEngine
 
-        return EmbeddedEngine(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens)
+        return EmbeddedEngine(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens, chat.decode)
 
     async def warm_up() -> None:
         if arguments.engine:
@@ -96,6 +97,10 @@ def raise_open_file_limit() -> None:
 
 def main() -> None:
     arguments = _arguments()
+    for name in ("NO_PROXY", "no_proxy"):  # agents reach the worker on loopback
+        os.environ[name] = ",".join(
+            filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"])
+        )
     if not arguments.engine:
         keep_freed_memory()
     raise_open_file_limit()

@@ -1,5 +1,6 @@
 """From a TOML file and `key=value` overrides to a checked config, and back to TOML."""
 
+import copy
 import logging
 import os
 import re
@@ -17,7 +18,7 @@ from buffer.policy import flushes_on_sync
 from buffer.settings import RUN_NAME
 from trainer.schema import SETTINGS, unknown_setting
 from trainer.settings import Config
-from trainer.text import read_text
+from trainer.text import text_lines
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,9 @@ def build(values: Mapping[str, Any]) -> Config:
     if flat.get("generator.workers") is None:
         flat["generator.workers"] = len(flat.get("engine.urls", [])) or 1
 
+    if flat.get("env.name") and flat.get("env.routes"):
+        raise ConfigError("env.name plays every row, so env.routes would go unused. Set only one of them.")
+
     bound = flat.get("trainer.fully_async.max_staleness_steps", 0)
     if flat.get("trainer.fully_async.enabled") is None:
         flat["trainer.fully_async.enabled"] = bound > 0
@@ -67,7 +71,10 @@ def build(values: Mapping[str, Any]) -> Config:
             f"trainer.fully_async.enabled = false contradicts trainer.fully_async.max_staleness_steps = {bound}. "
             "Set the bound to 0 for synchronous training, or leave `enabled` out."
         )
-    return msgspec.convert(_nest(flat), Config)
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        _put(nested, name, value)
+    return msgspec.convert(nested, Config)
 
 
 def warn_of_risks(config: Config) -> None:
@@ -114,7 +121,7 @@ def _absolute(path: str) -> str:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(read_text(path, "The config file"))
+        values = tomllib.loads("".join(text_lines(path, "The config file")))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}. Correct it there.") from None
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-.")[:64]
@@ -130,17 +137,17 @@ def _parse(name: str, text: str) -> Any:
 
 
 def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields each setting under its dotted name. `env.args.x` is merged into `env.args`."""
-    args: dict[str, Any] = {}
+    """Yields each setting under its dotted name. A name such as `env.args.x` adds to a free-form table."""
+    tables: dict[str, Any] = {}
     pending = list(values.items())
     while pending:
         name, value = pending.pop(0)
-        if name.startswith("env.args."):
-            args |= {name.removeprefix("env.args."): value}
-            yield "env.args", dict(args)
+        table = next((t for t, s in SETTINGS.items() if s.default == {} and name.startswith(f"{t}.")), None)
+        if table:
+            yield table, _put(tables.setdefault(table, {}), name.removeprefix(f"{table}."), value)
         elif name in SETTINGS:
-            if name == "env.args" and isinstance(value, dict):
-                args = dict(value)
+            if isinstance(value, dict):
+                tables[name] = copy.deepcopy(value)
             yield name, value
         elif isinstance(value, Mapping):
             pending[:0] = [(f"{name}.{key}", inner) for key, inner in value.items()]
@@ -148,12 +155,12 @@ def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             raise unknown_setting(name)
 
 
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for name, value in flat.items():
-        *tables, key = name.split(".")
-        table = nested
-        for part in tables:
-            table = table.setdefault(part, {})
-        table[key] = value
-    return nested
+def _put(root: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    *parts, key = name.split(".")
+    table = root
+    for part in parts:
+        if not isinstance(table.get(part), dict):
+            table[part] = {}
+        table = table[part]
+    table[key] = value
+    return root

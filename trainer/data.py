@@ -1,10 +1,8 @@
 """A run's prompts, and the order in which they are issued."""
 
 import hashlib
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,33 +12,38 @@ from numpy.typing import NDArray
 from buffer.errors import ConfigError
 from buffer.messages import Prompt
 from rollout.chat import Chat
-from rollout.environment import Task, row_messages
+from rollout.checks import MAX_TEXT, row_messages
 from rollout.errors import EpisodeError
+from rollout.task import Tasks
+from trainer.readers import read_rows
+from trainer.rows import PROMPT_COLUMNS, normalised
 from trainer.settings import Config
-from trainer.text import read_text
 
 
 class Dataset:
     """Rows are held as compact JSON. `source` and each row's place in it are for error messages."""
 
-    def __init__(self, source: str, rows: Iterable[tuple[str, Any]], seed: int) -> None:
+    def __init__(self, source: str, rows: Iterable[tuple[str, Any]], config: Config) -> None:
         self._source = source
-        self._seed = seed
+        self._seed = config.run.seed
         self._rows: list[bytes] = []
         self._places: dict[str, str] = {}  # by prompt id
-        digest = hashlib.sha256()
-        for place, row in rows:
-            if not isinstance(row, dict):
-                raise self._error(place, 'A row must be an object, such as {"prompt": "..."}')
-            prompt_id = str(len(self._rows) if row.get("id") is None else row["id"])
-            if prompt_id in self._places:
-                raise self._error(place, f"The id {prompt_id!r} is also that of {self._places[prompt_id]}")
+        digest, named = hashlib.sha256(), set()
+        for place, given in rows:
             try:
-                self._rows.append(msgspec.json.encode(row))
-            except (TypeError, UnicodeError) as error:
-                raise self._error(place, f"The row is not plain JSON data ({error})") from None
-            self._places[prompt_id] = place
+                row = normalised(given, config.data.prompt_column)
+                self._add(place, row)
+            except EpisodeError as error:
+                raise self._error(place, str(error)) from None
             digest.update(self._rows[-1])
+            if config.env.name and row.get("env_class"):
+                named.add(str(row["env_class"]))
+                if len(named) > 1:
+                    raise self._error(
+                        place,
+                        f"The rows name different tasks ({', '.join(sorted(named))}), and env.name would play "
+                        "them all. Unset it, and map any task of your own in env.routes",
+                    )
         if not self._rows:
             raise ConfigError(f"{source} has no rows. Give at least one prompt.")
         self._ids = list(self._places)
@@ -54,24 +57,50 @@ class Dataset:
         index = _order(self._seed, epoch, len(self))[place]
         return Prompt(ticket, self._ids[index], epoch, self._rows[index].decode())
 
-    def check(self, task: Task, chat: Chat, max_context: int) -> None:
+    def evaluation_prompt(self, index: int) -> Prompt:
+        return Prompt(-1 - index, self._ids[index], 0, self._rows[index].decode())
+
+    def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""
         for place, encoded in zip(self._places.values(), self._rows, strict=True):
             row = msgspec.json.decode(encoded)
             try:
-                length = 0 if task.opens_itself else len(chat.opening(row_messages(row)))
+                task = tasks.of(row)
+                length = (
+                    None if task.opens_itself else chat.overflow(row_messages(row), task.tools, max_context)
+                )
                 task.check_row(row)
-            except EpisodeError as error:
+            except (EpisodeError, ConfigError) as error:
                 raise self._error(place, str(error)) from None
-            if length >= max_context:
+            if length:
                 raise self._error(
                     place,
-                    f"With the chat template the prompt has {length} tokens, which leaves no room for a reply. "
-                    f"Shorten it, or raise generator.max_context_tokens from {max_context}",
+                    f"With the chat template{' and tools' if task.tools else ''} the prompt has {length} tokens, "
+                    f"which leaves no room for a reply. Shorten it, or raise "
+                    f"generator.max_context_tokens from {max_context}",
                 )
 
+    def _add(self, place: str, row: dict[str, Any]) -> None:
+        prompt_id = str(len(self._rows) if row.get("id") is None else row["id"]).strip()
+        if not prompt_id:
+            raise EpisodeError("Its id is empty. Fill it in, or remove the column")
+        if prompt_id in self._places:
+            raise EpisodeError(
+                f"The id {prompt_id!r} is also that of {self._places[prompt_id]}. Make the ids unique"
+            )
+        try:
+            encoded = msgspec.json.encode(row)
+        except (TypeError, UnicodeError) as error:
+            raise EpisodeError(f"The row is not plain JSON data ({error})") from None
+        if len(encoded) > MAX_TEXT:
+            raise EpisodeError(
+                f"The row has {len(encoded)} bytes, and the limit is {MAX_TEXT}. Keep large data in files"
+            )
+        self._rows.append(encoded)
+        self._places[prompt_id] = place
+
     def _error(self, place: str, problem: str) -> ConfigError:
-        return ConfigError(f"{self._source}, {place}: {problem}.")
+        return ConfigError(f"{self._source}, {place}: {problem.rstrip('.')}.")
 
 
 @lru_cache(4)
@@ -80,24 +109,23 @@ def _order(seed: int, epoch: int, size: int) -> NDArray[Any]:
     return np.random.RandomState([seed, epoch]).permutation(size)
 
 
-def load_dataset(config: Config, task: Task) -> Dataset:
+def read_dataset(config: Config, setting: str, source: str) -> Dataset:
+    chosen = config.data.prompt_column
+    return Dataset(
+        source, read_rows(setting, source, [chosen.strip().lower()] if chosen else PROMPT_COLUMNS), config
+    )
+
+
+def load_dataset(config: Config, tasks: Tasks) -> Dataset:
     if config.data.train:
-        path = Path(config.data.train).expanduser()
-        return Dataset(str(path), _json_lines(path), config.run.seed)
-    rows = task.own_rows()
+        return read_dataset(config, "data.train", config.data.train)
+    if tasks.only is None:
+        raise ConfigError(
+            "Set env.name to a task, and data.train to a prompt file unless the task has its own."
+        )
+    rows = tasks.only.own_rows()
     if rows is None:
         raise ConfigError(f"{config.env.name} has no prompts of its own. Set data.train to a prompt file.")
-    places = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    return Dataset(f"{config.env.name}'s prompts", places, config.run.seed)
-
-
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(read_text(path, "data.train:").split("\n"), 1):
-        try:
-            if line.strip():
-                yield f"line {number}", json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too large")
-            raise ConfigError(
-                f"{path}, line {number}: not JSON ({reason}). Write one object a line."
-            ) from None
+    return Dataset(
+        f"{config.env.name}'s prompts", ((f"row {n}", row) for n, row in enumerate(rows, 1)), config
+    )

@@ -15,7 +15,17 @@ FORMAT = 1
 """Version of the run folder's layout and of every file in it."""
 
 FILE = "run.json"
-_OURS = ("config.toml", "metrics.jsonl", "ledger.jsonl", "final", "weights", "checkpoints", "audit", "redis")
+_OURS = (
+    "config.toml",
+    "metrics.jsonl",
+    "ledger.jsonl",
+    "eval.jsonl",
+    "final",
+    "weights",
+    "checkpoints",
+    "audit",
+    "redis",
+)
 
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
 LOCKED = (
@@ -24,9 +34,12 @@ LOCKED = (
     "run.audit",
     "model.name",
     "env.name",
+    "env.routes",
     "env.args",
     "generator.n_samples_per_prompt",
     "generator.temperature",
+    "generator.stop",
+    "generator.chat_template_kwargs",
     "trainer.batch_size",
 )
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from buffer.messages import Group, Probe, Span, TokenSequence
 from rollout.models import ATTENTION
-from trainer.losses import clipped_loss, group_advantages
+from trainer.losses import LossInputs, kl_to_reference, learning_rate
+from trainer.objective import Objective
 from trainer.packing import Sample, Tree, pack
 from trainer.settings import TrainerSettings
 from trainer.tree_forward import plain_logprobs, tree_logprobs
@@ -32,13 +33,19 @@ class Pass:
 
     trees: list[Tree]
     loss: float = 0.0
+    kl: float | None = None
     log_ratios: list[NDArray[np.float32]] = field(default_factory=list)
     clipped: list[NDArray[np.bool_]] = field(default_factory=list)
 
 
 class Learner:
-    def __init__(self, model: Any, settings: TrainerSettings, temperature: float) -> None:
+    def __init__(
+        self, model: Any, settings: TrainerSettings, temperature: float, reference: Any = None
+    ) -> None:
+        """`reference` is the initial model, for the KL term."""
         self.model = model
+        self._reference = reference
+        self._objective = Objective(settings)
         self.optimizer = torch.optim.AdamW(
             model.parameters(), lr=settings.lr, weight_decay=settings.weight_decay, fused=True
         )
@@ -49,14 +56,8 @@ class Learner:
         self._logprobs = tree_logprobs if self._shares else plain_logprobs
 
     def pack(self, groups: list[Group]) -> Packed:
-        samples = []
-        for group in groups:
-            advantages = group_advantages(np.array([t.reward for t in group.trajectories], np.float64))
-            for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
-                if advantage:
-                    samples += [Sample(s, advantage, group.start_version) for s in trajectory.sequences]
-        trees = pack(samples, self._settings.micro_batch_tokens, share=self._shares)
-        return Packed(trees, sum(len(s.logprobs) for group in groups for s in group.sequences))
+        samples, loss_tokens = self._objective.samples(groups)
+        return Packed(pack(samples, self._settings.micro_batch_tokens, share=self._shares), loss_tokens)
 
     def backward(self, packed: Packed) -> Pass:
         """Accumulate the gradient of the loss, averaged over all of the batch's sampled tokens."""
@@ -69,7 +70,15 @@ class Learner:
                 np.concatenate([sample.sequence.logprobs for sample in tree.samples])
             )
             advantages = logprobs.new_tensor(tree.per_token([sample.advantage for sample in tree.samples]))
-            losses, clipped = clipped_loss(logprobs, sampled, advantages, self._settings)
+            sequences = logprobs.new_tensor(tree.per_token(list(range(len(tree.samples)))), dtype=torch.long)
+            inputs = LossInputs(logprobs, sampled, advantages, sequences, self._settings)
+            losses, clipped = self._objective.losses(inputs)
+            if self._reference is not None:
+                with torch.no_grad():
+                    reference = self._logprobs(self._reference, tree, self._temperature)
+                kl = kl_to_reference(logprobs, reference)
+                losses = losses + self._settings.kl_coef * kl
+                seen.kl = (seen.kl or 0.0) + kl.sum().item() / packed.loss_tokens
             loss = losses.sum() / packed.loss_tokens
             loss.backward()
             seen.loss += loss.item()
@@ -77,13 +86,14 @@ class Learner:
             seen.clipped.append(clipped.cpu().numpy())
         return seen
 
-    def update(self) -> float:
+    def update(self, step: int) -> float:
         """Apply the gradient, unless there is none or it is not finite. Returns its norm."""
         parameters = [p for p in self.model.parameters() if p.grad is not None]
         if not parameters:
             return 0.0
         norm = float(torch.nn.utils.clip_grad_norm_(parameters, self._settings.max_grad_norm))
         if math.isfinite(norm):
+            self.optimizer.param_groups[0]["lr"] = learning_rate(step, self._settings)
             self.optimizer.step()
         else:
             log.warning("The gradient is not finite, so this step leaves the weights as they are")

@@ -14,7 +14,7 @@ from trainer.outputs import Outputs
 
 async def train(consumer: Consumer, learner: Learner, outputs: Outputs, steps: int) -> None:
     send, receive = anyio.create_memory_object_stream[tuple[Batch, Packed]]()
-    weights_in_use = anyio.Semaphore(1)
+    weights_in_use = anyio.Semaphore(0)
 
     async def fetch() -> None:
         with send:
@@ -24,10 +24,12 @@ async def train(consumer: Consumer, learner: Learner, outputs: Outputs, steps: i
 
     async def write() -> None:
         await outputs.write_step()
+        await outputs.evaluate()  # the next version waits, so that one version produces all of it
         weights_in_use.release()
 
     async with anyio.create_task_group() as tasks, receive:
         tasks.start_soon(fetch)
+        tasks.start_soon(write)  # no step yet, but perhaps an evaluation
         last_end = time.monotonic()
         async for batch, packed in receive:
             began = time.monotonic()
@@ -37,7 +39,7 @@ async def train(consumer: Consumer, learner: Learner, outputs: Outputs, steps: i
                 await anyio.sleep_forever()
             with anyio.CancelScope(shield=True):
                 outputs.updating = True
-                grad_norm = await run_sync(learner.update)
+                grad_norm = await run_sync(learner.update, batch.step)
             end = time.monotonic()
             timing = {
                 "step_seconds": end - last_end,

@@ -1,4 +1,7 @@
-"""Advantages and the policy loss."""
+"""Advantages and policy losses. A user's own, named by import path, have the same signatures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -7,26 +10,78 @@ from torch import Tensor
 
 from trainer.settings import TrainerSettings
 
+Rewards = NDArray[np.float64]
 
-def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-    """GRPO: each reward against its group's mean, in units of the group's standard deviation."""
+
+def centred(rewards: Rewards) -> Rewards:
+    """Each reward less its group's mean."""
     if rewards.min() == rewards.max():
         return np.zeros_like(rewards)  # exactly, whatever rounding does to the mean
-    return np.asarray((rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6))
+    return np.asarray(rewards - rewards.mean())
 
 
-def clipped_loss(
-    logprobs: Tensor, sampled: Tensor, advantages: Tensor, settings: TrainerSettings
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether it was clipped. `sampled` holds the logprobs recorded at sampling.
+def grpo(rewards: Rewards) -> Rewards:
+    """The same, in units of the group's standard deviation."""
+    return np.asarray(centred(rewards) / (rewards.std(ddof=1) + 1e-6))
 
-    PPO's clip leaves the ratio unbounded where the advantage is negative, and stale tokens can
-    have very large ones, so it is capped there too.
-    """
-    ratio = (logprobs - sampled).clamp(max=30).exp()
+
+@dataclass(frozen=True)
+class LossInputs:
+    """Each tensor is [sampled tokens], and holds whole sequences."""
+
+    logprobs: Tensor  # of the weights in training, with gradient
+    sampled_logprobs: Tensor  # as the engine recorded them
+    advantages: Tensor
+    sequences: Tensor  # which sequence each token is from, counted from 0
+    settings: TrainerSettings
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return (self.logprobs - self.sampled_logprobs).clamp(max=30)
+
+
+Loss = Callable[[LossInputs], Tensor | tuple[Tensor, Tensor]]
+"""Returns each token's loss, and perhaps also whether it was clipped."""
+
+
+def _clipped(ratio: Tensor, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """PPO's clip has no upper bound where the advantage is negative, which stale tokens need."""
+    settings = inputs.settings
     bounded = torch.where(
-        advantages >= 0,
+        inputs.advantages >= 0,
         ratio.clamp(max=1 + settings.clip_high),
         ratio.clamp(1 - settings.clip_low, settings.ratio_cap),
     )
-    return -advantages * bounded, bounded != ratio
+    return -inputs.advantages * bounded, bounded != ratio
+
+
+def ppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    return _clipped(inputs.log_ratio.exp(), inputs)
+
+
+def gspo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """One ratio for each sequence: the geometric mean of its tokens' ratios."""
+    lengths = inputs.sequences.bincount()
+    sums = inputs.logprobs.new_zeros(len(lengths)).index_add(0, inputs.sequences, inputs.log_ratio)
+    return _clipped((sums / lengths).exp()[inputs.sequences], inputs)
+
+
+def cispo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """The clipped ratio only weighs each token, so none loses its gradient."""
+    ratio = inputs.log_ratio.detach().exp()
+    weight = ratio.clamp(1 - inputs.settings.clip_low, 1 + inputs.settings.clip_high)
+    return -weight * inputs.advantages * inputs.logprobs, weight != ratio
+
+
+def kl_to_reference(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The estimate r - log r - 1, with r the reference's probability over ours. It is never negative."""
+    log_ratio = (reference - logprobs).clamp(max=30)
+    return log_ratio.exp() - log_ratio - 1
+
+
+def learning_rate(step: int, settings: TrainerSettings) -> float:
+    return settings.lr * min(1.0, step / max(settings.warmup_steps, 1))
+
+
+ADVANTAGES = {"grpo": grpo, "centred": centred}
+LOSSES = {"ppo": ppo, "gspo": gspo, "cispo": cispo}

@@ -14,10 +14,10 @@ import anyio
 
 from buffer.console import run_command
 from rollout.allocator import keep_freed_memory
-from rollout.environment import Task
+from rollout.task import Tasks
 from trainer import checkpoints
 from trainer.config import from_arguments, warn_of_risks
-from trainer.data import load_dataset
+from trainer.data import load_dataset, read_dataset
 from trainer.folder import RunFolder
 from trainer.identity import Identity, check_unchanged, new_identity, read_identity
 from trainer.schema import SETTINGS
@@ -30,8 +30,9 @@ def run(config: Config) -> None:
     """Cheap checks come first, and nothing is written until all have passed."""
     warn_of_risks(config)
     folder = RunFolder(Path(config.run.dir))
-    task = Task(config.env, os.getcwd())
-    dataset = load_dataset(config, task)
+    tasks = Tasks(config.env, os.getcwd())
+    dataset = load_dataset(config, tasks)
+    evaluation = read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
     wanted = new_identity(config, dataset.fingerprint)
     finished = _identity(folder.path, wanted).finished_step
     if finished is not None and finished >= config.trainer.steps and (folder.path / "final").exists():
@@ -43,7 +44,7 @@ def run(config: Config) -> None:
     from trainer.launch import Launch  # loads torch, which takes seconds
     from trainer.prepare import prepare
 
-    prepared = anyio.run(prepare, config, task, dataset)
+    prepared = anyio.run(prepare, config, tasks, dataset, evaluation)
     with folder.owned(config.redis.lease_s):
         anyio.run(Launch(prepared, folder, _identity(folder.path, wanted)).run)
 

@@ -14,7 +14,7 @@ from trainer.learner import Pass
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
-_ATTEMPTS = ("failed", "rejected", "returned", "expired", "requeued", "dropped")
+_ATTEMPTS = ("failed", "rejected", "returned", "expired", "requeued", "dropped", "replaced")
 
 
 def batch_metrics(batch: Batch) -> Metrics:
@@ -29,7 +29,7 @@ def batch_metrics(batch: Batch) -> Metrics:
         "staleness_max": max(ages),
         "staleness_mean": float(np.mean(ages)),
         "turns_mean": float(np.mean([t.turns for t in trajectories])),
-        "truncated_fraction": float(np.mean([t.cut_turns > 0 or t.finish == "length" for t in trajectories])),
+        "truncated_fraction": float(np.mean([t.truncated for t in trajectories])),
         "sampled_tokens": sum(len(s.logprobs) for t in trajectories for s in t.sequences),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
@@ -40,7 +40,11 @@ def batch_metrics(batch: Batch) -> Metrics:
 
 def mismatch_metrics(batch: Batch, seen: Pass) -> Metrics:
     """Trainer against engine, over the tokens that were trained on. None where there were none."""
-    metrics: Metrics = {"loss": seen.loss, "trained_tokens": sum(len(tree.tokens) for tree in seen.trees)}
+    metrics: Metrics = {
+        "loss": seen.loss,
+        "kl": seen.kl,
+        "trained_tokens": sum(len(tree.tokens) for tree in seen.trees),
+    }
     if not seen.trees:
         unknown = dict.fromkeys(
             ("logprob_gap", "logprob_gap_fresh", "clip_fraction", "effective_sample_size")

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from buffer.errors import ConfigError
 from rollout.chat import PLAIN_TEMPLATE, Chat, ChatFormat
-from rollout.cpu_linear import speed_up_training
+from rollout.cpu_linear import speed_up_inference, speed_up_training
 from rollout.models import best_device, load_model, why_unsupported
 from rollout.settings import Dtype
 from trainer.learner import Learner
@@ -40,7 +40,7 @@ def _loading(name: str) -> Iterator[None]:
         ) from None
 
 
-def load_description(name: str) -> tuple[Any, Any, Chat]:
+def load_description(name: str, template_arguments: dict[str, Any] | None = None) -> tuple[Any, Any, Chat]:
     """The model's config and tokenizer, and the chat format that workers will use."""
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -55,7 +55,9 @@ def load_description(name: str) -> tuple[Any, Any, Chat]:
             log.info("The model has no chat template, so messages are joined as lines of plain text")
         template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
         form = ChatFormat(
-            template, dict(tokenizer.special_tokens_map), sorted({t for t in eos if t is not None})
+            template,
+            dict(tokenizer.special_tokens_map) | (template_arguments or {}),
+            sorted({t for t in eos if t is not None}),
         )
         return config, tokenizer, Chat(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), form)
 
@@ -76,7 +78,12 @@ def load_learner(config: Config, model_config: Any, checkpoint: Path | None) -> 
             eos_token_id=model.generation_config.eos_token_id
         )
     speed_up_training(model.to(best_device()))
-    learner = Learner(model, config.trainer, config.generator.temperature)
+    reference = None
+    if config.trainer.kl_coef:
+        with _loading(config.model.name):
+            reference = load_model(config.model.name, "float32", flat=not reason).to(best_device())
+        speed_up_inference(reference)
+    learner = Learner(model, config.trainer, config.generator.temperature, reference)
     if checkpoint:
         _load_state(learner, checkpoint)
     return learner

@@ -14,7 +14,7 @@ import msgspec
 
 from buffer.consumer import Consumer
 from buffer.messages import Batch, Position, Weights
-from trainer import checkpoints, versions
+from trainer import checkpoints, evaluation, versions
 from trainer.folder import RunFolder
 from trainer.learner import Learner
 from trainer.metrics import FleetMeter, Metrics, progress_line, warn_of_mismatch
@@ -26,6 +26,11 @@ log = logging.getLogger(__name__)
 
 PROBE_TEXT = "At 7 the harbour opened, and the first of 24 boats left with its nets, ice and a small dog."
 PROBE_TOKENS = 24
+
+
+def _show(line: str) -> None:
+    with suppress(OSError):  # a closed pipe must not cost the run
+        print(line, flush=True)
 
 
 class Outputs:
@@ -70,7 +75,8 @@ class Outputs:
         self.updating = False
 
     async def write_step(self) -> None:
-        assert self._unrecorded is not None and self._meter is not None
+        if self._unrecorded is None or self._meter is None:
+            return
         config, (_, metrics), began = self._run.config, self._unrecorded, time.monotonic()
         weights, metrics["trainer_probe_seconds"] = await anyio.to_thread.run_sync(self._write_version)
         await self._consumer.publish(weights)
@@ -86,6 +92,13 @@ class Outputs:
         if self.step == config.trainer.steps or (every and self.step % every == 0):
             await anyio.to_thread.run_sync(self.checkpoint)
             await self._consumer.checkpointed(self.step)
+
+    async def evaluate(self) -> None:
+        dataset, settings = self._run.evaluation, self._run.config.trainer
+        if dataset and evaluation.is_due(self.step, settings) and self.step not in self._records.evaluated:
+            result = await evaluation.evaluate(self._consumer, dataset, self.step, settings)
+            await anyio.to_thread.run_sync(self._records.add_evaluation, result)
+            _show(evaluation.progress_line(result))
 
     def checkpoint(self) -> None:
         """Save the last completed step, if that is not done yet. It needs no Redis."""
@@ -114,8 +127,7 @@ class Outputs:
             batch, metrics = self._unrecorded
             self._records.append(batch, metrics)
             self._unrecorded = None
-            with suppress(OSError):  # a closed pipe must not cost the run
-                print(progress_line(metrics, self._run.config.trainer.steps), flush=True)
+            _show(progress_line(metrics, self._run.config.trainer.steps))
             warn_of_mismatch(batch, metrics)
 
     def _write_version(self) -> tuple[Weights, float]:

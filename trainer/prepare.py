@@ -12,11 +12,12 @@ from buffer.link import Link
 from rollout.chat import Chat
 from rollout.engines.embedded import check_servable
 from rollout.engines.vllm import preflight
-from rollout.environment import Task
 from rollout.models import best_device
 from rollout.settings import Dtype, WorkerSpec
+from rollout.task import Tasks
 from trainer.data import Dataset
 from trainer.model_io import load_description
+from trainer.objective import Objective
 from trainer.redis_server import find_server
 from trainer.settings import Config
 
@@ -28,13 +29,15 @@ class Prepared:
     config: Config  # with every setting resolved
     spec: WorkerSpec
     dataset: Dataset
+    evaluation: Dataset | None
     model_config: Any
     tokenizer: Any
     chat: Chat
 
 
-async def prepare(config: Config, task: Task, dataset: Dataset) -> Prepared:
-    model_config, tokenizer, chat = load_description(config.model.name)
+async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Dataset | None) -> Prepared:
+    model_config, tokenizer, chat = load_description(config.model.name, config.generator.chat_template_kwargs)
+    Objective(config.trainer)  # finds the user's functions
     if config.generator.workers and not config.engine.urls:
         check_servable(model_config)
     await _check_redis(config)
@@ -48,7 +51,8 @@ async def prepare(config: Config, task: Task, dataset: Dataset) -> Prepared:
             raise ConfigError(
                 f"generator.max_context_tokens is {context}, and {owner} takes {limit}. Lower it."
             )
-    dataset.check(task, chat, context)
+    for rows in filter(None, (dataset, evaluation)):
+        rows.check(tasks, chat, context)
 
     dtype: Dtype = config.model.dtype or ("bfloat16" if best_device().type == "cuda" else "float32")
     generator = replace(config.generator, max_context_tokens=context)
@@ -64,7 +68,7 @@ async def prepare(config: Config, task: Task, dataset: Dataset) -> Prepared:
         engine=replace(config.engine, urls=[]),
         generator=replace(generator, workers=None),
     )
-    return Prepared(config, spec, dataset, model_config, tokenizer, chat)
+    return Prepared(config, spec, dataset, evaluation, model_config, tokenizer, chat)
 
 
 async def _check_redis(config: Config) -> None:

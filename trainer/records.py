@@ -1,9 +1,10 @@
-"""`metrics.jsonl` and `ledger.jsonl`. After a resume they describe the surviving history alone."""
+"""The run folder's `.jsonl` files. After a resume they describe the surviving history alone."""
 
 import logging
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-METRICS, LEDGER, AUDIT = "metrics.jsonl", "ledger.jsonl", "audit"
+METRICS, LEDGER, EVAL, AUDIT = "metrics.jsonl", "ledger.jsonl", "eval.jsonl", "audit"
 
 
 def audit_file(step: int) -> str:
@@ -32,6 +33,13 @@ class Records:
             self._cut(name, lengths.get(name, 0))
             self._files[name] = (folder.path / name).open("ab", buffering=0)
         self._lengths = self._measure()
+        self.evaluated: dict[int, str] = {}  # each step's line
+        if (folder.path / EVAL).exists():
+            for line in (folder.path / EVAL).read_text(errors="replace").splitlines():
+                with suppress(msgspec.DecodeError, KeyError, TypeError):
+                    if (at := msgspec.json.decode(line)["step"]) <= step and step:
+                        self.evaluated[at] = line
+            self._write_evaluations()
         for path in (folder.path / AUDIT).glob("step-*.msgpack"):
             if int(path.stem.removeprefix("step-")) > step:
                 folder.discard(path)
@@ -48,6 +56,13 @@ class Records:
                 while data:
                     data = data[self._files[name].write(data) :]
         self._lengths = self._measure()
+
+    def add_evaluation(self, result: dict[str, Any]) -> None:
+        self.evaluated[result["step"]] = msgspec.json.encode(result).decode()
+        self._write_evaluations()
+
+    def _write_evaluations(self) -> None:
+        self._folder.write_text(EVAL, "".join(f"{line}\n" for line in self.evaluated.values()))
 
     def secure(self) -> dict[str, int]:
         """Put both files on disk, and return their lengths."""

@@ -26,7 +26,13 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
 
 
 class DataSettings(Settings, frozen=True, kw_only=True):
-    train: Annotated[str | None, Meta(description="The prompt file. Unset: the task's own prompts.")] = None
+    train: Annotated[
+        str | None, Meta(description="A prompt file, or a Hub dataset. Unset: the task's own prompts.")
+    ] = None
+    eval: Annotated[str | None, Meta(description="The same, for evaluation. Unset: none.")] = None
+    prompt_column: Annotated[
+        str | None, Meta(description="The column with the prompt. Unset: prompt, messages or question.")
+    ] = None
 
 
 class TrainerSettings(Settings, frozen=True, kw_only=True):
@@ -35,6 +41,20 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     )
     batch_size: Annotated[int, Meta(ge=1, le=10**5, description="Groups in a step.")] = 8
     lr: Annotated[float, Meta(ge=0, le=1, description="AdamW's learning rate.")] = 1e-6
+    warmup_steps: Annotated[int, Meta(ge=0, description="Steps over which the rate rises to `lr`.")] = 0
+    loss: Annotated[str, Meta(description="ppo, gspo, cispo, or a function's import path.")] = "ppo"
+    advantage: Annotated[
+        str, Meta(description="grpo, centred (no standard deviation), or a function's import path.")
+    ] = "grpo"
+    kl_coef: Annotated[float, Meta(ge=0, le=1e3, description="Weight of a KL term to the initial model.")] = (
+        0.0
+    )
+    mask_truncated: Annotated[bool, Meta(description="Give no loss to episodes that ran out of tokens.")] = (
+        False
+    )
+    max_replacements: Annotated[
+        int, Meta(ge=0, description="Groups with equal rewards that a step may skip for new prompts.")
+    ] = 0
     weight_decay: Annotated[float, Meta(ge=0, le=1, description="AdamW's weight decay.")] = 0.0
     max_grad_norm: Annotated[float, Meta(gt=0, description="The gradient's norm is clipped to this.")] = 1.0
     clip_low: Annotated[float, Meta(ge=0, le=1, description="The ratio is clipped at 1 less this.")] = 0.2
@@ -47,6 +67,10 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
         int, Meta(ge=0, description="Steps between checkpoints. 0: only on stopping.")
     ] = 25
     keep_checkpoints: Annotated[int, Meta(ge=1, description="Checkpoints kept on disk.")] = 2
+    eval_every: Annotated[
+        int, Meta(ge=0, description="Steps between evaluations. 0: only before and after training.")
+    ] = 25
+    pass_reward: Annotated[float, Meta(description="The reward from which a sample counts for pass@k.")] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
 
 
@@ -67,5 +91,6 @@ class Config(Settings, frozen=True, kw_only=True):
             batch_size=self.trainer.batch_size,
             fully_async=self.trainer.fully_async,
             retries=self.env.retries,
+            replacements=self.trainer.max_replacements,
             redis=self.redis,
         )

@@ -52,7 +52,7 @@ end
 
 local function read_ticket(id)
   local ticket = hash('ticket', id)
-  ticket.id = id
+  ticket.id, ticket.evaluation = id, tonumber(id) < 0
   return ticket
 end
 
@@ -61,6 +61,7 @@ local function vacate(ticket)
   redis.call('ZREM', key('running'), ticket.id)
   redis.call('ZREM', key('ready'), ticket.id)
   redis.call('ZREM', key('spent'), ticket.id)
+  redis.call('SREM', key('flat'), ticket.id)
   if ticket.lease then
     redis.call('HDEL', key('leases', ticket.worker), ticket.id)
     redis.call('DEL', key('tokens', ticket.lease))
@@ -71,11 +72,26 @@ end
 -- `pending` is ordered by ticket, so a returned prompt goes out before any new one.
 local function enqueue(ticket, reason)
   if not ticket.prompt_id then return end -- evicted; the trainer notices the gap and rebuilds
+  if ticket.evaluation then
+    redis.call('ZADD', key('eval_pending'), -ticket.id, ticket.id)
+    append('evals', 'prompt_id', ticket.prompt_id, 'state', reason)
+    return
+  end
   redis.call('ZADD', key('pending'), ticket.id, ticket.id)
   append('prompts', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'ticket', ticket.id, 'reason', reason)
 end
 
+-- Hand the trainer an evaluation prompt's result.
+local function score(ticket, result)
+  vacate(ticket)
+  redis.call('DEL', key('ticket', ticket.id))
+  redis.call('SREM', key('eval_open'), ticket.id)
+  redis.call('RPUSH', key('eval_scores'), result)
+  append('evals', 'prompt_id', ticket.prompt_id, 'state', 'scored', 'result', result)
+end
+
 local function skip(ticket, reason, message)
+  if ticket.evaluation then return score(ticket, cjson.encode({ticket = tonumber(ticket.id), error = message})) end
   redis.call('DEL', key('ticket', ticket.id))
   redis.call('HSET', key('skipped'), ticket.id, cjson.encode({reason, message}))
 end

@@ -51,8 +51,11 @@ function ops.restore(a)
   run.history = a.run.history
   if not same_run then
     redis.call('DEL', key('counts'))
-    for _, stream in ipairs({'groups', 'events', 'prompts', 'errors'}) do redis.call('XTRIM', key(stream), 'MAXLEN', 0) end
+    for _, stream in ipairs({'groups', 'events', 'prompts', 'evals', 'errors'}) do redis.call('XTRIM', key(stream), 'MAXLEN', 0) end
   end
+
+  for _, id in ipairs(redis.call('SMEMBERS', key('eval_open'))) do forget(read_ticket(id)) end
+  redis.call('DEL', key('eval_open'), key('eval_pending'), key('eval_scores'))
 
   local open, was_pending = {}, {}
   for _, prompt in ipairs(a.prompts) do open[tostring(prompt.ticket)] = same_run end
@@ -104,6 +107,25 @@ function ops.issue(a)
   return {}
 end
 
+-- Prompts that are already open start again, which happens only after Redis has lost some.
+function ops.issue_evaluation(a)
+  for _, prompt in ipairs(a.prompts) do
+    vacate(read_ticket(prompt.ticket))
+    redis.call('SADD', key('eval_open'), prompt.ticket)
+    enqueue(write_prompt(prompt), 'new')
+  end
+  return {}
+end
+
+function ops.evaluate(a)
+  expire_workers()
+  set_run('eval_version', a.version)
+  local scores = redis.call('LRANGE', key('eval_scores'), 0, -1)
+  redis.call('DEL', key('eval_scores'))
+  for i, result in ipairs(scores) do scores[i] = cjson.decode(result) end
+  return {scores = list(scores), open = redis.call('SCARD', key('eval_open')), cursors = cursors('evals')}
+end
+
 local function cohorts(set)
   local found, above = {}, '-inf'
   while true do
@@ -134,10 +156,21 @@ local function remove_late(oldest, drop)
   if cancelled > 0 then append('events', 'type', 'groups_cancelled', 'version', run.version, 'groups', cancelled) end
 end
 
+-- Give up to `most` buffered groups whose rewards are all equal their slots back, for new prompts.
+local function replace_flat(most)
+  for _, id in ipairs(most > 0 and redis.call('SPOP', key('flat'), most) or {}) do
+    local ticket = read_ticket(id)
+    vacate(ticket)
+    count('replaced')
+    skip(ticket, 'zero_variance', '')
+  end
+end
+
 -- Filter, hand over the skipped prompts, and describe what is left without loading any tokens.
 function ops.survey(a)
   expire_workers()
   remove_late(a.oldest, a.drop)
+  replace_flat(a.replace)
   local skipped, errors = {}, {}
   for id, why in pairs(hash('skipped')) do skipped[#skipped + 1] = {tonumber(id), unpack(cjson.decode(why))} end
   redis.call('DEL', key('skipped'))
@@ -158,6 +191,7 @@ function ops.take(a)
     local score = cohort_score(cohort[1], cohort[2])
     for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, cohort[3])) do
       redis.call('ZREM', key('ready'), id)
+      redis.call('SREM', key('flat'), id)
       redis.call('ZADD', key('spent'), a.step, id)
       keys[#keys + 1] = key('tokens', redis.call('HGET', key('ticket', id), 'lease') or 'evicted')
     end

@@ -1,6 +1,7 @@
 -- What a worker may do. Every operation is safe to repeat, and to run late.
 
 local SHARE_MS = 2000 -- how long a share of new slots is kept for its worker
+local EVAL_SHARE_MS = 200
 local MOST_REJECTIONS = 15 -- more than it takes a broken engine to stop its worker
 
 -- Renew all of a worker's leases, and tell it how the run stands.
@@ -23,7 +24,7 @@ function ops.beat(a)
     weights = run.weights and cjson.decode(run.weights), last_flush = tonumber(run.last_flush),
     trainer_live = tonumber(run.trainer_deadline or 0) > now and run.restored == run.term,
     lease_s = lease_ms / 1000, timeout_s = tonumber(run.timeout_s),
-    leases = list(redis.call('HVALS', key('leases', a.worker))), cursors = cursors('events', 'prompts'),
+    leases = list(redis.call('HVALS', key('leases', a.worker))), cursors = cursors('events', 'prompts', 'evals'),
   }
 end
 
@@ -48,27 +49,17 @@ local function fair_share(worker, engine, version, free)
   return math.max(0, math.min(free, of_worker - (round[4] or 0))), round[3] - now
 end
 
--- Admission: start groups only while trained + buffered + in flight < (v + S + 1) x B.
-function ops.claim(a)
-  expire_workers()
-  local engine = redis.call('HGET', key('worker', a.worker), 'engine_id')
-  if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
-  local limit = math.min(a.version + run.bound + 1, tonumber(run.steps)) * run.batch_size
-  local admitted = run.taken * run.batch_size
-    + redis.call('ZCARD', key('ready')) + redis.call('ZCARD', key('running'))
-  local free = limit - admitted
-  if free <= 0 then return {} end
-
-  local share, wait_ms = fair_share(a.worker, engine, a.version, free)
-  local leases = {}
-  while #leases < math.min(share, a.want) do
-    local id = redis.call('ZPOPMIN', key('pending'))[1]
+-- Move up to `most` tickets from `queue` into `leases`. Returns how many.
+local function lease_out(queue, most, a, leases)
+  local before = #leases
+  while #leases < math.min(before + most, a.want) do
+    local id = redis.call('ZPOPMIN', key(queue))[1]
     if not id then break end
     local ticket, lease = read_ticket(id), id .. '-' .. a.nonce
     if ticket.row then
       redis.call('HSET', key('ticket', id), 'lease', lease, 'worker', a.worker, 'start_version', a.version)
       redis.call('HSET', key('leases', a.worker), id, lease)
-      redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id)
+      if not ticket.evaluation then redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id) end
       leases[#leases + 1] = {
         id = lease, lineage = a.lineage, start_version = a.version,
         attempt = (ticket.failed or 0) + (ticket.rejected or 0),
@@ -76,9 +67,41 @@ function ops.claim(a)
       }
     end
   end
-  redis.call('HINCRBY', key('shares'), 'claimed', #leases)
-  redis.call('HINCRBY', key('shares'), 'by:' .. a.worker, #leases)
-  return {leases = list(leases), retry_s = share < free and wait_ms and wait_ms / 1000 or nil}
+  return #leases - before
+end
+
+-- Admission: start groups only while trained + buffered + in flight < (v + S + 1) x B.
+function ops.claim(a)
+  expire_workers()
+  local engine = redis.call('HGET', key('worker', a.worker), 'engine_id')
+  if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
+  local leases, retry_ms = {}, nil
+
+  local to_evaluate = redis.call('ZCARD', key('eval_pending'))
+  if to_evaluate > 0 and a.version >= tonumber(run.eval_version) then
+    local part = math.ceil(to_evaluate / redis.call('ZCARD', key('workers')))
+    if lease_out('eval_pending', part, a, leases) < to_evaluate then retry_ms = EVAL_SHARE_MS end
+  end
+
+  local limit = math.min(a.version + run.bound + 1, tonumber(run.steps)) * run.batch_size
+  local admitted = run.taken * run.batch_size
+    + redis.call('ZCARD', key('ready')) + redis.call('ZCARD', key('running'))
+  local free = limit - admitted
+  if free > 0 then
+    local share, wait_ms = fair_share(a.worker, engine, a.version, free)
+    local claimed = lease_out('pending', share, a, leases)
+    redis.call('HINCRBY', key('shares'), 'claimed', claimed)
+    redis.call('HINCRBY', key('shares'), 'by:' .. a.worker, claimed)
+    retry_ms = retry_ms or share < free and wait_ms or nil
+  end
+  return {leases = list(leases), retry_s = retry_ms and retry_ms / 1000}
+end
+
+function ops.score(a)
+  expire_workers()
+  local ticket = read_ticket(a.ticket)
+  if ticket.lease == a.lease then score(ticket, a.score) end
+  return {accepted = ticket.lease == a.lease}
 end
 
 -- The tokens were written just before, with a time to live in case this never runs.
@@ -101,13 +124,14 @@ function ops.commit(a)
   redis.call('HDEL', key('leases', ticket.worker), ticket.id)
   redis.call('ZREM', key('running'), ticket.id)
   redis.call('ZADD', key('ready'), cohort_score(ticket.start_version, ticket.requeued), ticket.id)
+  if a.flat then redis.call('SADD', key('flat'), ticket.id) end
   append('groups', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'key', tokens, unpack(a.fields))
   return {accepted = true}
 end
 
 -- End a lease without a group. Only the kind 'failed' is the prompt's fault and uses a retry.
 function ops.give_back(a)
-  local id = string.match(a.lease, '^%d+')
+  local id = string.match(a.lease, '^%-?%d+')
   local ticket = read_ticket(id)
   if ticket.lease ~= a.lease or ticket.end_version then return {} end
   vacate(ticket)

@@ -1,5 +1,6 @@
 """The protocol between a worker and its engine: tokens in, tokens out, weights in between."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,10 +9,11 @@ from rollout.salt import Label
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    tokens: list[int]
+    tokens: Sequence[int]
     max_tokens: int
     temperature: float = 1.0
     stop_tokens: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()  # the tokens that complete one are included
     salt: str | None = None
     seed: int = 0
 

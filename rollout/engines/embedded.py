@@ -38,15 +38,22 @@ def check_servable(config: Any) -> None:
 
 
 class EmbeddedEngine:
-    """It has no model until its first sync."""
+    """It has no model until its first sync. Stop strings need `decode`."""
 
     name = "embedded"
 
-    def __init__(self, dtype: Dtype, max_context: int, cache_tokens: int, device: str | None = None) -> None:
+    def __init__(
+        self,
+        dtype: Dtype,
+        max_context: int,
+        cache_tokens: int,
+        decode: Callable[[list[int]], str] | None = None,
+    ) -> None:
         slots = max(cache_tokens, max_context)
         self._dtype = dtype
         self._max_context = max_context
-        self._device = torch.device(device) if device else best_device()
+        self._device = best_device()
+        self._decode = decode
         self._id = secrets.token_hex(6)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._scheduler = Scheduler(slots)
@@ -63,7 +70,7 @@ class EmbeddedEngine:
             raise EpisodeError(f"A request is longer than the engine's {self._max_context} tokens")
         if not request.tokens or max(request.tokens) >= self._model.config.vocab_size:
             raise EpisodeError("A request is empty, or holds a token outside the model's vocabulary")
-        job = Job(request)
+        job = Job(request, self._decode)
         self._arrived.append(job)
         self._replies[job] = asyncio.get_running_loop().create_future()
         if self._runner is None or self._runner.done():

@@ -6,6 +6,7 @@ compute their context again later, so the oldest always finishes.
 
 import random
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollout.engines.base import Completion, Request
@@ -18,7 +19,8 @@ STEP_REQUESTS = 256
 class Job:
     """A request in progress. `slots` has the KV of a prefix of `tokens`, and `tip` pins it."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, decode: Callable[[list[int]], str] | None = None) -> None:
+        self._decode = decode
         self.request = request
         self.tokens = list(request.tokens)
         self.random = random.Random(request.seed)
@@ -39,7 +41,8 @@ class Job:
         self._logprobs.append(logprob)
         before = self._labels.pop()[1] if self._labels and self._labels[-1][0] == label else 0
         self._labels.append((label, before + 1))
-        if token not in self.request.stop_tokens and len(self._logprobs) < self.request.max_tokens:
+        stopped = token in self.request.stop_tokens or any(map(self._ends_with, self.request.stop_strings))
+        if not stopped and len(self._logprobs) < self.request.max_tokens:
             return None
         self.ended = True
         return Completion(
@@ -48,6 +51,10 @@ class Job:
             labels=self._labels,
             cached_tokens=self._cached or 0,
         )
+
+    def _ends_with(self, stop: str) -> bool:
+        assert self._decode is not None
+        return stop in self._decode(self.tokens[-min(len(self._logprobs), len(stop.encode()) + 1) :])
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+from array import array
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -41,6 +42,9 @@ _PLAIN_SAMPLING = {
     "detokenize": False,
     "logprobs": 0,
 }
+
+
+encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode  # contexts are held as packed arrays
 
 
 class _Logprob(Struct):
@@ -158,6 +162,9 @@ class VllmEngine:
             "stop_token_ids": request.stop_tokens,
             "seed": request.seed,
         }
+        if request.stop_strings:
+            text = {"detokenize": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
+            sampling |= text | {"stop": request.stop_strings}
         body: dict[str, Any] = {"token_ids": request.tokens, "sampling_params": sampling | extra}
         if request.salt is not None:
             body["cache_salt"] = request.salt
@@ -174,7 +181,7 @@ class VllmEngine:
 
     async def _post_once(self, path: str, body: object, reply: type[T]) -> T:
         try:
-            async with self._http.post(self.name + path, data=msgspec.json.encode(body)) as response:
+            async with self._http.post(self.name + path, data=encode_json(body)) as response:
                 status, content = response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
             self._outages += 1

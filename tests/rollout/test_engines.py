@@ -55,7 +55,7 @@ async def driver(server, versions):
     engine = (
         VllmEngine(server.url, Caller(run_id, "suite", "w", 5))
         if server
-        else EmbeddedEngine("float32", 2048, 8192)
+        else EmbeddedEngine("float32", 2048, 8192, tiny.tokenizer().decode)
     )
     driver = Driver(engine, run_id, versions)
     assert (await driver.sync(0)).flushed
@@ -85,6 +85,17 @@ async def test_a_seed_repeats_and_a_stop_token_ends_the_reply(driver):
     stop = first.tokens[4]
     again = await driver.generate("s", seed=7, stop_tokens=(stop,))
     assert again.tokens == first.tokens[: first.tokens.index(stop) + 1]
+
+
+async def test_a_stop_string_ends_the_reply_with_the_token_that_completes_it(driver):
+    decode = tiny.tokenizer().decode
+    whole = (await driver.generate("s", max_tokens=200, seed=1)).tokens
+    end = next(
+        n
+        for n in range(5, 200)
+        if (pair := decode(whole[n - 2 : n])).isascii() and pair not in decode(whole[: n - 1])
+    )
+    assert (await driver.generate("s", max_tokens=200, seed=1, stop_strings=(pair,))).tokens == whole[:end]
 
 
 async def test_same_salt_hits_and_a_new_salt_misses(driver):

@@ -14,10 +14,10 @@ from buffer.errors import ConfigError
 from buffer.messages import Lease, Prompt
 from rollout import Step
 from rollout.engines.base import Completion
-from rollout.environment import Task
 from rollout.episode import Episodes
 from rollout.errors import BadSample, EpisodeError
 from rollout.settings import EnvSettings
+from rollout.task import Tasks
 from rollout.tasks.gsm8k import final_number
 from rollout.tasks.stock import Stock
 from tests.support.rig import worker_spec
@@ -102,7 +102,7 @@ def play(described, tmp_path):
     async def play(name="Talk", engine=None, env=None, **options):
         spec = worker_spec(tmp_path, {"name": f"{__name__}:{name}"} | (env or {}), **options)
         engine = engine or Scripted([*chat.encode("Hi"), 2])
-        episodes = Episodes("run", spec, chat, Task(spec.env, "."), engine)
+        episodes = Episodes("run", spec, chat, Tasks(spec.env, "."), engine)
         return await episodes.play_group(
             Lease("id", Prompt(0, "0", 0, json.dumps(ROW)), "a", 3, 0), "w", "float32"
         )
@@ -131,7 +131,7 @@ async def test_sampled_ids_are_kept_even_where_the_tokenizer_would_choose_others
     engine = Scripted([*spelled, 2])
     sequence = (await play(engine=engine)).sequences[0]
     assert sequence.tokens[sequence.sampled()].tolist() == [*spelled, 2] * 3
-    assert all(r.tokens == sequence.tokens[: len(r.tokens)].tolist() for r in engine.requests)
+    assert all(list(r.tokens) == sequence.tokens[: len(r.tokens)].tolist() for r in engine.requests)
 
 
 @pytest.mark.parametrize(("use_salt", "salt"), [(True, "rig:a:v3"), (False, None)])
@@ -199,7 +199,7 @@ def test_a_task_loads_from_a_file_with_its_neighbours(tmp_path):
         "import neighbour_of_task as n\nclass T:\n  def __init__(self, row): ...\n  step = None\n"
         "  prompts = staticmethod(lambda: n.ROWS)"
     )
-    assert Task(EnvSettings(name="my task.py:T"), str(tmp_path)).own_rows() == [{"prompt": "x"}]
+    assert Tasks(EnvSettings(name="my task.py:T"), str(tmp_path)).only.own_rows() == [{"prompt": "x"}]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_task_loads_from_a_file_with_its_neighbours(tmp_path):
 )
 def test_a_task_that_cannot_run_is_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
-        Task(EnvSettings(**settings), ".")
+        Tasks(EnvSettings(**settings), ".")
 
 
 async def test_stock_asks_a_new_question_each_turn_and_scores_the_first_integer():

@@ -24,10 +24,17 @@ from rollout.settings import EngineSettings, EnvSettings, GeneratorSettings, Wor
 RUN = "rig"
 
 
-def rules(steps=10, batch_size=2, bound=0, on_stale="wait", lease_s=10.0, retries=2, **more):
+def rules(steps=10, batch_size=2, bound=0, on_stale="wait", lease_s=10.0, retries=2, replacements=0, **more):
     fully_async = FullyAsyncSettings(max_staleness_steps=bound, on_stale=on_stale, **more)
     redis = RedisSettings(lease_s=lease_s, timeout_s=20)
-    return Rules(steps=steps, batch_size=batch_size, fully_async=fully_async, redis=redis, retries=retries)
+    return Rules(
+        steps=steps,
+        batch_size=batch_size,
+        fully_async=fully_async,
+        redis=redis,
+        retries=retries,
+        replacements=replacements,
+    )
 
 
 def prompt_at(ticket):

@@ -65,8 +65,8 @@ def assert_accounted(settings, rows):
 class Recorded(EmbeddedEngine):
     """The real embedded engine, with a list of what it was asked."""
 
-    def __init__(self, spec, _view=None):
-        super().__init__(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens)
+    def __init__(self, spec, _view, chat):
+        super().__init__(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens, chat.decode)
         self.requests, self.syncs = [], []
 
     async def generate(self, request):
@@ -84,8 +84,8 @@ async def run_here(settings, redis, make_engine=Recorded, workers=1):
     config = build(settings | {"redis.url": redis.url, "generator.workers": 0})
     engines = []
 
-    def remember(spec, view):
-        engines.append(make_engine(spec, view))
+    def remember(*args):
+        engines.append(make_engine(*args))
         return engines[-1]
 
     async def work(producer, joined):
@@ -123,4 +123,4 @@ class RecordedVllm(VllmEngine):
 def on_vllm(*servers):
     """For `run_here`: workers take the servers in turn."""
     urls = itertools.cycle(server.url for server in servers)
-    return lambda _spec, view: RecordedVllm(next(urls), view)
+    return lambda _spec, view, _chat: RecordedVllm(next(urls), view)

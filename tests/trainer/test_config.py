@@ -4,7 +4,7 @@ import tomllib
 import pytest
 
 from buffer.errors import ConfigError
-from rollout.environment import Task
+from rollout.task import Tasks
 from tests.support.runs import ASYNC, tiny_settings
 from trainer.config import build, from_arguments, to_toml
 from trainer.data import load_dataset
@@ -74,7 +74,7 @@ def test_each_epoch_is_a_new_order_of_all_rows(tmp_path):
     rows = [{"prompt": f"{n}", "id": f"row-{n}"} for n in range(20)]
     (tmp_path / "rows.jsonl").write_text("\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     config = parse("env.name=stock", f"data.train={tmp_path / 'rows.jsonl'}")
-    dataset = load_dataset(config, Task(config.env, "."))
+    dataset = load_dataset(config, Tasks(config.env, "."))
     first, second = ([dataset.prompt_at(20 * epoch + n).prompt_id for n in range(20)] for epoch in (0, 1))
     assert first != second and set(first) == set(second) == {row["id"] for row in rows}
     assert dataset.prompt_at(20).epoch == 1

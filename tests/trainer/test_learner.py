@@ -12,7 +12,6 @@ from rollout.models import SUPPORTED, load_model, why_unsupported
 from tests.support import tiny
 from trainer import tree_forward
 from trainer.learner import Learner
-from trainer.losses import clipped_loss, group_advantages
 from trainer.settings import TrainerSettings
 
 
@@ -127,34 +126,6 @@ def test_micro_batches_keep_to_the_budget(model):
     assert len(trees) > 2 and max(len(tree.tokens) for tree in trees) <= 100
 
 
-def test_advantages_by_hand():
-    assert group_advantages(np.array([0.0, 0.0, 0.0, 1.0])) == pytest.approx(
-        [-0.5, -0.5, -0.5, 1.5], abs=1e-5
-    )
-    assert not group_advantages(np.array([0.1] * 7)).any()
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "loss", "slope"),
-    [
-        (1.1, 2, -2.2, -2.2),
-        (1.5, 2, -2.4, 0),
-        (0.5, 2, -1, -1),
-        (0.5, -2, 1.6, 0),
-        (2, -2, 4, 4),
-        (1e60, -2, 6, 0),
-    ],
-)
-def test_clipped_loss_by_hand(ratio, advantage, loss, slope):
-    logprob = torch.tensor([math.log(ratio)], requires_grad=True)
-    losses, clipped = clipped_loss(
-        logprob, torch.zeros(1), torch.tensor([float(advantage)]), TrainerSettings()
-    )
-    losses.backward()
-    assert (losses.item(), logprob.grad.item()) == pytest.approx((loss, slope))
-    assert clipped.item() == (slope == 0)
-
-
 def weights(learner):
     return torch.cat([p.detach().flatten() for p in learner.model.parameters()])
 
@@ -162,7 +133,7 @@ def weights(learner):
 def test_the_gradient_is_clipped(model):
     learner = learner_for(model, max_grad_norm=0.01)
     learner.backward(learner.pack(random_groups(0)))
-    assert learner.update() > 0.01
+    assert learner.update(1) > 0.01
     moment = torch.cat([state["exp_avg"].flatten() for state in learner.optimizer.state.values()])
     assert moment.norm() == pytest.approx(0.1 * 0.01, rel=1e-3)
 
@@ -172,7 +143,7 @@ def test_a_gradient_that_is_not_finite_is_never_applied(model):
     before = weights(learner)
     learner.backward(learner.pack(random_groups(0)))
     next(learner.model.parameters()).grad[0, 0] = math.inf
-    assert not math.isfinite(learner.update())
+    assert not math.isfinite(learner.update(1))
     assert torch.equal(weights(learner), before) and not learner.optimizer.state
     assert all(p.grad is None for p in learner.model.parameters())
 

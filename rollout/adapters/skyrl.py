@@ -1,0 +1,57 @@
+"""Environments from `skyrl-gym`: a registered id, or a subclass of its `BaseTextEnv`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from buffer.errors import ConfigError
+from rollout.adapters.rewards import ground_truth
+from rollout.checks import as_messages, as_reward, row_messages
+from rollout.conversation import Reply
+from rollout.environment import ClassEnvironment
+from rollout.errors import EpisodeError
+from rollout.step import Message, Step
+
+
+def is_skyrl_class(target: object) -> bool:
+    return any(base.__module__.startswith("skyrl_gym.") for base in getattr(target, "__mro__", ()))
+
+
+def registered(env_id: str) -> Callable[..., Any]:
+    try:
+        import skyrl_gym
+        from skyrl_gym.envs.registration import registry
+    except ImportError:
+        raise ConfigError(
+            f'skyrl:{env_id} needs skyrl-gym. In the checkout, run: pip install ".[skyrl]"'
+        ) from None
+    if env_id not in registry:
+        raise ConfigError(f"skyrl-gym has no environment {env_id!r}. It has: {', '.join(sorted(registry))}")
+    return partial(skyrl_gym.make, env_id)
+
+
+class SkyrlEnvironment(ClassEnvironment):
+    """`env.args` are its `env_config`, and the row's other columns its `extras`."""
+
+    async def reset(self) -> list[Message]:
+        await self._create(self._construct)
+        opened = await self._call("init", row_messages(self._row))
+        return as_messages(opened[0] if isinstance(opened, tuple) else opened, "What init() returns")
+
+    async def step(self, reply: Reply) -> Step:
+        step = await self._call("step", reply.text)
+        if not isinstance(step, dict) or not {"reward", "done"} <= step.keys():
+            raise EpisodeError(f"A SkyRL step must give `reward` and `done`, not {step!r:.80}")
+        observations = as_messages(step.get("observations") or [], "The step's observations")
+        return Step(observations, as_reward(step["reward"]), bool(step["done"]))
+
+    def _construct(self) -> Any:
+        from omegaconf import DictConfig
+
+        row = self._row
+        extras: dict[str, Any] = {"extra_info": {}} | {
+            k: v for k, v in row.items() if v is not None and k not in ("prompt", "env_class")
+        }
+        if ground_truth(row) is not None:
+            extras.setdefault("reward_spec", {"method": "rule", "ground_truth": ground_truth(row)})
+        return self._target(env_config=DictConfig(self._args), extras=extras)

@@ -1,0 +1,39 @@
+"""Plays one real episode against replies that a test dictates."""
+
+import json
+
+import anyio
+
+from buffer.messages import Lease, Prompt
+from rollout.engines.base import Completion
+from rollout.episode import Episodes
+from rollout.openai_server import agent_server
+from rollout.task import Tasks
+from tests.support.rig import worker_spec
+
+
+class Dictated:
+    def __init__(self, chat, replies, seconds=0.0):
+        self.replies, self.requests, self.seconds = [list(chat.encode(text)) for text in replies], [], seconds
+
+    async def generate(self, request):
+        tokens = self.replies[min(len(self.requests), len(self.replies) - 1)][: request.max_tokens]
+        self.requests.append(request)
+        await anyio.sleep(self.seconds)
+        return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), labels=[("run:a:0", len(tokens))])
+
+
+async def play_one(folder, chat, engine, name, row=None, env=None, **generator):
+    spec = worker_spec(
+        folder, {"name": name} | (env or {}), **{"n_samples_per_prompt": 1, "context": 10**5} | generator
+    )
+    lease = Lease("id", Prompt(0, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
+    async with agent_server():
+        group = await Episodes("run", spec, chat, Tasks(spec.env, "."), engine).play_group(
+            lease, "w", "float32"
+        )
+    return group.trajectories[0]
+
+
+def sampled_text(chat, sequence):
+    return chat.decode(sequence.tokens[sequence.sampled()].tolist())
