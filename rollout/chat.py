@@ -5,7 +5,6 @@ template puts between a reply and the next one, so nothing that was sampled is t
 """
 
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -26,7 +25,7 @@ from rollout.tool_calls import call_id
 
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}\n{% endfor %}"
 Tools = list[dict[str, Any]] | None
-_REPLY = "SaltstreamReplyGoesHere"
+_REPLY, _MARK = "SaltstreamReplyGoesHere", "SaltstreamMessageGoesHere"
 
 
 class ChatFormat(Struct, frozen=True):
@@ -67,6 +66,7 @@ class Chat:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._form = form
+        self._shown_roles = {"user", "assistant"}
         self._template = _compile(form.template)
         self._encode = lru_cache(64)(self.encode)  # the episodes of a group open alike
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
@@ -125,7 +125,7 @@ class Chat:
 
     def _opening_text(self, messages: list[Message], tools: Tools) -> str:
         try:
-            text = self._render(messages, tools)
+            text = self._render_all([], messages, tools)
         except EpisodeError:
             text = self._render(_alternating(messages), tools)
         if tools and str(tools[0].get("function", tools[0]).get("name")) not in text:
@@ -138,8 +138,7 @@ class Chat:
         """What follows a stand-in for the reply. Templates differ in what they let follow what."""
         question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}
         with suppress(EpisodeError):
-            after = self._render([question, reply, *observations]).partition(_REPLY)[2]
-            if _shows(after, observations):
+            if after := self._render_all([question, reply], observations).partition(_REPLY)[2]:
                 return after
         results = [message for message in observations if message["role"] == "tool"]
         calls = [
@@ -151,18 +150,28 @@ class Chat:
             for n, m in enumerate(results)
         ]
         with suppress(EpisodeError, ValueError):  # it wants to have seen the calls that these answer
-            after = self._render([question, {**reply, "content": "", "tool_calls": calls}, *observations])
+            after = self._render_all([question, {**reply, "content": "", "tool_calls": calls}], observations)
             after = after.rpartition(_REPLY)[2]
             after = after[
                 min(after.index(stop) for t in self.stop_tokens if (stop := self.decode([t])) in after) :
             ]
-            if calls and _shows(after, observations):
+            if calls:
                 return after
         merged = _alternating(observations) or [{"role": "user", "content": ""}]
         _, found, after = self._render([question, reply, *merged]).partition(_REPLY)
         if not found:
             raise EpisodeError("The chat template leaves the assistant's replies out")
         return after
+
+    def _render_all(self, before: list[Message], messages: list[Message], tools: Tools = None) -> str:
+        """Fails if the template passes over a message, as many do with a role that they do not know."""
+        for index, message in enumerate(messages):
+            if message["role"] not in self._shown_roles:
+                marked = [*messages[:index], message | {"content": _MARK}, *messages[index + 1 :]]
+                if _MARK not in self._render(before + marked, tools):
+                    raise EpisodeError(f"The model's chat template has no role {message['role']!r}")
+                self._shown_roles.add(message["role"])
+        return self._render(before + messages, tools)
 
     def _render(self, messages: list[Message], tools: Tools = None, *, next_reply: bool = True) -> str:
         variables = {"documents": None} | self._form.variables
@@ -172,12 +181,6 @@ class Chat:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise EpisodeError(f"The model's chat template refused the messages: {error}") from None
-
-
-def _shows(text: str, messages: list[Message]) -> bool:
-    """Some templates pass over roles that they do not know. Others escape or trim what they show."""
-    words = (re.search("[A-Za-z0-9]+", message["content"]) for message in messages)
-    return bool(text) and all(word[0] in text for word in words if word)
 
 
 def _alternating(messages: list[Message]) -> list[Message]:

@@ -9,6 +9,8 @@ from rollout.step import Message, Row
 MAX_TEXT = 2**20
 """The most characters in a row, or in the messages of one step."""
 
+_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
+
 
 def as_messages(value: object, what: str) -> list[Message]:
     """Text is one user message. Null fields, which Parquet adds, are dropped."""
@@ -25,7 +27,8 @@ def as_messages(value: object, what: str) -> list[Message]:
             content = "".join(part["text"] for part in content)
         if not isinstance(message.get("role"), str) or not isinstance(content, str):
             raise _not_messages(value, what)
-        message["content"] = content
+        role = message["role"].strip().lower()
+        message["role"], message["content"] = _ROLES.get(role, role), content
     if (size := sum(len(message["content"]) for message in messages)) > MAX_TEXT:
         raise EpisodeError(f"{what} has {size} characters, and the limit is {MAX_TEXT}. Shorten it")
     return messages

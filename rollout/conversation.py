@@ -51,6 +51,7 @@ class Conversation:
         seed: tuple[int, ...],
     ) -> None:
         self.chat = chat
+        self.max_turns = spec.generator.max_turns
         self._engine = engine
         self._settings = spec.generator
         self._limit = spec.max_context_tokens
@@ -68,7 +69,7 @@ class Conversation:
         return reply.context + array("i", [*reply.tokens, *self.chat.bridge(reply.tokens, observations)])
 
     def has_turns(self) -> bool:
-        return self._turns < self._settings.max_turns
+        return self._turns < self.max_turns
 
     def has_room(self, context: "array[int]") -> bool:
         return len(context) < self._limit

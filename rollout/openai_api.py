@@ -51,7 +51,6 @@ def parse_request(body: bytes) -> ChatRequest:
         given = [{**message, "content": message.get("content") or ""} for message in request.messages]
         request.messages = as_messages(given, "messages")
         for message in request.messages:
-            message["role"] = "system" if message["role"] == "developer" else message["role"]
             if not message.get("tool_calls"):
                 message.pop("tool_calls", None)  # templates test for the key
             for call in message.get("tool_calls", ()):

@@ -16,7 +16,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from rollout.checks import MAX_TEXT
 from rollout.openai_api import Answer, ApiError, ChatRequest, parse_request
 
-_ENDED = ApiError("No episode is running at this address.", "episode_ended")
+ENDED = ApiError("No episode is running at this address.", "episode_ended")
 
 
 class Exchange:
@@ -35,7 +35,7 @@ class _Server:
     """It opens its port only when the first episode asks for an address."""
 
     def __init__(self) -> None:
-        self.episodes: dict[str, tuple[MemoryObjectSendStream[Exchange], list[Exchange]]] = {}
+        self.episodes: dict[str, tuple[MemoryObjectSendStream[Exchange], dict[int, Exchange]]] = {}
         app = web.Application(client_max_size=8 * MAX_TEXT)
         app.add_routes(
             [
@@ -59,7 +59,7 @@ class _Server:
 
     async def _models(self, http: web.Request) -> web.Response:
         if http.match_info["key"] not in self.episodes:
-            return web.json_response(_ENDED.body, status=404)
+            return web.json_response(ENDED.body, status=404)
         return web.json_response(
             {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "you"}]}
         )
@@ -67,15 +67,18 @@ class _Server:
     async def _complete(self, http: web.Request) -> web.Response:
         body = await http.read() if http.match_info["key"] in self.episodes else b""
         if http.match_info["key"] not in self.episodes:
-            return web.json_response(_ENDED.body, status=404)
+            return web.json_response(ENDED.body, status=404)
         inbox, exchanges = self.episodes[http.match_info["key"]]
-        try:
-            exchanges.append(exchange := Exchange(parse_request(body)))
-        except ApiError as error:
-            return web.json_response(error.body, status=400)
-        inbox.send_nowait(exchange)
-        outcome, request = await exchange.outcome, exchange.request
-        exchanges.remove(exchange)
+        # A client that timed out, during a sync perhaps, gets the reply that is already on its way.
+        retry = http.headers.get("x-stainless-retry-count", "0") != "0" and hash(body) in exchanges
+        if not retry:
+            try:
+                inbox.send_nowait(exchange := Exchange(parse_request(body)))
+            except ApiError as error:
+                return web.json_response(error.body, status=400)
+            exchanges[hash(body)] = exchange
+        exchange = exchanges[hash(body)]
+        outcome, request = await asyncio.shield(exchange.outcome), exchange.request
         if isinstance(outcome, ApiError):
             return web.json_response(outcome.body, status=400)
         if not request.stream:
@@ -109,10 +112,10 @@ async def endpoint() -> AsyncIterator[tuple[str, MemoryObjectReceiveStream[Excha
     server, key = _server.get(), secrets.token_urlsafe(24)
     url = f"http://127.0.0.1:{await server.port()}/{key}/v1"
     send, receive = anyio.create_memory_object_stream[Exchange](math.inf)
-    server.episodes[key] = (send, [])
+    server.episodes[key] = (send, {})
     try:
         with send, receive:
             yield url, receive
     finally:
-        for exchange in server.episodes.pop(key)[1]:
-            exchange.settle(_ENDED)
+        for exchange in server.episodes.pop(key)[1].values():
+            exchange.settle(ENDED)

@@ -110,9 +110,8 @@ class Task:
             raise ConfigError(
                 f"{self._name} must be a class with a step method, a reward function, an agent or Tools."
             )
-        if callable(target) and any(
-            "url" in name.lower() for name in list(inspect.signature(target).parameters)[1:2]
-        ):
+        names = list(inspect.signature(target).parameters) if callable(target) else []
+        if names[1:] and "url" in names[1].lower() and not rewards.is_trl(target):
             self._check_call("row", "base_url")
             return AgentEnvironment
         return rewards.RewardEnvironment
@@ -143,6 +142,11 @@ class Tasks:
         self._workdir = workdir
         self._loaded: dict[tuple[str, str], Task] = {}
         self.only = Task(settings.name, settings.args, settings.timeout_s, workdir) if settings.name else None
+        for key, value in settings.args.items():
+            if not self.only and not isinstance(value, dict):
+                raise ConfigError(
+                    f"env.args.{key} has no task. Set env.name, or write env.args.<env_class>.{key}."
+                )
         for route, name in settings.routes.items():
             self._load(route, name)
 
@@ -162,9 +166,5 @@ class Tasks:
     def _load(self, route: str, name: str) -> Task:
         if (route, name) not in self._loaded:
             args = self._settings.args.get(route, {})
-            if not isinstance(args, dict):
-                raise ConfigError(
-                    f"Where rows name their tasks, env.args.{route} must be a table of arguments."
-                )
             self._loaded[route, name] = Task(name, args, self._settings.timeout_s, self._workdir)
         return self._loaded[route, name]

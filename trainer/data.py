@@ -1,6 +1,7 @@
 """A run's prompts, and the order in which they are issued."""
 
 import hashlib
+import logging
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,8 @@ from trainer.readers import read_rows
 from trainer.rows import PROMPT_COLUMNS, normalised
 from trainer.settings import Config
 
+log = logging.getLogger(__name__)
+
 
 class Dataset:
     """Rows are held as compact JSON. `source` and each row's place in it are for error messages."""
@@ -28,7 +31,7 @@ class Dataset:
         self._seed = config.run.seed
         self._rows: list[bytes] = []
         self._places: dict[str, str] = {}  # by prompt id
-        digest, named = hashlib.sha256(), set()
+        digest, named, blank = hashlib.sha256(), set(), []
         for place, given in rows:
             try:
                 row = normalised(given, config.data.prompt_column)
@@ -36,6 +39,8 @@ class Dataset:
             except EpisodeError as error:
                 raise self._error(place, str(error)) from None
             digest.update(self._rows[-1])
+            if row.get("answer", 0) in (None, ""):
+                blank.append(place)
             if config.env.name and row.get("env_class"):
                 named.add(str(row["env_class"]))
                 if len(named) > 1:
@@ -46,6 +51,8 @@ class Dataset:
                     )
         if not self._rows:
             raise ConfigError(f"{source} has no rows. Give at least one prompt.")
+        if blank:  # some tasks have no use for it
+            log.warning(f"{source}: {len(blank)} rows have an empty answer, the first at {blank[0]}")
         self._ids = list(self._places)
         self.fingerprint = digest.hexdigest()
 

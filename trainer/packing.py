@@ -49,7 +49,7 @@ class Tree:
 def pack(samples: list[Sample], budget: int, *, share: bool = True) -> list[Tree]:
     """Trees of at most `budget` nodes. Without `share`, each sample is a tree of its own.
 
-    A sample that is over the budget by itself may be joined by others that add a quarter to it,
+    A sample that nearly fills the budget by itself may be joined by others that add a quarter to it,
     or else a long prompt would be computed again for each short reply.
     """
     trees: list[Tree] = []
@@ -62,7 +62,7 @@ def pack(samples: list[Sample], budget: int, *, share: bool = True) -> list[Tree
             trees.append(_tree(members, size))
             members, size, shared = [], 0, 0
         if not members:
-            limit = budget if length <= budget else length + length // 4
+            limit = max(budget, length + length // 4)
         members.append((sample, shared))
         size += length - shared
     return [*trees, _tree(members, size)] if members else trees

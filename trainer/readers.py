@@ -71,9 +71,12 @@ def _json(setting: str, path: Path) -> Rows:
                 for v in document.values()
                 if isinstance(v, list) and v and isinstance(v[0], dict) and "role" not in v[0]
             ]
-            document = lists[0] if len(lists) == 1 else [document]
+            by_column = all(isinstance(value, dict) for value in document.values())
+            document = None if by_column or lists[1:] else lists[0] if lists else [document]
         if not isinstance(document, list):
-            raise ConfigError(f"{path} must hold a list of rows.")
+            raise ConfigError(
+                f"{path} must hold one list of rows. From pandas, write it with orient='records'."
+            )
         yield from ((f"row {number}", row) for number, row in enumerate(document, 1))
     else:
         yield from (
@@ -98,8 +101,11 @@ def _table(setting: str, path: Path, prompt_columns: Collection[str]) -> Rows:
     if not any(line.strip() for line in top):
         return
     delimiter, skipped = _find_header(top, prompt_columns)
+    spaced = f"{delimiter} " in top[skipped] and top[skipped].count(delimiter) == top[skipped].count(
+        f"{delimiter} "
+    )
     reader = csv.reader(
-        itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=True
+        itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced
     )
     line = skipped + 1
     try:
@@ -119,7 +125,7 @@ def _table(setting: str, path: Path, prompt_columns: Collection[str]) -> Rows:
             for name, cell in zip(names, cells, strict=False):
                 outer, _, inner = name.partition(".")
                 if inner and outer.lower() in _NESTED:
-                    row.setdefault(outer, {})[inner] = cell
+                    row.setdefault(outer, {})[inner.lower() if inner.isupper() else inner] = cell
                 elif name.lower() in (*_NESTED, *prompt_columns):
                     row[name] = _nested(cell, dict if name.lower() in _NESTED else list)
                 elif name:
@@ -144,6 +150,10 @@ def _find_header(top: list[str], prompt_columns: Collection[str]) -> tuple[str, 
         (index, delimiter, names(line, delimiter)) for index, line in enumerate(top) for delimiter in ",;\t|"
     ]
     named = [guess for guess in guesses if any(name in prompt_columns for name in guess[2])]
+    # A line after one that is as wide is data, even if it holds a column's name.
+    named = [
+        g for g in named if not any(i < g[0] and d == g[1] and len(n) >= len(g[2]) > 2 for i, d, n in guesses)
+    ]
     several = [guess for guess in named or guesses if len(guess[2]) > 1]  # a title has one cell
     candidates = several or named or [guess for guess in guesses if guess[2]] or guesses
     index, delimiter, _ = min(candidates, key=lambda guess: (guess[0], -len(guess[2])))
@@ -163,6 +173,8 @@ def _nested(cell: str, wanted: Any) -> Any:
                     and (wanted is dict or all("role" in dict(m) for m in value))
                 ):
                     return value
+        if re.match(r"""\[\s*\{\s*["'](role|content)["']""", text):
+            raise csv.Error("a cell starts like a list of messages, and is not valid JSON")
     return cell
 
 

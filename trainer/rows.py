@@ -31,6 +31,6 @@ def normalised(row: object, prompt_column: str | None) -> Row:
             raise EpisodeError("Both messages and question could be the prompt. Set data.prompt_column")
     if found:
         row["prompt"] = row[found[0]]
-    if row.get("answer") is None and ground_truth(row) is not None:
+    if row.get("answer") in (None, "") and ground_truth(row) is not None:
         row["answer"] = ground_truth(row)
     return row

@@ -1,6 +1,9 @@
-"""Divides this machine's cores between the trainer and its embedded workers."""
+"""Divides this machine's cores between the trainer and the engines that share them."""
 
 import os
+from urllib.parse import urlsplit
+
+import torch
 
 from trainer.settings import Config
 
@@ -11,7 +14,10 @@ def usable_cores() -> int:
 
 def divide_cores(config: Config, cores: int) -> tuple[int, int]:
     """Threads for the trainer, and for each of its workers."""
-    engines = 0 if config.engine.urls else config.generator.workers or 0
+    engines = config.generator.workers or 0
+    if config.engine.urls:  # a server on this machine needs cores too, unless it has a GPU
+        local = (urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in config.engine.urls)
+        engines = 0 if torch.cuda.is_available() else sum(local)
     if not engines:
         return cores, 1
     if not config.trainer.fully_async.max_staleness_steps:  # the two sides take turns

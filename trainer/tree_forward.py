@@ -18,7 +18,7 @@ from trainer.packing import Indices, Tree
 
 TILE = 512 if torch.cuda.is_available() else 96  # larger wastes work on masked pairs, smaller on launches
 SHORTEST_CHAIN = 128
-LOGITS_AT_ONCE = 2**25
+LOGITS_AT_ONCE = 2**26
 
 
 @dataclass

@@ -15,7 +15,7 @@ from rollout.conversation import Conversation, Finish, Reply
 from rollout.environment import Environment
 from rollout.errors import EpisodeError
 from rollout.openai_api import Answer, ApiError, ChatRequest
-from rollout.openai_server import Exchange, endpoint
+from rollout.openai_server import ENDED, Exchange, endpoint
 from rollout.step import Message
 from rollout.tool_calls import ToolCall, parse_tool_calls
 
@@ -60,10 +60,11 @@ class AgentEnvironment(Environment):
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
-            with self._caller.off_the_clock():
-                exchange.settle(await self._complete(exchange.request))
+            exchange.settle(await self._complete(exchange.request))
         except ApiError as error:
             exchange.settle(error)
+        finally:
+            exchange.settle(ENDED)
 
     async def _complete(self, request: ChatRequest) -> Answer:
         conversation = self._conversation
@@ -90,9 +91,9 @@ class AgentEnvironment(Environment):
             message = f"The messages have {len(context)} tokens, which fills generator.max_context_tokens."
             raise ApiError(message, "context_length_exceeded")
 
-        reply = await conversation.ask(
-            context, request.max_completion_tokens or request.max_tokens, request.stop_strings
-        )
+        most = request.max_completion_tokens or request.max_tokens
+        with self._caller.off_the_clock():
+            reply = await conversation.ask(context, most, request.stop_strings)
         text = reply.text
         for stop in request.stop_strings:
             text = text.partition(stop)[0]

@@ -17,12 +17,16 @@ def functions_of(target: Any) -> list[Any]:
     return list(target) if isinstance(target, list | tuple) else [target]
 
 
+def is_trl(function: Callable[..., Any]) -> bool:
+    return bool({"completions", "completion_ids", "prompts"} & inspect.signature(function).parameters.keys())
+
+
 def bind(function: Callable[..., Any], args: dict[str, Any], row: Row, reply: Reply) -> Callable[[], Any]:
     """The call that scores `reply`. Raises TypeError if the function could not take it."""
     signature = inspect.signature(function)
     parameters = signature.parameters
     offered: dict[str, Any] | None = None
-    if "completions" in parameters:
+    if is_trl(function):
         chat = not isinstance(row.get("prompt"), str)
         offered = {name: [value] for name, value in row.items() if name != "prompt"} | {
             "prompts": [row.get("prompt")],
@@ -57,7 +61,7 @@ async def score(target: Any, args: dict[str, Any], row: Row, reply: Reply, calle
         value = await caller.call("The reward function", bind(function, args, row, reply))
         if isinstance(value, dict):
             value = value.get("score", value)
-        elif "completions" in inspect.signature(function).parameters:
+        elif is_trl(function):
             if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != 1:
                 raise EpisodeError(
                     f"A function of `completions` must return a reward for each, not {value!r:.80}"

@@ -7,7 +7,7 @@ from typing import Any
 from buffer.errors import ConfigError
 from rollout.adapters.rewards import ground_truth
 from rollout.checks import as_messages, as_reward, row_messages
-from rollout.conversation import Reply
+from rollout.conversation import Conversation, Reply
 from rollout.environment import ClassEnvironment
 from rollout.errors import EpisodeError
 from rollout.step import Message, Step
@@ -33,6 +33,10 @@ def registered(env_id: str) -> Callable[..., Any]:
 class SkyrlEnvironment(ClassEnvironment):
     """`env.args` are its `env_config`, and the row's other columns its `extras`."""
 
+    async def play(self, conversation: Conversation) -> float:
+        self._max_turns = conversation.max_turns
+        return await super().play(conversation)
+
     async def reset(self) -> list[Message]:
         await self._create(self._construct)
         opened = await self._call("init", row_messages(self._row))
@@ -48,10 +52,21 @@ class SkyrlEnvironment(ClassEnvironment):
     def _construct(self) -> Any:
         from omegaconf import DictConfig
 
-        row = self._row
-        extras: dict[str, Any] = {"extra_info": {}} | {
-            k: v for k, v in row.items() if v is not None and k not in ("prompt", "env_class")
-        }
-        if ground_truth(row) is not None:
-            extras.setdefault("reward_spec", {"method": "rule", "ground_truth": ground_truth(row)})
+        extras = {"extra_info": {}} | _without_nulls(self._row)
+        del extras["prompt"]
+        extras.pop("env_class", None)
+        extra_info = extras["extra_info"] if isinstance(extras["extra_info"], dict) else {}
+        extras.setdefault("max_turns", extra_info.get("max_turns", self._max_turns))
+        if (truth := ground_truth(self._row)) is not None:
+            if isinstance(truth, int | float) or "####" in str(truth):  # SkyRL compares it with text
+                truth = str(truth).rpartition("####")[2].replace(",", "").strip()
+            for column in ("reward_spec", "reward_model"):
+                extras.setdefault(column, {"ground_truth": truth})
         return self._target(env_config=DictConfig(self._args), extras=extras)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every row the fields of all the others."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}

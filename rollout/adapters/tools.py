@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -46,19 +47,24 @@ class ToolEnvironment(Environment):
         except msgspec.ValidationError as error:
             return f"Error: {error}"
         attempt = _awaited if inspect.iscoroutinefunction(function) else _called
-        result = await self._caller.call(f"The tool {call.name}", partial(attempt, function))
+        return str(await self._caller.call(f"The tool {call.name}", partial(attempt, function)))
+
+
+def _as_text(result: Any) -> str:
+    with suppress(TypeError, ValueError):
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return str(result)
 
 
-def _called(function: Any) -> Any:
+def _called(function: Any) -> str:
     try:
-        return function()
+        return _as_text(function())
     except _BAD_ARGUMENTS as error:
         return f"Error: {error}"
 
 
-async def _awaited(function: Any) -> Any:
+async def _awaited(function: Any) -> str:
     try:
-        return await function()
+        return _as_text(await function())
     except _BAD_ARGUMENTS as error:
         return f"Error: {error}"

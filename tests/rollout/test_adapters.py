@@ -2,7 +2,7 @@
 
 import pytest
 from skyrl_gym.envs.base_text_env import BaseTextEnv
-from trl.rewards import think_format_reward  # noqa: F401
+from trl.rewards import get_soft_overlong_punishment, think_format_reward  # noqa: F401
 
 from buffer.errors import ConfigError
 from rollout import Step
@@ -33,6 +33,11 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": 2.0 * (data_source == "sums" and solution_str == ground_truth)}
 
 
+def picture(completions, image_url, **kwargs):
+    return [len(image_url[0])]
+
+
+OVERLONG = get_soft_overlong_punishment(2, 1)
 SEVERAL = [exact, length, abstains]
 
 
@@ -64,6 +69,15 @@ async def play(folder, name, row, *replies, **env):
             {"prompt": ASKED, "data_source": "sums", "reward_model": {"ground_truth": "4"}},
             "4",
             2,
+        ),
+        ("OVERLONG", {"prompt": "?"}, "four", -1),
+        ("picture", {"prompt": "?", "image_url": "x"}, "4", 1),
+        ("skyrl:gsm8k", {"prompt": "?", "answer": "So 1,000 + 4\n#### 1,004"}, "#### 1004", 1),
+        (
+            "skyrl:gsm8k_multi_turn",
+            {"prompt": "?", "answer": 4, "extra_info": {"max_turns": None}},
+            "#### 4",
+            1,
         ),
         ("skyrl:gsm8k", {"prompt": "?", "answer": "4"}, "#### 4", 1),
     ],

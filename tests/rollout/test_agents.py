@@ -1,6 +1,7 @@
 """Agents on the real `openai` client, against the worker's endpoint."""
 
 import asyncio
+from contextlib import suppress
 
 import anyio
 import openai
@@ -161,6 +162,24 @@ async def test_time_spent_generating_does_not_count_against_the_agent(run):
     with pytest.raises(EpisodeError, match="The agent took longer"):
         await run(hang, seconds=1.2, env={"timeout_s": 1})
     assert len(run.engine.requests) == 2
+
+
+async def test_an_agent_that_retries_past_its_limit_for_ever_times_out(run):
+    async def stubborn(ask, _):
+        while True:
+            with suppress(openai.BadRequestError):
+                await ask(HELLO)
+
+    with pytest.raises(EpisodeError, match="The agent took longer"):
+        await run(stubborn, max_turns=1, env={"timeout_s": 1})
+
+
+async def test_a_call_that_the_client_repeats_after_a_timeout_is_sampled_once(run):
+    async def impatient(ask, _):
+        return len(said(await ask(HELLO, timeout=0.5)).content)
+
+    trajectory = await run(impatient, seconds=1.0)
+    assert (trajectory.reward, trajectory.turns) == (len("One"), 1)
 
 
 async def test_an_engines_failure_voids_the_episode_even_if_the_agent_would_swallow_it(run):

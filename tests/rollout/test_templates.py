@@ -103,6 +103,15 @@ async def test_there_is_one_bos_and_any_order_of_roles_works(family):
         assert text.startswith(bos) and text.count(bos) == 1
 
 
+async def test_a_message_in_a_role_that_the_template_lacks_is_never_lost(family):
+    await family.play(
+        ["Yes" + family.end],
+        [[{"role": "environment", "content": "正确"}]],
+        [{"role": "Asker", "content": "Why?"}],
+    )
+    assert "Why?" in family.last_context and "正确" in family.last_context
+
+
 async def test_training_uses_the_thinking_that_was_sampled(family):
     thought = "<think>\nHm.\n</think>\n\nYes"
     (sequence,) = (await family.play([thought + family.end], [[user("Sure?")]])).sequences

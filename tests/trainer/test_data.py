@@ -53,7 +53,7 @@ def as_lines(rows):
 
 
 def shouted(rows):
-    return [{f" {name.upper()}": value for name, value in row.items()} for row in rows]
+    return [{f"{name.upper()} ": value for name, value in row.items()} for row in rows]
 
 
 FORMATS = {
@@ -120,6 +120,11 @@ def test_the_user_may_name_the_prompts_column_and_every_column_keeps_its_name(tm
     )
 
 
+def test_cells_keep_their_spaces_and_a_cell_is_never_taken_for_the_header(tmp_path):
+    (tmp_path / "rows.csv").write_text("code,kind,n\n    return x,other,1\ny,question,2\n")
+    assert [row["code"] for row in rows_of(load(tmp_path / "rows.csv"))] == ["    return x", "y"]
+
+
 def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", lambda *names, split: [{"prompt": f"{names} {split}"}])
     assert rows_of(load("openai/gsm8k:main@test[:9]"))[0]["prompt"] == "('openai/gsm8k', 'main') test[:9]"
@@ -139,6 +144,8 @@ def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.json", b'[{"question": "a", "answer": 1},\n 7]', "row 2: A row must be an object"),
         ("a.json", b'[{"question": "a"},\n]', "line 2: not JSON"),
+        ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "one list of rows"),
+        ("a.csv", b'prompt\n"[{""role"": ""user"""\n', "line 2: a cell starts like a list of messages"),
         ("a.parquet", b"PAR1 torn", "cannot be read as Parquet"),
         ("a.jsonl", b'{"messages": "a", "question": "b"}', "line 1: Both messages and question"),
         ("a.jsonl", b'{"prompt": "a", "Prompt": "bb"}', "differ only in spelling"),

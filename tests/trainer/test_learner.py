@@ -116,7 +116,7 @@ def test_a_shared_prompt_is_packed_once_and_zero_advantages_not_at_all(model):
         )
 
     group = make_group([sequence(n, n, n) for n in (5, 6, 7)], [0.0, 0.5, 1.0])
-    for budget in (4096, 50):
+    for budget in (4096, 103, 50):
         packed = learner_for(model, micro_batch_tokens=budget).pack([group])
         assert ([len(tree.tokens) for tree in packed.trees], packed.loss_tokens) == ([104], 9)
 
