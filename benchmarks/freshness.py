@@ -73,7 +73,7 @@ def plot(results: dict, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     steps = parser.parse_args().steps
     with scratch() as folder:
         results = {"embedded": {name: train(folder, steps, policy) for name, policy in POLICIES.items()}}

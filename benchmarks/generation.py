@@ -18,7 +18,7 @@ from benchmarks.common import MODEL, medians, redis_server, report, scratch, vll
 from buffer.messages import Prompt, Weights
 from rollout.allocator import keep_freed_memory
 from rollout.engines.embedded import EmbeddedEngine
-from rollout.engines.vllm import GENERATE, VllmEngine
+from rollout.engines.vllm import GENERATE, VllmEngine, encode_json
 from rollout.engines.vllm_api import Caller
 from rollout.models import load_model
 from rollout.tasks.stock import Stock
@@ -80,12 +80,14 @@ async def bare_round(url: str) -> float:
         tokens = 0
         for body in bodies:
             async with http.post(
-                url + GENERATE, json=body | {"cache_salt": body["cache_salt"] + "-bare"}
+                url + GENERATE, data=encode_json(body | {"cache_salt": body["cache_salt"] + "-bare"})
             ) as reply:
                 tokens += len((await reply.json())["choices"][0]["token_ids"])
         return tokens
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), headers={"Content-Type": "application/json"}
+    ) as http:
         began = time.perf_counter()
         tokens = await asyncio.gather(*map(play, Vllm.episodes.values()))
         Vllm.episodes.clear()

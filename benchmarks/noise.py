@@ -27,7 +27,7 @@ def after_one_step(lr: float, tokens: list[int], text: list[int]) -> dict[str, f
     model, ids = learner.model, torch.tensor([text])
     before, old_head = learner.probe(tokens).logprobs, model.lm_head.weight.detach().clone()
     model(ids, labels=ids).loss.backward()
-    learner.update()
+    learner.update(1)
     after = learner.probe(tokens).logprobs
     model.lm_head.weight = torch.nn.Parameter(old_head)
     return {

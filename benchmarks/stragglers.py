@@ -40,7 +40,7 @@ class TimedOptimizer:
         time.sleep(0.5)
         return Pass([])
 
-    def update(self):
+    def update(self, step):
         return 0.0
 
     def note_step(self, batch, _):
@@ -48,6 +48,9 @@ class TimedOptimizer:
 
     async def write_step(self):
         await self.rig.consumer.publish(Weights("a", len(self.rig.batches), "path"))
+
+    async def evaluate(self):
+        pass
 
 
 def seconds_for(mode: str, seed: int) -> float:

@@ -1,7 +1,8 @@
 """Forward and backward over a prefix tree, beside a padded Hugging Face batch.
 
 The model is SmolLM2-135M cut to its first layers, so that the baseline fits in memory. The baseline
-computes logits for the replies alone and gets our allocator setting. Each measurement has a process
+computes logits for the replies alone and gets our allocator setting. It is also run with
+our oneDNN linear layers, to show the tree's own part. Each measurement has a process
 of its own; its time is that of a second pass, and its memory the process's peak.
 """
 
@@ -28,7 +29,7 @@ def measure(
     from rollout.cpu_linear import speed_up_training
     from rollout.models import ATTENTION
     from trainer.learner import Learner, Packed
-    from trainer.losses import clipped_loss
+    from trainer.losses import LossInputs, ppo
     from trainer.packing import Sample, pack
     from trainer.settings import TrainerSettings
 
@@ -48,8 +49,10 @@ def measure(
         ids = torch.from_numpy(tokens).long()
         logits = model(ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
         logprobs = logits.log_softmax(-1).gather(2, ids[:, -reply:, None])[..., 0]
-        losses, _ = clipped_loss(
-            logprobs, torch.from_numpy(sampled), torch.from_numpy(advantages)[:, None], settings
+        losses, _ = ppo(
+            LossInputs(
+                logprobs, torch.from_numpy(sampled), torch.from_numpy(advantages)[:, None], None, settings
+            )
         )
         losses.mean().backward()
 
@@ -58,7 +61,7 @@ def measure(
         samples = [Sample(sequence, a) for sequence, a in zip(sequences, advantages, strict=True)]
         Learner(model, settings, 1.0).backward(Packed(pack(samples, budget), len(tokens) * reply))
 
-    if side == "tree":
+    if side != "padded":
         speed_up_training(model)
     for _ in range(2):
         model.zero_grad()
@@ -70,19 +73,14 @@ def measure(
     }
 
 
+def three_ways(*shape: int) -> dict[str, tuple]:
+    return {side: (side, 1, *shape) for side in ("padded", "padded with our kernels", "tree")}
+
+
 CASES = {
-    "8 replies of 64 tokens on a 1,024-token prompt": {
-        "padded": ("padded", 1, 1024, 0, 64),
-        "tree": ("tree", 1, 1024, 0, 64),
-    },
-    "nothing shared, 8 x 256 tokens, half of them replies": {
-        "padded": ("padded", 1, 0, 128, 128),
-        "tree": ("tree", 1, 0, 128, 128),
-    },
-    "ten times the tokens": {
-        "10 groups": ("tree", 10, 256, 0, 32, 512),
-        "1 group": ("tree", 1, 256, 0, 32, 512),
-    },
+    "8 replies of 64 tokens on a 1,024-token prompt": three_ways(1024, 0, 64),
+    "nothing shared, 8 x 256 tokens, half of them replies": three_ways(0, 128, 128),
+    "ten times the tokens": {f"{n} groups": ("tree", n, 256, 0, 32, 512) for n in (20, 2)},
 }
 
 
@@ -92,12 +90,12 @@ def main() -> None:
         raw[case] = alternate(
             {name: partial(in_new_process, measure, *args) for name, args in sides.items()}, 2
         )
-        seconds, gb = medians(raw[case], "seconds"), medians(raw[case], "gb")
-        first, second = sides
-        each = "; ".join(f"{name} {seconds[name]:.1f} s, {gb[name]:.2f} GB" for name in sides)
-        rows.append(
-            f"{case}: {each}; time {seconds[first] / seconds[second]:.2f}x, memory {gb[first] / gb[second]:.2f}x"
-        )
+        seconds, gb, last = medians(raw[case], "seconds"), medians(raw[case], "gb"), list(sides)[-1]
+        rows += [case] + [
+            f"  {name}: {seconds[name]:.1f} s ({seconds[name] / seconds[last]:.2f}x), "
+            f"{gb[name]:.2f} GB ({gb[name] / gb[last]:.2f}x)"
+            for name in sides
+        ]
     report("train_step", rows, raw)
 
 

@@ -17,16 +17,16 @@ from benchmarks.common import MODEL, redis_server, report, scratch
 from buffer.messages import Lease, Prompt
 from rollout import Step
 from rollout.engines.base import Completion, Status
-from rollout.engines.vllm import GENERATE
+from rollout.engines.vllm import GENERATE, encode_json
 from rollout.engines.vllm_api import CONTROL, ServerStatus
-from rollout.environment import Task
 from rollout.episode import Episodes
+from rollout.task import Tasks
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import RUN, open_rig, rules, worker_spec
 from tests.support.servers import Process, free_port
 
 EPISODES, CONTEXT = 2000, 4096
-SENTENCE = "The harbour opened at seven and the boats left. "  # 11 tokens
+SENTENCE = "The harbour opened at seven and the boats left. "  # 10 tokens
 
 
 class Wordy:
@@ -34,12 +34,12 @@ class Wordy:
         pass
 
     def step(self, action):
-        return Step([{"role": "user", "content": SENTENCE * 8}])
+        return Step([{"role": "user", "content": SENTENCE * 9}])
 
 
 def long_prompt(ticket):
     return Prompt(
-        ticket, str(ticket), 0, msgspec.json.encode({"prompt": SENTENCE * (CONTEXT // 11)}).decode()
+        ticket, str(ticket), 0, msgspec.json.encode({"prompt": SENTENCE * (CONTEXT // 10)}).decode()
     )
 
 
@@ -81,13 +81,13 @@ async def memory(folder, url, chat) -> float:
 
 async def turn_costs(folder, chat) -> dict[int, float]:
     """From one reply to the next request's bytes, with 64-token replies and 100-token observations."""
-    costs, reply = defaultdict(list), [*chat.encode(SENTENCE * 6)[:63], chat.stop_tokens[0]]
+    costs, reply = defaultdict(list), [*chat.encode(SENTENCE * 7)[:63], chat.stop_tokens[0]]
 
     class Instant:
         turn = answered = 0
 
         async def generate(self, request):
-            msgspec.json.encode(request.tokens)
+            encode_json(request.tokens)
             self.turn += 1
             costs[self.turn].append(time.perf_counter() - self.answered)
             self.answered = time.perf_counter()
@@ -97,7 +97,7 @@ async def turn_costs(folder, chat) -> dict[int, float]:
         folder, {"name": "benchmarks.worker_load:Wordy"}, context=10**5, n_samples_per_prompt=1, max_turns=40
     )
     for _ in range(50):
-        episodes = Episodes("run", spec, chat, Task(spec.env, "."), Instant())
+        episodes = Episodes("run", spec, chat, Tasks(spec.env, "."), Instant())
         await episodes.play_group(
             Lease("id", Prompt(0, "0", 0, '{"prompt": "Hi"}'), "a", 0, 0), "w", "float32"
         )
