@@ -133,7 +133,7 @@ def test_a_replaced_trainer_cannot_finish_a_write_or_delete_anything(tmp_path):
 
 def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, start):
     settings = tiny_settings(
-        model, tmp_path, LIVELY | {"generator.workers": 0, "trainer.checkpoint_every": 4}
+        model, tmp_path, LIVELY | {"generator.workers": 0, "trainer.checkpoint_every": 10}
     )
     trainer = start("trainer.main", *as_arguments(settings))
     url_file = tmp_path / "run" / "redis.url"
@@ -142,7 +142,7 @@ def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, st
     reach(settings, 1, trainer)
     assert "has a live trainer" in start("trainer.main", *as_arguments(settings)).wait(2)
 
-    reach(settings, len(lines(settings, "metrics")) // 4 * 4 + 6, trainer)
+    reach(settings, len(lines(settings, "metrics")) // 10 * 10 + 12, trainer)
     children = psutil.Process(trainer.popen.pid).children(recursive=True)
     trainer.signal(signal.SIGKILL)
     wait_until(lambda: not [c for c in children if c.is_running() and c.status() != "zombie"], 15)
