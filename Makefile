@@ -1,7 +1,7 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 
-.PHONY: demo test test-vllm soak bench lint setup setup-vllm
+.PHONY: demo test test-vllm test-services soak bench lint setup setup-vllm setup-services
 
 demo: setup
 	$(PY) -m trainer.main
@@ -12,10 +12,13 @@ test: setup
 test-vllm: setup setup-vllm
 	$(PY) -m pytest -m vllm
 
+test-services: setup setup-services
+	$(PY) -m pytest -m services
+
 soak: setup
 	$(PY) -m pytest -m soak -s
 
-BENCH ?= transport worker_load stragglers train_step generation versus_trl noise freshness
+BENCH ?= transport worker_load stragglers train_step generation versus_trl noise freshness deltas redis_load
 bench: setup setup-vllm
 	set -e; for name in $(BENCH); do $(PY) -m benchmarks.$$name; done
 
@@ -23,9 +26,13 @@ lint: setup
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	.venv/bin/lint-imports --no-cache
 
 setup:
 	@sh scripts/setup.sh
 
 setup-vllm:
 	@sh scripts/setup-vllm.sh
+
+setup-services:
+	@sh scripts/setup-services.sh

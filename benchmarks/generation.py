@@ -23,7 +23,7 @@ from rollout.engines.vllm_api import Caller
 from rollout.models import load_model
 from rollout.tasks.stock import Stock
 from tests.support.rig import open_rig, rules
-from trainer.model_io import load_description, save_weights
+from trainer.description import load_description
 
 ROUNDS = 5
 ROWS = Stock.prompts(turns=3, entries=6)
@@ -96,7 +96,7 @@ async def bare_round(url: str) -> float:
 
 async def contest(folder, url: str) -> dict[str, list[float]]:
     path, chat = str(folder / "weights"), load_description(MODEL)[2]
-    save_weights(load_model(MODEL, "float32", flat=False), folder / "weights")
+    load_model(MODEL, "float32", flat=False).save_pretrained(path)
     engines = {"embedded": Embedded("float32", 512, 32768), "vLLM": Vllm(url, Caller("run", "rig", "w", 10))}
     rates, rigs = defaultdict(list), {}
     async with AsyncExitStack() as stack:

@@ -11,8 +11,8 @@ from rollout.engines.vllm import VllmEngine
 from rollout.engines.vllm_api import Caller
 from rollout.models import load_model
 from rollout.salt import Label
+from trainer.description import load_description
 from trainer.learner import Learner
-from trainer.model_io import load_description, save_weights
 from trainer.outputs import PROBE_TEXT, PROBE_TOKENS
 from trainer.settings import TrainerSettings
 
@@ -55,7 +55,7 @@ def main() -> None:
     expected, gaps = learner.probe(tokens).logprobs, {}
     with scratch() as folder:
         for dtype in ("float32", "bfloat16"):
-            save_weights(learner.model, folder / dtype, dtype)
+            learner.model.to(getattr(torch, dtype)).save_pretrained(folder / dtype)
             with vllm_server(MODEL, folder, "--dtype", dtype) as server:
                 engines = {
                     "embedded": lambda dtype=dtype: EmbeddedEngine(dtype, 64, 64),

@@ -26,7 +26,7 @@ MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale
 
 
 class TimedOptimizer:
-    """Stands in for the learner and for its outputs."""
+    """Stands in for the team of learners and for its outputs."""
 
     interrupted = threading.Event()
 
@@ -41,6 +41,9 @@ class TimedOptimizer:
         return Pass([])
 
     def update(self, step):
+        return 0.0
+
+    def take_probe(self):
         return 0.0
 
     def note_step(self, batch, _):

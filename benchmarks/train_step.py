@@ -59,9 +59,11 @@ def measure(
     def tree() -> None:
         sequences = (TokenSequence(row, sampled, [Span(length - reply, length, 0)]) for row in tokens)
         samples = [Sample(sequence, a) for sequence, a in zip(sequences, advantages, strict=True)]
-        Learner(model, settings, 1.0).backward(Packed(pack(samples, budget), len(tokens) * reply))
+        learner.backward(Packed(pack(samples, budget), len(tokens) * reply))
 
-    if side != "padded":
+    if side == "tree":
+        learner = Learner(model, settings, 1.0)
+    elif side != "padded":
         speed_up_training(model)
     for _ in range(2):
         model.zero_grad()

@@ -105,7 +105,9 @@ async def turn_costs(folder, chat) -> dict[int, float]:
 
 
 def main() -> None:
-    from trainer.model_io import load_description  # the worker imports this module, and must not load torch
+    from trainer.description import (
+        load_description,
+    )  # the worker imports this module, and must not load torch
 
     raise_open_file_limit()
     chat = load_description(MODEL)[2]

@@ -1,12 +1,16 @@
-"""What every command shares: logging, exit codes, and text that is safe to show."""
+"""What every command shares: arguments, logging, exit codes, and text that is safe to show."""
 
+import argparse
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable
+from importlib import metadata
 from typing import NoReturn
 
 from buffer.errors import SaltstreamError, first_error
+from buffer.settings import REDIS_URL
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
@@ -21,14 +25,40 @@ def without_password(url: str) -> str:
     return _CREDENTIALS.sub("", url if "://" in url else url.rpartition("@")[2])
 
 
+def version() -> str:
+    try:
+        return f"saltstream {metadata.version('saltstream')}"
+    except metadata.PackageNotFoundError:
+        return "saltstream (not installed)"
+
+
+def command_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m {module}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--version", action="version", version=version())
+    return parser
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    url = os.environ.get(REDIS_URL)
+    parser.add_argument(
+        "--redis",
+        metavar="URL",
+        default=url,
+        required=not url,
+        help=f"the run's Redis (default: ${REDIS_URL})",
+    )
+    parser.add_argument("--run", metavar="NAME", required=True, help="the trainer's run.name")
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = "warning: " if record.levelno >= logging.WARNING else ""
-        return printable(f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}")
+        return printable(f"{self.formatTime(record, '%H:%M:%S')} {level}{super().format(record)}")
 
 
-def run_command(command: Callable[[], int | None]) -> NoReturn:
-    """Run a command line's body, and turn a known failure into one message and an exit code."""
+def start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     for package in ("buffer", "rollout", "trainer", "__main__"):
@@ -36,12 +66,19 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
+
+
+def run_command(command: Callable[[], int | None]) -> NoReturn:
+    """Run a command line's body, and turn a known failure into one message and an exit code."""
+    start_logging()
     try:
         code = command()
     except BaseException as caught:
         error = first_error(caught)
         if isinstance(error, KeyboardInterrupt):
             sys.exit(130)
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+            os._exit(141)
         if not isinstance(error, SaltstreamError):
             raise
         print(f"error: {printable(str(error))}", file=sys.stderr)

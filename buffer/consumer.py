@@ -23,22 +23,16 @@ from buffer.messages import (
     Skip,
     SkipReason,
     Weights,
-    WorkerReport,
+    WorkerState,
     unpack_groups,
 )
 from buffer.policy import Cohort
 from buffer.session import OutOfStep, Session
 from buffer.settings import Rules
+from buffer.transcript import Transcript
 from buffer.waiting import Reminder
 
 log = logging.getLogger(__name__)
-
-
-class WorkerState(Struct, frozen=True):
-    report: WorkerReport
-    silent_ms: int
-    running: int
-    loading: str = ""  # the weights that clean-up must spare
 
 
 class Overview(Struct, frozen=True):
@@ -141,6 +135,10 @@ class Consumer:
         """Free the tokens that only a resume from before `step` could have used."""
         self._checkpoint = step
         await self._do("checkpointed", checkpoint=step)
+
+    async def show(self, sample: Transcript) -> None:
+        """Leave a trajectory for `buffer.status` to print."""
+        await self._do("show", sample=msgspec.json.encode(sample).decode())
 
     async def overview(self) -> Overview:
         return await self._session.do(lambda: self._session.call("overview", Overview))

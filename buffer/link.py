@@ -97,6 +97,12 @@ class Link:
         with self._translated():
             return list(await self._redis.mget(keys))
 
+    async def runs(self) -> list[str]:
+        """The names of all runs in this Redis."""
+        with self._translated():
+            keys = [key async for key in self._redis.scan_iter("saltstream:*:run", count=10_000)]
+        return sorted(key.decode(errors="replace").split(":")[1] for key in keys if key.count(b":") == 2)
+
     async def wait(self, cursors: dict[str, str], seconds: float) -> None:
         """Block until one of the streams has grown past its cursor, or `seconds` have passed."""
         millis = max(1, int(1000 * min(seconds, LONGEST_BLOCK_SECONDS)))

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -54,7 +55,7 @@ class Probe(Struct, frozen=True):
 
 
 class Weights(Struct, frozen=True):
-    """A published version, and the folder that holds it."""
+    """A published version, and the folder or URL that holds it."""
 
     lineage: str
     version: int
@@ -171,9 +172,23 @@ class WorkerReport(Struct, kw_only=True):
     sampled_tokens: int = 0
     paused_seconds: float = 0.0
     probe_seconds: float = 0.0
+    tokens_per_second: float = 0.0  # over the last few versions
+    busy: float = 0.0  # the part of that time in which it had a group to play
 
 
-_DTYPES = {1: np.dtype("<i4"), 2: np.dtype("<f4")}
+class WorkerState(Struct, frozen=True):
+    report: WorkerReport
+    silent_ms: int
+    running: int
+    loading: str = ""  # the weights that clean-up must spare
+
+
+_DTYPES: dict[int, np.dtype[Any]] = {
+    1: np.dtype("<i4"),
+    2: np.dtype("<f4"),
+    3: np.dtype("<i8"),
+    4: np.dtype("?"),
+}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -181,21 +196,26 @@ def _pack_array(array: NDArray[Any]) -> msgspec.msgpack.Ext:
     return msgspec.msgpack.Ext(_CODES[array.dtype], np.ascontiguousarray(array).data)
 
 
-_encoder = msgspec.msgpack.Encoder(enc_hook=_pack_array)
-_decoder = msgspec.msgpack.Decoder(
-    tuple[int, list[Group]],
-    ext_hook=lambda code, data: np.frombuffer(data, _DTYPES[code]),
-    dec_hook=lambda _, array: array,
-)
+encode_arrays = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
+"""MessagePack, for a message that holds flat NumPy arrays."""
+
+
+def array_decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:
+    return msgspec.msgpack.Decoder(
+        kind, ext_hook=lambda code, data: np.frombuffer(data, _DTYPES[code]), dec_hook=lambda _, array: array
+    ).decode
+
+
+_decode_groups = array_decoder(tuple[int, list[Group]])
 
 
 def pack_groups(groups: list[Group]) -> bytes:
-    return _encoder.encode((FORMAT, groups))
+    return encode_arrays((FORMAT, groups))
 
 
 def unpack_groups(data: bytes) -> list[Group]:
     """The arrays in the result are read-only views of `data`."""
-    version, groups = _decoder.decode(data)
+    version, groups = _decode_groups(data)
     if version != FORMAT:
         raise msgspec.DecodeError(f"the groups have format {version}, and this release reads {FORMAT}")
-    return groups
+    return list(groups)

@@ -8,6 +8,7 @@ import anyio
 import msgspec
 from msgspec import Struct
 
+from buffer.activity import Activity
 from buffer.console import printable
 from buffer.errors import SaltstreamError
 from buffer.evaluation import Score
@@ -55,6 +56,7 @@ class Producer:
     def __init__(self, url: str, run: str, name: str) -> None:
         self.link = Link(url, run, "worker")
         self.report = WorkerReport(name=name)
+        self.activity = Activity()
         self.engine_id = ""  # while this is set, the worker has a share of new slots
         self.view = RunView()
         self.held: dict[str, anyio.CancelScope] = {}
@@ -67,6 +69,7 @@ class Producer:
         """Renew every lease and refresh `view`. `pin` keeps the newest weights on disk until `unpin`."""
         async with self._books:
             held = dict(self.held)
+            self.activity.fill_in(self.report)
             view = await self._call(
                 "beat",
                 RunView,
@@ -158,6 +161,7 @@ def _entry(group: Group, preview: str) -> dict[str, object]:
         "rewards": "[" + ", ".join(f"{t.reward:.6g}" for t in trajectories) + "]",
         "turns": [t.turns for t in trajectories],
         "tokens": sum(len(sequence.tokens) for sequence in group.sequences),
+        "prompt_tokens": sum(t.prompt_tokens for t in trajectories),
         "cached_tokens": sum(t.cached_tokens for t in trajectories),
         "worker": group.worker,
         "preview": printable(" ".join(preview.split())[:PREVIEW_CHARS]),

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 RUN_NAME = r"\A[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}\Z"
+REDIS_URL = "SALTSTREAM_REDIS_URL"  # this variable keeps a password off the command line
 CONNECT_SECONDS = 20.0
 MAX_SECONDS = 1e7
 
@@ -14,7 +15,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class RedisSettings(Settings, frozen=True, kw_only=True):
-    url: Annotated[str | None, Meta(description="The Redis to use. Unset: start a private one.")] = None
+    url: Annotated[
+        str | None,
+        Meta(description="The Redis to use. Unset: $SALTSTREAM_REDIS_URL, or else start a private one."),
+    ] = None
     lease_s: Annotated[
         float, Meta(ge=0.5, le=MAX_SECONDS, description="Silence after which a process counts as dead.")
     ] = 10.0

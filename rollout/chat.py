@@ -82,7 +82,7 @@ class Chat:
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise WeightsUnreadable(
                 f"Cannot read the run's tokenizer ({error}). Workers must see the run folder at the same "
-                "path as the trainer."
+                "path as the trainer, or else set weights.url."
             ) from None
 
     def save(self, folder: Path) -> None:

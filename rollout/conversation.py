@@ -10,7 +10,7 @@ import numpy as np
 
 from buffer.messages import Span, TokenSequence, Trajectory
 from rollout.chat import Chat
-from rollout.engines.base import Completion, Engine, Request
+from rollout.engines.base import Completion, Request, Sampler
 from rollout.errors import BadSample, EpisodeError
 from rollout.salt import Label
 from rollout.settings import WorkerSpec
@@ -43,7 +43,7 @@ class Conversation:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Sampler,
         chat: Chat,
         spec: WorkerSpec,
         start: Label,

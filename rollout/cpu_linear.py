@@ -23,6 +23,11 @@ def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return result
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """oneDNN must transpose these first, which pays only where it has the wider instructions."""
+    return _multiply(left, right.T) if torch.backends.cpu.get_cpu_capability() == "AVX512" else left @ right
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -35,8 +40,8 @@ class _Linear(torch.autograd.Function):
         gradient = gradients[0].reshape(-1, len(weight))
         for_rows, for_weight, for_bias = context.needs_input_grad
         return (
-            _multiply(gradient, weight.T).view_as(rows) if for_rows else None,
-            _multiply(gradient.T, rows.reshape(len(gradient), -1).T) if for_weight else None,
+            _product(gradient, weight).view_as(rows) if for_rows else None,
+            _product(gradient.T, rows.reshape(len(gradient), -1)) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
 

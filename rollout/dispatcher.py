@@ -42,7 +42,7 @@ class Dispatcher:
     async def _see_through(self, lease: Lease, while_leased: anyio.CancelScope) -> None:
         producer, keeper, round_begun = self._producer, self._keeper, self._void_rounds
         try:
-            with while_leased:
+            with while_leased, producer.activity.generating():
                 group = await self._episodes.play_group(lease, producer.report.name, keeper.dtype)
                 newest = Label(self._episodes.run_id, lease.lineage, group.end_version)
                 await self._changed.until(lambda: keeper.verified and keeper.verified.continues(newest))

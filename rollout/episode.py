@@ -10,7 +10,7 @@ from buffer.errors import first_error
 from buffer.messages import Group, Lease, Trajectory
 from rollout.chat import Chat
 from rollout.conversation import Conversation
-from rollout.engines.base import Engine
+from rollout.engines.base import Sampler
 from rollout.salt import Label, salt_for
 from rollout.settings import WorkerSpec
 from rollout.task import Tasks
@@ -22,7 +22,7 @@ class Episodes:
     spec: WorkerSpec
     chat: Chat
     tasks: Tasks
-    engine: Engine
+    engine: Sampler
 
     async def play_group(self, lease: Lease, worker: str, dtype: str) -> Group:
         """If one episode fails, the others are cancelled and its error is raised."""

@@ -29,5 +29,9 @@ class WeightsUnreadable(SaltstreamError):
     """A version's files are missing or damaged. The engine was left as it was."""
 
 
+class StoreUnavailable(Unavailable):
+    """The place where weights are published cannot be reached at the moment."""
+
+
 class WrongWeights(SaltstreamError):
     """The engine does not compute what the trainer's weights do."""

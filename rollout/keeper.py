@@ -15,9 +15,9 @@ import anyio
 from buffer.errors import ConfigError
 from buffer.messages import Weights
 from buffer.producer import Producer
-from buffer.waiting import Signal
+from buffer.waiting import Signal, keep_trying
 from rollout.engines.base import Engine, Status, Update
-from rollout.errors import EngineTaken, EngineUnavailable, WeightsUnreadable
+from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable
 from rollout.probe import check_probe, coarsest, tolerance
 from rollout.salt import Label, plan_sync
 from rollout.settings import WorkerSpec
@@ -106,7 +106,10 @@ class Keeper:
             if view.weights is None or target is None or target == self.verified:
                 return False
             update = Update(target, view.weights.path, view.last_flush)
-            synced = await self._timed(self._engine.sync(update), f"load version {target.version}")
+            loading = keep_trying(
+                lambda: self._engine.sync(update), self._spec.engine.timeout_s, on=StoreUnavailable
+            )
+            synced = await self._timed(loading, f"load version {target.version}")
         finally:
             producer.unpin()
         report.paused_seconds += synced.paused_seconds

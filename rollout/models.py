@@ -5,6 +5,7 @@ row of tokens with explicit positions, and a plan that knows which tokens each o
 """
 
 import threading
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -69,17 +70,37 @@ def why_unsupported(config: Any) -> str | None:
     return None
 
 
-def load_model(path: str, dtype: Dtype, *, flat: bool) -> Any:
-    """Load onto the CPU with dropout off. Weights that the files lack are an error, not random."""
+def load_model(path: str, dtype: Dtype | None, *, flat: bool) -> Any:
+    """Load onto the CPU with dropout off. Weights that the files lack are an error, not random.
+
+    In the files' own dtype, which None asks for, they are mapped into memory and not read.
+    """
     options = {"attn_implementation": ATTENTION} if flat else {}
     with _LOADING:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            path, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False, **options
+            path, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False, **options
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}")
+    if dtype is None and model.dtype != torch.float32:
+        _restore_constants(model)
     return model.eval()
+
+
+def _restore_constants(model: Any) -> None:
+    """Constants such as Gemma's embedding scale are made in the dtype of loading. Make them in float32."""
+    from accelerate import init_empty_weights
+
+    with _LOADING, init_empty_weights(include_buffers=False):
+        exact: Any = transformers.AutoModelForCausalLM.from_config(
+            deepcopy(model.config), dtype=torch.float32
+        )
+    stored = model.state_dict().keys()
+    for name, constant in exact.named_buffers():
+        if name not in stored:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, constant)
 
 
 def best_device() -> torch.device:

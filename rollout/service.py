@@ -21,6 +21,7 @@ from rollout.keeper import Keeper
 from rollout.openai_server import agent_server
 from rollout.settings import WorkerSpec
 from rollout.task import Tasks
+from rollout.weights.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Worker:
 
     async def _serve(self, view: RunView) -> None:
         spec = msgspec.json.decode(view.spec, type=WorkerSpec)
-        chat = await anyio.to_thread.run_sync(Chat.load, Path(spec.chat_folder))
+        chat = await keep_trying(lambda: anyio.to_thread.run_sync(_load_chat, spec), spec.engine.timeout_s)
         tasks = await anyio.to_thread.run_sync(Tasks, spec.env, spec.workdir, abandon_on_cancel=True)
         engine = self._make_engine(spec, view, chat)
         report = self._producer.report
@@ -89,7 +90,7 @@ class Worker:
             outages = 0
             while True:
                 groups = report.groups
-                error = await self._generate(Episodes(view.run_id, spec, chat, tasks, engine))
+                error = await self._generate(Episodes(view.run_id, spec, chat, tasks, engine), engine)
                 outages = outages + 1 if report.groups == groups else 1
                 if outages >= FRUITLESS_OUTAGES:
                     raise error
@@ -99,9 +100,9 @@ class Worker:
         finally:
             await engine.close()
 
-    async def _generate(self, episodes: Episodes) -> EngineUnavailable:
+    async def _generate(self, episodes: Episodes, engine: Engine) -> EngineUnavailable:
         """Runs until the engine is lost, and returns how."""
-        keeper = Keeper(episodes.engine, self._producer, episodes.spec, self._changed)
+        keeper = Keeper(engine, self._producer, episodes.spec, self._changed)
         try:
             async with agent_server(), anyio.create_task_group() as tasks:
                 tasks.start_soon(keeper.run)
@@ -111,6 +112,11 @@ class Worker:
                 return error
             raise
         raise AssertionError("the dispatcher returned")
+
+
+def _load_chat(spec: WorkerSpec) -> Chat:
+    mirror = Mirror()
+    return Chat.load(Path(mirror.fetch(spec.chat_folder)))
 
 
 async def _wait_for(engine: Engine, seconds: float, error: EngineUnavailable) -> None:

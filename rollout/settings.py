@@ -28,6 +28,14 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     urls: Annotated[
         list[str], Meta(description="vLLM servers for the trainer's own workers. Empty: embedded.")
     ] = []
+    devices: Annotated[
+        list[Annotated[str, Meta(pattern=r"\A(cpu|[\w-]+(,[\w-]+)*)\Z")] | Annotated[int, Meta(ge=0)]],
+        Meta(description='Start a vLLM server on each, as in [1, "2,3"] or ["cpu"].'),
+    ] = []
+    vllm_args: Annotated[list[str], Meta(description="Further flags for those servers.")] = []
+    vllm_python: Annotated[
+        str | None, Meta(description="The Python that has vLLM, for those servers. Unset: this one.")
+    ] = None
     timeout_s: Annotated[
         float, Meta(gt=0, le=MAX_SECONDS, description="Longest that an engine may be stuck or down.")
     ] = 300.0
@@ -37,10 +45,11 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
 class GeneratorSettings(Settings, frozen=True, kw_only=True):
     workers: Annotated[
         Annotated[int, Meta(ge=0)] | None,
-        Meta(description="Workers that the trainer starts. Unset: one per URL, else 1."),
+        Meta(description="Workers that the trainer starts. Unset: one per vLLM server, else 1."),
     ] = None
     max_restarts: Annotated[
-        int, Meta(ge=0, description="Restarts of one such worker with no step completed in between.")
+        int,
+        Meta(ge=0, description="Restarts of one such worker or server with no step completed in between."),
     ] = 3
     use_cache_salt: Annotated[bool, Meta(description="Key the prefix cache by start version.")] = True
     n_samples_per_prompt: Annotated[int, Meta(ge=2, description="Trajectories in a group.")] = 8
@@ -72,7 +81,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     seed: int
     dtype: Dtype
     max_context_tokens: int
-    chat_folder: str
+    chat_folder: str  # or a URL
     workdir: str  # the trainer's, where the task's file is looked for
     env: EnvSettings
     engine: EngineSettings

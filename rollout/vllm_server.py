@@ -11,7 +11,7 @@ import sys
 from importlib import metadata, util
 from pathlib import Path
 
-from buffer.console import run_command
+from buffer.console import run_command, version
 from buffer.errors import ConfigError
 
 FLAGS = [
@@ -44,14 +44,18 @@ def _is_cpu_build() -> bool:
 
 def main() -> int:
     arguments = sys.argv[1:]
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(__doc__)
+    if arguments[:1] in (["-h"], ["--help"], ["--version"]):
+        print(version() if arguments[0] == "--version" else __doc__)
         return 0
     if not arguments or arguments[0].startswith("-"):
         raise ConfigError("Name the model first: python -m rollout.vllm_server MODEL [vLLM's flags]")
     if util.find_spec("vllm") is None:
         raise ConfigError(
             'vLLM is not installed here. In the Saltstream checkout, run: pip install ".[vllm]"'
+        )
+    if missing := [name for name in ("xxhash", "zstandard") if util.find_spec(name) is None]:
+        raise ConfigError(
+            f"The server needs more to load weights. Run: {sys.executable} -m pip install {' '.join(missing)}"
         )
 
     cpu = _is_cpu_build()

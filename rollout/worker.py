@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import anyio
 
-from buffer.console import run_command
+from buffer.console import add_run_arguments, command_parser, run_command
 from buffer.producer import Producer, RunView
 from buffer.settings import CONNECT_SECONDS
 from rollout.allocator import keep_freed_memory
@@ -22,21 +22,11 @@ from rollout.engines.vllm_api import Caller
 from rollout.service import Worker
 from rollout.settings import WorkerSpec
 
-REDIS_URL = "SALTSTREAM_REDIS_URL"
-
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m rollout.worker", description=__doc__)
-    url = os.environ.get(REDIS_URL)
+    parser = command_parser("rollout.worker", __doc__)
+    add_run_arguments(parser)
     add = parser.add_argument
-    add(
-        "--redis",
-        metavar="URL",
-        default=url,
-        required=not url,
-        help=f"the run's Redis (default: ${REDIS_URL})",
-    )
-    add("--run", metavar="NAME", required=True, help="the trainer's run.name")
     add("--engine", metavar="URL", help="a vLLM server (default: the embedded engine)")
     add(
         "--name",

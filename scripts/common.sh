@@ -13,6 +13,16 @@ apt_install() {
   $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$1" >/dev/null
 }
 
+conda_install() {
+  folder=$1; shift
+  for conda in micromamba mamba conda; do
+    have $conda || continue
+    say "Installing $* from conda-forge into $folder with $conda"
+    $conda create -q -y -p "$PWD/$folder" --override-channels -c conda-forge "$@" && return
+  done
+  return 1
+}
+
 make_venv() {
   [ -x "$1/bin/pip" ] && return
   for python in ${PYTHON:-python3.11 python3.12 python3.13 python3.14 python3 python}; do

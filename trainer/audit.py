@@ -4,7 +4,6 @@ The forward pass here is Hugging Face's own, on one whole sequence at a time. It
 the engines or the packer, so it cannot share their mistakes.
 """
 
-import argparse
 import json
 import tomllib
 from collections import defaultdict
@@ -16,10 +15,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from buffer.console import run_command
+from buffer.console import command_parser, run_command
 from buffer.errors import ConfigError
 from buffer.messages import Group, TokenSequence, unpack_groups
 from rollout.probe import coarsest, tolerance
+from rollout.weights.files import is_adapter
 from trainer.identity import FILE, read_identity
 from trainer.records import AUDIT
 from trainer.versions import version_path
@@ -105,9 +105,12 @@ def _load(path: Path) -> Any:
 
     transformers.utils.logging.disable_progress_bar()
     try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            path.resolve(strict=True), dtype=torch.float32
-        )
+        loader: Any = transformers.AutoModelForCausalLM
+        if is_adapter(path):
+            from peft import AutoPeftModelForCausalLM
+
+            loader = AutoPeftModelForCausalLM
+        model = loader.from_pretrained(str(path.resolve(strict=True)), dtype=torch.float32)
     except Exception as error:
         raise ConfigError(f"The weights in {path} are missing or damaged ({error}). Restore them.") from None
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval().requires_grad_(False)
@@ -145,9 +148,7 @@ def _table(result: dict[str, Any]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m trainer.audit", description=(__doc__ or "").splitlines()[0]
-    )
+    parser = command_parser("trainer.audit", __doc__)
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run made with run.audit=true")
     parser.add_argument("--json", action="store_true", help="print the totals and each step as JSON")
     arguments = parser.parse_args()

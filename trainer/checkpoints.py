@@ -1,7 +1,6 @@
 """Checkpoint folders: written whole, checked before use, and bounded in number."""
 
 import logging
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 
 from buffer.errors import SaltstreamError
 from buffer.messages import Position
+from rollout.weights.files import checksum
 from trainer.folder import RunFolder
 from trainer.identity import FORMAT
 
@@ -23,7 +23,7 @@ class Manifest(Struct, frozen=True):
     lineage: str
     position: Position
     records: dict[str, int]  # the length of each .jsonl file
-    files: dict[str, int]  # the CRC-32 of each file beside this one
+    files: dict[str, str]  # the checksum of each file beside this one
 
 
 class Checkpoint(Struct, frozen=True):
@@ -42,8 +42,8 @@ def newest_good(run_dir: Path) -> Checkpoint | None:
     for path in paths:
         try:
             manifest = msgspec.json.decode((path / MANIFEST).read_bytes(), type=Manifest)
-            for name, checksum in manifest.files.items():
-                if _checksum(path / name) != checksum:
+            for name, expected in manifest.files.items():
+                if checksum(path / name) != expected:
                     raise ValueError(f"{name} does not match its checksum")
             return Checkpoint(path, manifest)
         except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
@@ -70,7 +70,7 @@ def save(
         staged.mkdir()
         write(staged)
         files = {
-            str(path.relative_to(staged)): _checksum(path) for path in staged.rglob("*") if path.is_file()
+            str(path.relative_to(staged)): checksum(path) for path in staged.rglob("*") if path.is_file()
         }
         (staged / MANIFEST).write_bytes(
             msgspec.json.encode(Manifest(FORMAT, lineage, position, records, files))
@@ -88,11 +88,3 @@ def prune(folder: RunFolder, step: int, keep: int) -> None:
 
 def _step(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

@@ -1,7 +1,9 @@
 """Child processes that end with the trainer, even if it is killed."""
 
 import os
+import re
 import signal
+import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +30,26 @@ exec "$@"
 """
 
 
+# A vLLM server that inherited these would take itself for one of the trainer's ranks.
+_FROM_TORCHRUN = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+def python_environment(threads: int) -> dict[str, str]:
+    """For a child that runs one of our modules."""
+    checkout = str(Path(__file__).resolve().parents[1])
+    return {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout])),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
 class Child:
     """It has a session of its own, so Ctrl-C reaches the trainer alone."""
 
@@ -43,7 +65,8 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **(environment or {})},
+                env={k: v for k, v in os.environ.items() if not _FROM_TORCHRUN.fullmatch(k)}
+                | dict(environment or {}),
                 start_new_session=True,
             )
 

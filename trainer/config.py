@@ -15,7 +15,8 @@ import tomli_w
 from buffer.console import without_password
 from buffer.errors import ConfigError
 from buffer.policy import flushes_on_sync
-from buffer.settings import RUN_NAME
+from buffer.settings import REDIS_URL, RUN_NAME
+from rollout.weights.store import is_url
 from trainer.schema import SETTINGS, unknown_setting
 from trainer.settings import Config
 from trainer.text import text_lines
@@ -31,7 +32,7 @@ def from_arguments(arguments: Sequence[str]) -> Config:
     arguments = list(arguments or [str(DEMO)])
     values: dict[str, Any] = {}
     if "=" not in arguments[0] or os.path.isfile(arguments[0]):
-        values = _read(Path(arguments.pop(0)))
+        values = read_file(Path(arguments.pop(0)))
     for argument in arguments:
         name, equals, text = argument.partition("=")
         if not equals:
@@ -49,6 +50,7 @@ def build(values: Mapping[str, Any]) -> Config:
     flat = dict(_flatten(values))
     for name, value in flat.items():
         SETTINGS[name].check(value)
+    flat.setdefault("redis.url", os.environ.get(REDIS_URL) or None)
     name = flat.setdefault("run.name", "run")
     if not re.match(RUN_NAME, name):
         raise ConfigError(f"run.name = {name!r} is not valid. Use up to 64 letters, digits, '_', '.' or '-'.")
@@ -58,7 +60,24 @@ def build(values: Mapping[str, Any]) -> Config:
     if os.path.isdir(_absolute(flat["model.name"])):
         flat["model.name"] = _absolute(flat["model.name"])
     if flat.get("generator.workers") is None:
-        flat["generator.workers"] = len(flat.get("engine.urls", [])) or 1
+        flat["generator.workers"] = len(flat.get("engine.urls", []) + flat.get("engine.devices", [])) or 1
+    if url := flat.get("weights.url"):
+        flat["weights.url"] = (url if is_url(url) else f"file://{_absolute(url)}").rstrip("/")
+    if flat.get("trainer.compute_dtype") == "bfloat16" and flat.get("model.dtype") == "float32":
+        raise ConfigError(
+            "With trainer.compute_dtype = bfloat16 the trainer cannot check engines to float32's precision. "
+            "Set model.dtype = bfloat16, or leave it out."
+        )
+    if not flat.get("trainer.lora.rank") and (
+        flat.get("trainer.lora.alpha") or flat.get("trainer.lora.target_modules")
+    ):
+        raise ConfigError(
+            "trainer.lora.rank is 0, so all weights would be trained. Set it, to 16 for example."
+        )
+    if flat.get("engine.devices") and flat["generator.workers"] < len(
+        flat.get("engine.urls", []) + flat["engine.devices"]
+    ):
+        raise ConfigError("generator.workers is too low for each of engine.devices to get one. Leave it out.")
 
     if flat.get("env.name") and flat.get("env.routes"):
         raise ConfigError("env.name plays every row, so env.routes would go unused. Set only one of them.")
@@ -100,6 +119,14 @@ def value_of(config: Config, name: str) -> Any:
     return value
 
 
+def to_json(config: Config) -> str:
+    return msgspec.json.encode(config).decode()
+
+
+def from_json(text: str) -> Config:
+    return msgspec.json.decode(text, type=Config)
+
+
 def to_toml(config: Config) -> str:
     """The config without its secrets."""
 
@@ -119,7 +146,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads("".join(text_lines(path, "The config file")))
     except tomllib.TOMLDecodeError as error:

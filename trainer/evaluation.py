@@ -48,9 +48,3 @@ async def evaluate(
     began = time.monotonic()
     scores = await consumer.evaluate(map(dataset.evaluation_prompt, range(len(dataset))))
     return {"step": step, **summary(scores, settings.pass_reward), "seconds": time.monotonic() - began}
-
-
-def progress_line(result: dict[str, Any]) -> str:
-    passes = "  ".join(f"{name} {value:.3f}" for name, value in result.items() if name.startswith("pass@"))
-    failed = f"  ({result['failed_prompts']} prompts failed)" if result["failed_prompts"] else ""
-    return f"eval after step {result['step']}: reward {result['reward_mean']:.3f}  {passes}{failed}"

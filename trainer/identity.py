@@ -20,6 +20,8 @@ _OURS = (
     "metrics.jsonl",
     "ledger.jsonl",
     "eval.jsonl",
+    "samples.jsonl",
+    "report.html",
     "final",
     "weights",
     "checkpoints",
@@ -41,6 +43,9 @@ LOCKED = (
     "generator.stop",
     "generator.chat_template_kwargs",
     "trainer.batch_size",
+    "trainer.lora.rank",
+    "trainer.lora.alpha",
+    "trainer.lora.target_modules",
 )
 
 

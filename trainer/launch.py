@@ -6,7 +6,6 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from pathlib import Path
 
 import anyio
 import msgspec
@@ -21,12 +20,15 @@ from trainer.config import to_toml
 from trainer.folder import RunFolder
 from trainer.identity import FILE, Identity
 from trainer.loop import train
-from trainer.model_io import load_learner
 from trainer.outputs import Outputs
 from trainer.prepare import Prepared
+from trainer.publisher import Publisher
 from trainer.records import Records
 from trainer.redis_server import URL_FILE, private_redis
+from trainer.report import page
+from trainer.team import Team
 from trainer.threads import divide_cores, usable_cores
+from trainer.trackers import Trackers
 from trainer.workers import OwnWorkers, own_workers
 
 log = logging.getLogger(__name__)
@@ -35,14 +37,14 @@ log = logging.getLogger(__name__)
 class Launch:
     """One trainer process's stint on a run, in a folder that it owns."""
 
-    def __init__(self, run: Prepared, folder: RunFolder, identity: Identity) -> None:
+    def __init__(self, run: Prepared, folder: RunFolder, identity: Identity, team: Team) -> None:
         self._run = run
+        self._team = team
         self._folder = folder
         self._identity = identity
         self._checkpoint = checkpoints.newest_good(folder.path)
         self._position = self._checkpoint.manifest.position if self._checkpoint else Position()
         self._outputs: Outputs | None = None
-        self._interrupted = threading.Event()
         settings = run.config.trainer
         fewest = self._position.step + -(-len(self._position.open) // settings.batch_size)
         if settings.steps < fewest:
@@ -55,7 +57,7 @@ class Launch:
         """Whatever stops the run early, the last completed step is saved if it can be."""
         async with AsyncExitStack() as files:
             try:
-                async with _until_signal(self._interrupted.set), self._services() as (consumer, workers):
+                async with _until_signal(self._team.interrupted.set), self._services() as (consumer, workers):
                     await self._train(consumer, workers, files)
                     return
             except ExceptionGroup as errors:
@@ -67,6 +69,8 @@ class Launch:
                 raise error from None
             if self._outputs:
                 self._outputs.checkpoint()
+                if self._outputs.step:
+                    self._write_report()
         step = self._outputs.step if self._outputs else self._position.step
         log.info(f"Stopped after step {step}. The same command resumes the run")
 
@@ -95,30 +99,33 @@ class Launch:
     async def _train(self, consumer: Consumer, workers: OwnWorkers, files: AsyncExitStack) -> None:
         run, folder, checkpoint, step = self._run, self._folder, self._checkpoint, self._position.step
         config, manifest = run.config, checkpoint.manifest if checkpoint else None
-        learner = await run_sync(
-            load_learner, config, run.model_config, checkpoint.path if checkpoint else None
-        )
-        learner.interrupted = self._interrupted
+        await run_sync(self._team.load, config, checkpoint.path if checkpoint else None)
         folder.write_text("config.toml", to_toml(config))
-        if not checkpoint or not Path(run.spec.chat_folder).exists():
-            with folder.creating(Path(run.spec.chat_folder), durable=True) as staged:
-                staged.mkdir()
-                run.chat.save(staged)
         checkpoints.prune(folder, step, config.trainer.keep_checkpoints)
         records = Records(folder, step, manifest.records if manifest else {}, audit=config.run.audit)
         files.enter_context(closing(records))
         lineage = versions.lineage_after(folder.path, manifest.lineage if manifest else "", step)
-        outputs = Outputs(run, folder, learner, consumer, records, lineage)
+        trackers = files.enter_context(closing(Trackers(config, self._identity.run_id, step)))
+        publisher = Publisher(config, folder, self._team, self._identity.run_id, lineage)
+        outputs = Outputs(run, folder, self._team, consumer, records, publisher, trackers)
         kept = await outputs.start(self._identity.run_id, self._position)
         self._outputs = outputs
         self._announce(step, kept)
 
-        await train(consumer, learner, outputs, config.trainer.steps)
+        await train(consumer, self._team, outputs, config.trainer.steps)
         final = await run_sync(outputs.write_final)
         workers.finishing = True
         await consumer.finish()
         self._write_identity(finished_step=outputs.step)
+        self._write_report()
         log.info(f"Finished. The trained model is in {final}")
+
+    def _write_report(self) -> None:
+        try:
+            self._folder.write_text(page.FILE, page.render(self._folder.path))
+            log.info(f"The report is {self._folder.path / page.FILE}")
+        except SaltstreamError as error:
+            log.warning(f"No report was written. {error}")
 
     def _write_identity(self, finished_step: int | None = None) -> None:
         identity = msgspec.structs.replace(self._identity, finished_step=finished_step)
@@ -128,8 +135,11 @@ class Launch:
         config = self._run.config
         bound = config.trainer.fully_async.max_staleness_steps
         mode = f"async with staleness up to {bound}" if config.trainer.fully_async.is_async else "synchronous"
+        sharded = f", over {self._team.ranks.size} ranks" if self._team.ranks.size > 1 else ""
         resumed = f", resuming after step {step} with {kept} groups kept" if step or kept else ""
-        log.info(f"Training {config.model.name} on {len(self._run.dataset)} prompts, {mode}{resumed}")
+        log.info(
+            f"Training {config.model.name} on {len(self._run.dataset)} prompts, {mode}{sharded}{resumed}"
+        )
         where = config.redis.url is None and f", and its Redis URL is in {URL_FILE} there"
         log.info(f"The run {config.run.name!r} is in {self._folder.path}{where or ''}")
 

@@ -93,11 +93,3 @@ class FleetMeter:
         return metrics | {
             f"{k}_groups": max(0, now.counts.get(k, 0) - last.counts.get(k, 0)) for k in _ATTEMPTS
         }
-
-
-def progress_line(metrics: Metrics, steps: int) -> str:
-    return (
-        f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {metrics['reward_mean']:.3f}  "
-        f"staleness {metrics['staleness_max']}  cache hits {metrics['cache_hit_rate']:.0%}  "
-        f"{metrics['step_seconds']:.1f} s"
-    )

@@ -1,128 +1,103 @@
-"""Models, tokenizers and optimizer state, to and from disk."""
+"""A learner's weights and optimizer, to and from disk. Every rank calls each function together."""
 
+import copy
+import json
 import logging
-import os
+import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
+from transformers.core_model_loading import revert_weight_conversion
 
-from buffer.errors import ConfigError
-from rollout.chat import PLAIN_TEMPLATE, Chat, ChatFormat
-from rollout.cpu_linear import speed_up_inference, speed_up_training
-from rollout.models import best_device, load_model, why_unsupported
+from rollout.models import load_model, why_unsupported
 from rollout.settings import Dtype
+from rollout.weights.files import INDEX
+from trainer import lora
+from trainer.description import loading
 from trainer.learner import Learner
+from trainer.parts import placed_like, read_parts, write_parts
+from trainer.ranks import Ranks
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the Hub client, transformers and safetensors each have their own
-        if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-            reason = "there is no such folder"
-        else:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise ConfigError(
-            f"Cannot load model.name = {name!r}: {reason}. Give the Hub id or the folder of a causal language "
-            "model with its tokenizer."
-        ) from None
+MODEL = "model"  # in a checkpoint
 
 
-def load_description(name: str, template_arguments: dict[str, Any] | None = None) -> tuple[Any, Any, Chat]:
-    """The model's config and tokenizer, and the chat format that workers will use."""
-    with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no tokenizer files")
-        eos = [tokenizer.eos_token_id]
-        with suppress(OSError):
-            more = transformers.GenerationConfig.from_pretrained(name).eos_token_id
-            eos += more if isinstance(more, list) else [more]
-        if not tokenizer.chat_template:
-            log.info("The model has no chat template, so messages are joined as lines of plain text")
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
-        form = ChatFormat(
-            template,
-            dict(tokenizer.special_tokens_map) | (template_arguments or {}),
-            sorted({t for t in eos if t is not None}),
-        )
-        return config, tokenizer, Chat(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), form)
-
-
-def load_learner(config: Config, model_config: Any, checkpoint: Path | None) -> Learner:
+def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learner:
     torch.manual_seed(config.run.seed)
     random.seed(config.run.seed)
-    if reason := why_unsupported(model_config):
+    name, settings = config.model.name, config.trainer
+    with loading(name):
+        reason = why_unsupported(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+        source = str(checkpoint / MODEL) if checkpoint and not settings.lora.rank else name
+        model = load_model(source, None, flat=not reason)
+        reference = load_model(name, None, flat=not reason) if settings.kl_coef else None
+    if reason and ranks.rank == 0:
         log.info(f"Training one sequence at a time, without sharing prefixes, because {reason}")
-    with _loading(config.model.name):
-        model = load_model(
-            str(checkpoint / "model") if checkpoint else config.model.name, "float32", flat=not reason
-        )
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # transformers loads such a config, and then refuses to save the model
-        model.generation_config = transformers.GenerationConfig(
-            eos_token_id=model.generation_config.eos_token_id
-        )
-    speed_up_training(model.to(best_device()))
-    reference = None
-    if config.trainer.kl_coef:
-        with _loading(config.model.name):
-            reference = load_model(config.model.name, "float32", flat=not reason).to(best_device())
-        speed_up_inference(reference)
-    learner = Learner(model, config.trainer, config.generator.temperature, reference)
+    if settings.lora.rank:
+        lora.add_adapter(model, settings.lora, name)
+    learner = Learner(model, settings, config.generator.temperature, reference, ranks)
     if checkpoint:
         _load_state(learner, checkpoint)
     return learner
 
 
-def save_weights(model: Any, folder: Path, dtype: Dtype = "float32") -> None:
-    """A folder for `from_pretrained` and for vLLM."""
-    converted: dict[int, torch.Tensor] = {}  # by address, so that tied weights stay one tensor
-    state = {}
-    for name, tensor in model.state_dict().items():
-        if tensor.data_ptr() not in converted:
-            wanted = getattr(torch, dtype) if tensor.is_floating_point() else tensor.dtype
-            converted[tensor.data_ptr()] = tensor.to("cpu", wanted)
-        state[name] = converted[tensor.data_ptr()]
-    model.save_pretrained(folder, state_dict=state)
+def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]:
+    """This rank's part of a folder for vLLM and `from_pretrained`, or for PEFT. `describe` completes it."""
+    write = partial(write_parts, folder=folder, ranks=learner.ranks, dtype=getattr(torch, dtype))
+    if lora.adapter_config(learner.model):
+        adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
+        return write(adapter, stem="adapter_model", most=math.inf)
+    return write(learner.weights, stem="model", rename=partial(revert_weight_conversion, learner.model))
 
 
-def save_state(learner: Learner, folder: Path) -> None:
-    """Float32 masters, optimizer and random state. The schedule is a function of the step."""
-    save_weights(learner.model, folder / "model")
+def describe(model: Any, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:
+    """For one rank to call, with the file of every tensor."""
+    if adapter := lora.adapter_config(model):
+        adapter.save_pretrained(folder)
+        return
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    if len(set(files.values())) > 1:
+        (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, sort_keys=True))
+
+
+def save_optimizer(learner: Learner, folder: Path) -> None:
+    """With the random state. The schedule is a function of the step."""
     tensors = {"random/cpu": torch.get_rng_state()}
-    if torch.cuda.is_available():
-        tensors["random/cuda"] = torch.cuda.get_rng_state()
-    for name, parameter in learner.model.named_parameters():
-        for kind, tensor in learner.optimizer.state.get(parameter, {}).items():
-            tensors[f"{kind}/{name}"] = tensor.contiguous()
-    save_file(tensors, folder / "optimizer.safetensors")
-    (folder / "random.json").write_bytes(msgspec.json.encode(random.getstate()))
+    if learner.ranks.device.type == "cuda":
+        tensors["random/cuda"] = torch.cuda.get_rng_state(learner.ranks.device)
+    for name, weight in learner.weights.items():
+        tensors |= {
+            f"{kind}/{name}": state for kind, state in learner.optimizer.state.get(weight, {}).items()
+        }
+    write_parts(tensors, folder, "optimizer", learner.ranks)
+    if learner.ranks.rank == 0:
+        (folder / "random.json").write_bytes(msgspec.json.encode(random.getstate()))
 
 
+@torch.no_grad()
 def _load_state(learner: Learner, folder: Path) -> None:
-    tensors = load_file(folder / "optimizer.safetensors")
-    torch.set_rng_state(tensors.pop("random/cpu").clone())
-    if (cuda := tensors.pop("random/cuda", None)) is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(cuda)
+    adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
+    for name, tensor in read_parts(folder / MODEL, "adapter_model"):
+        adapter[name].copy_(placed_like(tensor, adapter[name]))
+    for key, tensor in read_parts(folder, "optimizer"):
+        kind, _, name = key.partition("/")
+        if kind != "random":
+            weight = learner.weights[name]
+            learner.optimizer.state[weight][kind] = placed_like(tensor, weight)
+        elif name == "cpu":
+            torch.set_rng_state(tensor.clone())
+        elif learner.ranks.device.type == "cuda":
+            torch.cuda.set_rng_state(tensor.clone(), learner.ranks.device)
     random.setstate(
         msgspec.json.decode((folder / "random.json").read_bytes(), type=tuple[int, tuple[int, ...], Any])
     )
-    parameters = dict(learner.model.named_parameters())
-    for key, tensor in tensors.items():
-        kind, _, name = key.partition("/")
-        learner.optimizer.state[parameters[name]][kind] = tensor.to(parameters[name].device, copy=True)

@@ -75,4 +75,4 @@ class Objective:
             raise ConfigError(
                 f"trainer.advantage must return a finite number for each reward. For {rewards} it gave {advantages}."
             )
-        return list(advantages)
+        return [float(advantage) for advantage in advantages]

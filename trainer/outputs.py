@@ -6,21 +6,23 @@ let it finish before the next update.
 
 import logging
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import anyio
 import msgspec
 
 from buffer.consumer import Consumer
-from buffer.messages import Batch, Position, Weights
-from trainer import checkpoints, evaluation, versions
+from buffer.messages import Batch, Position, Probe, Weights
+from buffer.transcript import Transcript, transcribe
+from trainer import checkpoints, evaluation
 from trainer.folder import RunFolder
-from trainer.learner import Learner
-from trainer.metrics import FleetMeter, Metrics, progress_line, warn_of_mismatch
-from trainer.model_io import save_state, save_weights
+from trainer.metrics import FleetMeter, Metrics, warn_of_mismatch
 from trainer.prepare import Prepared
+from trainer.progress import Progress
+from trainer.publisher import Publisher
 from trainer.records import Records
+from trainer.team import Team
+from trainer.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -28,28 +30,29 @@ PROBE_TEXT = "At 7 the harbour opened, and the first of 24 boats left with its n
 PROBE_TOKENS = 24
 
 
-def _show(line: str) -> None:
-    with suppress(OSError):  # a closed pipe must not cost the run
-        print(line, flush=True)
-
-
 class Outputs:
     def __init__(
         self,
         run: Prepared,
         folder: RunFolder,
-        learner: Learner,
+        team: Team,
         consumer: Consumer,
         records: Records,
-        lineage: str,
+        publisher: Publisher,
+        trackers: Trackers,
     ) -> None:
         self._run = run
         self._folder = folder
-        self._learner = learner
+        self._team = team
         self._consumer = consumer
         self._records = records
-        self._lineage = lineage
-        self._probe = list(run.chat.encode(PROBE_TEXT))[: min(PROBE_TOKENS, run.spec.max_context_tokens - 1)]
+        self._publisher = publisher
+        self._trackers = trackers
+        self._progress = Progress(run.config.trainer.steps)
+        self._probe = Probe([], [])
+        self._probe_tokens = list(run.chat.encode(PROBE_TEXT))[
+            : min(PROBE_TOKENS, run.spec.max_context_tokens - 1)
+        ]
         self.updating = False  # the weights are past one step, and not yet noted as the next
         self._position = Position()
         self._saved_step = 0
@@ -63,11 +66,20 @@ class Outputs:
     async def start(self, run_id: str, position: Position) -> int:
         """Publish the starting weights and open the run. Returns how many earlier groups still count."""
         self._position, self._saved_step = position, position.step
-        weights, _ = await anyio.to_thread.run_sync(self._write_version)
-        spec = msgspec.json.encode(self._run.spec).decode()
-        kept = await self._consumer.start(run_id, spec, weights, position)
+        await anyio.to_thread.run_sync(self.take_probe)
+        spec = msgspec.structs.replace(
+            self._run.spec, chat_folder=await self._publisher.put_chat(self._run.chat)
+        )
+        weights, _ = await self._write_version()
+        kept = await self._consumer.start(run_id, msgspec.json.encode(spec).decode(), weights, position)
         self._meter = FleetMeter(await self._consumer.overview())
         return kept
+
+    def take_probe(self) -> float:
+        """Call it between passes, since sharded weights allow one at a time. Returns its seconds."""
+        began = time.monotonic()
+        self._probe = self._team.probe(self._probe_tokens)
+        return time.monotonic() - began
 
     def note_step(self, batch: Batch, metrics: Metrics) -> None:
         """The learner now holds the weights after `batch`."""
@@ -78,16 +90,14 @@ class Outputs:
         if self._unrecorded is None or self._meter is None:
             return
         config, (_, metrics), began = self._run.config, self._unrecorded, time.monotonic()
-        weights, metrics["trainer_probe_seconds"] = await anyio.to_thread.run_sync(self._write_version)
+        weights, metrics["publish_bytes"] = await self._write_version()
         await self._consumer.publish(weights)
         metrics["publish_seconds"] = time.monotonic() - began
         overview = await self._consumer.overview()
         metrics |= self._meter.since_last(overview)
-        await anyio.to_thread.run_sync(self._record)
-        if not config.run.audit:
-            await anyio.to_thread.run_sync(
-                versions.prune, self._folder, {w.loading for w in overview.workers}
-            )
+        if sample := await anyio.to_thread.run_sync(self._record):
+            await self._consumer.show(sample)
+        await self._publisher.prune({worker.loading for worker in overview.workers})
         every = config.trainer.checkpoint_every
         if self.step == config.trainer.steps or (every and self.step % every == 0):
             await anyio.to_thread.run_sync(self.checkpoint)
@@ -98,7 +108,8 @@ class Outputs:
         if dataset and evaluation.is_due(self.step, settings) and self.step not in self._records.evaluated:
             result = await evaluation.evaluate(self._consumer, dataset, self.step, settings)
             await anyio.to_thread.run_sync(self._records.add_evaluation, result)
-            _show(evaluation.progress_line(result))
+            self._progress.evaluation(result)
+            self._trackers.add(result, "eval/")
 
     def checkpoint(self) -> None:
         """Save the last completed step, if that is not done yet. It needs no Redis."""
@@ -106,11 +117,7 @@ class Outputs:
         if self.step > self._saved_step and not self.updating:
             lengths = self._records.secure()
             checkpoints.save(
-                self._folder,
-                self._lineage,
-                self._position,
-                lengths,
-                lambda path: save_state(self._learner, path),
+                self._folder, self._publisher.lineage, self._position, lengths, self._team.save_state
             )
             self._saved_step = self.step
             checkpoints.prune(self._folder, self.step, self._run.config.trainer.keep_checkpoints)
@@ -118,23 +125,22 @@ class Outputs:
     def write_final(self) -> Path:
         final = self._folder.path / "final"
         with self._folder.creating(final, durable=True) as staged:
-            save_weights(self._learner.model, staged)
+            self._team.save_weights(staged)
             self._run.tokenizer.save_pretrained(staged)
         return final
 
-    def _record(self) -> None:
-        if self._unrecorded:
-            batch, metrics = self._unrecorded
-            self._records.append(batch, metrics)
-            self._unrecorded = None
-            _show(progress_line(metrics, self._run.config.trainer.steps))
-            warn_of_mismatch(batch, metrics)
+    async def _write_version(self) -> tuple[Weights, int]:
+        location, size = await self._publisher.put_version(self.step)
+        return Weights(self._publisher.lineage, self.step, location, self._probe), size
 
-    def _write_version(self) -> tuple[Weights, float]:
-        """Also returns the seconds that its probe took."""
-        path = versions.version_path(self._folder.path, self._lineage, self.step)
-        with self._folder.creating(path) as staged:
-            save_weights(self._learner.model, staged, self._run.spec.dtype)
-        began = time.monotonic()
-        probe = self._learner.probe(self._probe)
-        return Weights(self._lineage, self.step, str(path), probe), time.monotonic() - began
+    def _record(self) -> Transcript | None:
+        if self._unrecorded is None:
+            return None
+        batch, metrics = self._unrecorded
+        sample = transcribe(batch, self._run.chat.decode)
+        self._records.append(batch, metrics, sample)
+        self._unrecorded = None
+        self._progress.step(metrics)
+        self._trackers.add(metrics)
+        warn_of_mismatch(batch, metrics)
+        return sample

@@ -4,7 +4,9 @@ Sorted sequences are the leaves of a trie in depth-first order. A tree lists the
 that order, so node `k` is `q` or an ancestor of `q` exactly when `k <= q < ends[k]`.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,26 +48,56 @@ class Tree:
         return np.repeat(np.asarray(values, np.float32), counts)
 
 
-def pack(samples: list[Sample], budget: int, *, share: bool = True) -> list[Tree]:
-    """Trees of at most `budget` nodes. Without `share`, each sample is a tree of its own.
+Member = tuple[Sample, int]
+"""A sample, and the length of the prefix that it shares with the one before."""
 
-    A sample that nearly fills the budget by itself may be joined by others that add a quarter to it,
-    or else a long prompt would be computed again for each short reply.
+
+def pack(samples: list[Sample], budget: int, *, share: bool = True) -> list[Tree]:
+    """Trees of at most `budget` nodes. Without `share`, each sample is a tree of its own."""
+    return deal(samples, budget, 1, share=share)[0]
+
+
+def deal(samples: list[Sample], budget: int, ranks: int, *, share: bool = True) -> list[list[Tree]]:
+    """The same, with a list for each rank.
+
+    Ranks wait for each other in every pass. So the trees are made as small as they can be without
+    needing one more pass, which also makes them alike, and those of a size go side by side.
     """
-    trees: list[Tree] = []
-    members: list[tuple[Sample, int]] = []
+    ordered = sorted(samples, key=lambda sample: sample.inputs.tobytes())
+    shared = [_common_prefix(a.inputs, b.inputs) for a, b in pairwise(ordered)]
+    members = list(zip(ordered, [0, *shared], strict=False))
+    cuts = _cut(members, budget) if share else [[(sample, 0)] for sample in ordered]
+    if ranks == 1:
+        return [list(map(_tree, cuts))]
+    if share:
+        most = -(-len(cuts) // ranks) * ranks
+        cuts = _cut(
+            members, bisect_left(range(budget), True, key=lambda size: len(_cut(members, size)) <= most)
+        )
+    hands: list[list[Tree]] = [[] for _ in range(ranks)]
+    trees = sorted(map(_tree, cuts), key=lambda tree: -len(tree.tokens))
+    for first in range(0, len(trees), ranks):
+        lightest_first = sorted(hands, key=lambda hand: sum(len(tree.tokens) for tree in hand))
+        for hand, tree in zip(lightest_first, trees[first : first + ranks], strict=False):
+            hand.append(tree)
+    return hands
+
+
+def _cut(members: list[Member], budget: int) -> list[list[Member]]:
+    """A sample that nearly fills the budget by itself may be joined by others that add a quarter to it.
+
+    Otherwise a long prompt would be computed again for each short reply.
+    """
+    cuts: list[list[Member]] = []
     size = limit = 0
-    for sample in sorted(samples, key=lambda sample: sample.inputs.tobytes()):
+    for sample, shared in members:
         length = len(sample.inputs)
-        shared = _common_prefix(members[-1][0].inputs, sample.inputs) if members else 0
-        if members and (not share or size + length - shared > limit):
-            trees.append(_tree(members, size))
-            members, size, shared = [], 0, 0
-        if not members:
-            limit = max(budget, length + length // 4)
-        members.append((sample, shared))
+        if not cuts or size + length - shared > limit:
+            cuts.append([])
+            size, shared, limit = 0, 0, max(budget, length + length // 4)
+        cuts[-1].append((sample, shared))
         size += length - shared
-    return [*trees, _tree(members, size)] if members else trees
+    return cuts
 
 
 def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
@@ -74,8 +106,8 @@ def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _tree(members: list[tuple[Sample, int]], size: int) -> Tree:
-    """`members` pairs each sample with the length of the prefix it shares with the one before."""
+def _tree(members: list[Member]) -> Tree:
+    size = sum(len(sample.inputs) - shared for sample, shared in members)
     tokens, positions, ends = np.empty((3, size), np.int64)
     paths, predictors, targets = [], [], []
     path, filled = np.empty(0, np.int64), 0

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,10 +15,13 @@ from rollout.models import best_device
 from rollout.settings import Dtype, WorkerSpec
 from rollout.task import Tasks
 from trainer.data import Dataset
-from trainer.model_io import load_description
+from trainer.description import load_description
+from trainer.lora import check_targets
 from trainer.objective import Objective
 from trainer.redis_server import find_server
 from trainer.settings import Config
+from trainer.trackers import check_installed
+from trainer.uploads import check_store
 
 DEFAULT_CONTEXT = 4096
 
@@ -30,16 +32,20 @@ class Prepared:
     spec: WorkerSpec
     dataset: Dataset
     evaluation: Dataset | None
-    model_config: Any
     tokenizer: Any
     chat: Chat
 
 
 async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Dataset | None) -> Prepared:
     model_config, tokenizer, chat = load_description(config.model.name, config.generator.chat_template_kwargs)
+    check_installed(config)
     Objective(config.trainer)  # finds the user's functions
-    if config.generator.workers and not config.engine.urls:
+    if config.generator.workers and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
+    if config.trainer.lora.rank:
+        check_targets(model_config, config.trainer.lora)
+    if config.weights.url:
+        check_store(config.weights.url)
     await _check_redis(config)
 
     limits = {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
@@ -54,7 +60,9 @@ async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Da
     for rows in filter(None, (dataset, evaluation)):
         rows.check(tasks, chat, context)
 
-    dtype: Dtype = config.model.dtype or ("bfloat16" if best_device().type == "cuda" else "float32")
+    dtype: Dtype = config.model.dtype or (
+        "bfloat16" if best_device().type == "cuda" else config.trainer.compute_dtype
+    )
     generator = replace(config.generator, max_context_tokens=context)
     config = replace(config, model=replace(config.model, dtype=dtype), generator=generator)
     spec = WorkerSpec(
@@ -62,13 +70,13 @@ async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Da
         seed=config.run.seed,
         dtype=dtype,
         max_context_tokens=context,
-        chat_folder=str(Path(config.run.dir) / "weights" / "chat"),
+        chat_folder="",  # known once it is published
         workdir=os.getcwd(),
         env=config.env,
-        engine=replace(config.engine, urls=[]),
+        engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),
         generator=replace(generator, workers=None),
     )
-    return Prepared(config, spec, dataset, evaluation, model_config, tokenizer, chat)
+    return Prepared(config, spec, dataset, evaluation, tokenizer, chat)
 
 
 async def _check_redis(config: Config) -> None:

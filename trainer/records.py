@@ -11,11 +11,13 @@ import msgspec
 
 from buffer.messages import Batch, pack_groups
 from buffer.policy import staleness
+from buffer.transcript import Transcript
 from trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-METRICS, LEDGER, EVAL, AUDIT = "metrics.jsonl", "ledger.jsonl", "eval.jsonl", "audit"
+METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
+AUDIT = "audit"
 
 
 def audit_file(step: int) -> str:
@@ -29,7 +31,7 @@ class Records:
         self._folder = folder
         self._audit = audit
         self._files = {}
-        for name in (METRICS, LEDGER):
+        for name in (METRICS, LEDGER, SAMPLES):
             self._cut(name, lengths.get(name, 0))
             self._files[name] = (folder.path / name).open("ab", buffering=0)
         self._lengths = self._measure()
@@ -44,12 +46,12 @@ class Records:
             if int(path.stem.removeprefix("step-")) > step:
                 folder.discard(path)
 
-    def append(self, batch: Batch, metrics: dict[str, Any]) -> None:
+    def append(self, batch: Batch, metrics: dict[str, Any], sample: Transcript) -> None:
         self._folder.check_owner()
         if self._audit:
             with self._folder.creating(self._folder.path / AUDIT / audit_file(batch.step)) as staged:
                 staged.write_bytes(pack_groups(batch.groups))
-        for name, lines in ((LEDGER, _ledger_lines(batch)), (METRICS, [metrics])):
+        for name, lines in ((LEDGER, _ledger_lines(batch)), (SAMPLES, [sample]), (METRICS, [metrics])):
             data = msgspec.json.Encoder().encode_lines(lines)
             with self._folder.writing(self._folder.path / name):
                 self._files[name].truncate(self._lengths[name])  # drops what a failed attempt left
@@ -65,7 +67,7 @@ class Records:
         self._folder.write_text(EVAL, "".join(f"{line}\n" for line in self.evaluated.values()))
 
     def secure(self) -> dict[str, int]:
-        """Put both files on disk, and return their lengths."""
+        """Put the files on disk, and return their lengths."""
         with self._folder.writing(self._folder.path / LEDGER):
             for file in self._files.values():
                 os.fsync(file.fileno())
@@ -107,4 +109,6 @@ def _ledger_lines(batch: Batch) -> Iterator[dict[str, Any]]:
             "staleness": staleness(batch.step, group.start_version),
             "salt": group.salt or "none",
             "worker": group.worker,
+            "started_at": round(group.started_at, 3),
+            "seconds": round(group.seconds, 3),
         }

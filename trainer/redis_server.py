@@ -15,7 +15,7 @@ import anyio
 
 from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
 from buffer.link import Link
-from trainer.children import Child
+from trainer.children import Child, free_port
 from trainer.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,6 @@ def find_server() -> str:
             "conda install -c conda-forge redis-server), or set redis.url to a running one."
         )
     return program
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
 
 
 def _in_use(port: int) -> bool:
@@ -62,7 +56,7 @@ class _Server:
             port, password = known.port, known.password
         except (OSError, ValueError):
             port = password = None
-        self._port = port or _free_port()
+        self._port = port or free_port()
         self._password = password if password and password.isalnum() else secrets.token_hex(16)
 
     @property
@@ -76,7 +70,7 @@ class _Server:
                 await anyio.sleep(0.1)
         if _in_use(self._port) and not await self._answers():
             log.warning(f"Another program has port {self._port}, so the private Redis moves. See {URL_FILE}")
-            self._port = _free_port()
+            self._port = free_port()
         self._folder.write_text(URL_FILE, self.url + "\n", 0o600)
         if not _in_use(self._port):
             await self._launch()

@@ -1,6 +1,7 @@
 """The settings as a flat table of dotted names, for checking values and for help."""
 
 import difflib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -23,6 +24,10 @@ class Setting:
     @property
     def help(self) -> str:
         return str(get_args(self.annotation)[1].description)
+
+    @property
+    def shown_default(self) -> str:
+        return "unset" if self.default in (None, "") else json.dumps(self.default)
 
     @property
     def is_text(self) -> bool:

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from buffer.settings import CONNECT_SECONDS, MAX_SECONDS, FullyAsyncSettings, RedisSettings, Rules, Settings
 from rollout.settings import Dtype, EngineSettings, EnvSettings, GeneratorSettings
+from rollout.weights.mirror import LONGEST_CHAIN
 
 
 class RunSettings(Settings, frozen=True, kw_only=True):
@@ -21,7 +22,8 @@ class RunSettings(Settings, frozen=True, kw_only=True):
 class ModelSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[str, Meta(description="A Hugging Face Hub id, or a folder. Required.")] = ""
     dtype: Annotated[
-        Dtype | None, Meta(description="Format of published weights. Unset: bfloat16 on CUDA, else float32.")
+        Dtype | None,
+        Meta(description="Format of published weights. Unset: bfloat16 on CUDA, else trainer.compute_dtype."),
     ] = None
 
 
@@ -33,6 +35,29 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     prompt_column: Annotated[
         str | None, Meta(description="The column with the prompt. Unset: prompt, messages or question.")
     ] = None
+
+
+class WeightsSettings(Settings, frozen=True, kw_only=True):
+    url: Annotated[
+        str | None,
+        Meta(description="A folder or fsspec URL to publish at. Unset: engines read the run folder."),
+    ] = None
+    full_every: Annotated[
+        int, Meta(ge=1, le=LONGEST_CHAIN, description="Most versions from one full copy there to the next.")
+    ] = 16
+
+
+class LoraSettings(Settings, frozen=True, kw_only=True):
+    rank: Annotated[
+        int, Meta(ge=0, le=512, description="Train a LoRA adapter of this rank. 0: all weights.")
+    ] = 0
+    alpha: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="It is scaled by alpha / rank. Unset: twice the rank."),
+    ] = None
+    target_modules: Annotated[
+        list[str], Meta(description="The layers to adapt. Empty: every linear layer but the output head.")
+    ] = []
 
 
 class TrainerSettings(Settings, frozen=True, kw_only=True):
@@ -63,6 +88,12 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     micro_batch_tokens: Annotated[
         int, Meta(ge=1, description="Distinct tokens in one pass. A longer trajectory goes alone.")
     ] = 2048
+    compute_dtype: Annotated[
+        Dtype, Meta(description="Precision of the passes. Updates always accumulate in float32.")
+    ] = "float32"
+    activation_checkpointing: Annotated[
+        bool, Meta(description="Save memory by computing each block again in the backward pass.")
+    ] = False
     checkpoint_every: Annotated[
         int, Meta(ge=0, description="Steps between checkpoints. 0: only on stopping.")
     ] = 25
@@ -72,6 +103,17 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     ] = 25
     pass_reward: Annotated[float, Meta(description="The reward from which a sample counts for pass@k.")] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
+    lora: LoraSettings = LoraSettings()
+
+
+class TrackSettings(Settings, frozen=True, kw_only=True):
+    tensorboard: Annotated[bool, Meta(description="Write events to tensorboard/ in the run folder.")] = False
+    wandb: Annotated[str | None, Meta(description="A Weights & Biases project to log to.")] = None
+    prometheus_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None,
+        Meta(description="A port to serve Prometheus metrics on."),
+    ] = None
+    prometheus_host: Annotated[str, Meta(description="The address that it listens on.")] = "127.0.0.1"
 
 
 class Config(Settings, frozen=True, kw_only=True):
@@ -83,6 +125,8 @@ class Config(Settings, frozen=True, kw_only=True):
     engine: EngineSettings = EngineSettings()
     generator: GeneratorSettings = GeneratorSettings()
     trainer: TrainerSettings = TrainerSettings()
+    weights: WeightsSettings = WeightsSettings()
+    track: TrackSettings = TrackSettings()
 
     @property
     def rules(self) -> Rules:

@@ -6,6 +6,7 @@ backward pass instead of being stored. Logits exist only where there is loss, a 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ class _TreePlan:
             path, size = block.path, block.stop - block.start
             if path is None or layer.softcap or len(path) > (layer.window or len(path)):
                 for start, tile in zip(range(block.start, block.stop, TILE), own[0].split(TILE), strict=True):
-                    outputs.append(_recomputed(self._tile, layer, start, tile, key, value))
+                    outputs.append(recomputed(self._tile, layer, start, tile, key, value))
             else:
                 q, k, v = own if len(path) == size else (t.index_select(0, path) for t in (query, key, value))
                 outputs.append(attention(layer, q, k, v, None)[len(path) - size :])
@@ -73,13 +74,11 @@ class _TreePlan:
         return attention(layer, query, key.index_select(0, keys), value.index_select(0, keys), visible)
 
 
-def _recomputed(function: Any, *args: object) -> Tensor:
-    result: Tensor = (
-        checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
-        if torch.is_grad_enabled()
-        else function(*args)
-    )
-    return result
+def recomputed(function: Any, *args: object, **options: object) -> Any:
+    """Call `function` again in the backward pass, instead of storing its activations."""
+    if not torch.is_grad_enabled():
+        return function(*args, **options)
+    return checkpoint(partial(function, **options), *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def tree_logprobs(model: Any, tree: Tree, temperature: float) -> Tensor:
@@ -101,7 +100,7 @@ def tree_logprobs(model: Any, tree: Tree, temperature: float) -> Tensor:
         order.append(np.flatnonzero((rows >= first) & (rows < first + size)))
         args = (states, on_device(rows[order[-1]] - first), on_device(tree.targets[order[-1]]))
         last = first + size >= len(nodes)  # its logits are needed again at once
-        parts.append(chunk(*args) if last else _recomputed(chunk, *args))
+        parts.append(chunk(*args) if last else recomputed(chunk, *args))
     return torch.cat(parts)[on_device(np.argsort(np.concatenate(order)))]
 
 

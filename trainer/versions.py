@@ -15,10 +15,15 @@ def version_path(run_dir: Path, lineage: str, version: int) -> Path:
     return run_dir / FOLDER / f"v{version:06d}-{lineage}"
 
 
+def parse(name: str) -> tuple[str, int] | None:
+    """The lineage and version of a folder with this name."""
+    match = re.fullmatch(r"v(\d+)-([0-9a-f]{15})", name)
+    return (match[2], int(match[1])) if match else None
+
+
 def published(run_dir: Path) -> list[tuple[str, int]]:
-    """Lineage and version, oldest first."""
-    names = (re.fullmatch(r"v(\d+)-([0-9a-f]{15})", path.name) for path in (run_dir / FOLDER).glob("v*"))
-    return sorted((name[2], int(name[1])) for name in names if name)
+    """Oldest first."""
+    return sorted(filter(None, (parse(path.name) for path in (run_dir / FOLDER).glob("v*"))))
 
 
 def lineage_after(run_dir: Path, lineage: str, step: int) -> str:

@@ -1,22 +1,21 @@
 """The workers that the trainer starts itself, and restarts within a limit."""
 
 import logging
-import os
 import secrets
 import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import anyio
 
 from buffer.consumer import Consumer
 from buffer.errors import ConfigError, SaltstreamError
+from buffer.settings import REDIS_URL
 from rollout import probe
-from rollout.worker import REDIS_URL
-from trainer.children import Child
+from trainer.children import Child, python_environment
 from trainer.folder import RunFolder
+from trainer.servers import OwnServer
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -36,13 +35,10 @@ class OwnWorkers:
         self._polls = 0
         self._remaining = config.generator.workers or 0
         self._last_error: SaltstreamError | None = None
-        checkout = str(Path(__file__).resolve().parents[1])
-        self._environment = {
-            REDIS_URL: url,  # on a command line, any user could read its password
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
-            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout])),
-            "PYTHONUNBUFFERED": "1",
-        }
+        self._environment = python_environment(threads) | {REDIS_URL: url}
+        self.servers = [
+            OwnServer(config, folder, index, threads) for index in range(len(config.engine.devices))
+        ]
 
     async def watch(self) -> None:
         """Follow who has a heartbeat, and end the run when nobody is left to generate."""
@@ -58,8 +54,10 @@ class OwnWorkers:
         config, name = self._config, f"own{self._tag}.{index}"
         command = [sys.executable, "-m", "rollout.worker", f"--run={config.run.name}", "--name", name]
         command += ["--wait", str(config.redis.timeout_s)]
-        if config.engine.urls:
-            command += ["--engine", config.engine.urls[index % len(config.engine.urls)]]
+        if urls := [server.url for server in self.servers] + config.engine.urls:
+            command += ["--engine", urls[index % len(urls)]]
+            if index % len(urls) < len(self.servers):
+                await self.servers[index % len(urls)].started.wait()
         restarts, step = 0, self._consumer.taken
         while True:
             with self._folder.writing(self._folder.path / "logs"):
@@ -105,6 +103,8 @@ async def own_workers(
     workers = OwnWorkers(config, folder, url, consumer, threads)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(workers.watch)
+        for server in workers.servers:
+            tasks.start_soon(server.keep_running, lambda: consumer.taken)
         for index in range(config.generator.workers or 0):
             tasks.start_soon(workers.keep_running, index)
         yield workers

@@ -1,4 +1,4 @@
--- Shared by both scripts. ARGV is the run's key prefix, an operation, and its arguments as JSON.
+-- Shared by all scripts. ARGV is the run's key prefix, an operation, and its arguments as JSON.
 --
 -- An open ticket is in exactly one place: `pending`, `running`, `ready` or `skipped`. The trainer
 -- moves it from `ready` to `spent`. Slots are counted from those sets, so none can leak.
@@ -13,10 +13,14 @@ local function key(name, id)
   return id and prefix .. name .. ':' .. id or prefix .. name
 end
 
-local function hash(name, id)
-  local flat, fields = redis.call('HGETALL', key(name, id)), {}
+local function fields_of(flat)
+  local fields = {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
   return fields
+end
+
+local function hash(name, id)
+  return fields_of(redis.call('HGETALL', key(name, id)))
 end
 
 -- cjson would write an empty list as {}; leaving it out lets the reader's default apply.

@@ -18,7 +18,7 @@ end
 local function set_weights(a)
   local weights = cjson.decode(a.weights)
   set_run('weights', a.weights, 'lineage', weights.lineage, 'version', weights.version, 'path', weights.path,
-    'last_flush', a.last_flush)
+    'last_flush', a.last_flush, 'published_at', now)
   return weights
 end
 
@@ -46,12 +46,14 @@ function ops.restore(a)
   local same_lineage = same_run and run.lineage == weights.lineage
   local first = tonumber(run.restored) ~= a.term
   for field, value in pairs(a.run) do set_run(field, value) end
-  set_run('term', a.term, 'restored', a.term, 'trainer_deadline', now + a.run.lease_ms)
+  set_run('term', a.term, 'restored', a.term, 'taken_at', now, 'trainer_deadline', now + a.run.lease_ms)
   redis.call('HDEL', key('run'), 'finished')
   run.history = a.run.history
   if not same_run then
-    redis.call('DEL', key('counts'))
-    for _, stream in ipairs({'groups', 'events', 'prompts', 'evals', 'errors'}) do redis.call('XTRIM', key(stream), 'MAXLEN', 0) end
+    redis.call('DEL', key('counts'), key('sample'))
+    for _, stream in ipairs({'groups', 'events', 'prompts', 'steps', 'evals', 'errors'}) do
+      redis.call('XTRIM', key(stream), 'MAXLEN', 0)
+    end
   end
 
   for _, id in ipairs(redis.call('SMEMBERS', key('eval_open'))) do forget(read_ticket(id)) end
@@ -186,8 +188,9 @@ function ops.survey(a)
 end
 
 function ops.take(a)
-  local keys = {}
+  local keys, oldest = {}, a.step
   for _, cohort in ipairs(a.cohorts) do
+    oldest = math.min(oldest, cohort[1])
     local score = cohort_score(cohort[1], cohort[2])
     for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, cohort[3])) do
       redis.call('ZREM', key('ready'), id)
@@ -196,19 +199,19 @@ function ops.take(a)
       keys[#keys + 1] = key('tokens', redis.call('HGET', key('ticket', id), 'lease') or 'evicted')
     end
   end
-  set_run('taken', a.step)
+  local waited = run.taken == run.version and now - run.published_at or 0 -- else the last step is still going on
+  append('steps', 'step', a.step, 'staleness_max', a.step - 1 - oldest,
+    'seconds', string.format('%.3f', (now - run.taken_at) / 1000), 'wait_seconds', string.format('%.3f', waited / 1000))
+  set_run('taken', a.step, 'taken_at', now)
   return {keys = list(keys)}
 end
 
 -- Keep a trained group only while a resume from the last checkpoint could train on it again.
--- The newest step's groups stay too, for people to look at.
 local function free_spent(checkpoint, version)
   local spent = redis.call('ZRANGEBYSCORE', key('spent'), '-inf', version, 'WITHSCORES')
   for i = 1, #spent, 2 do
     local ticket, step = read_ticket(spent[i]), tonumber(spent[i + 1])
-    if step <= checkpoint or (step < version and tonumber(ticket.end_version or version) > checkpoint) then
-      forget(ticket)
-    end
+    if step <= checkpoint or tonumber(ticket.end_version or version) > checkpoint then forget(ticket) end
   end
 end
 
@@ -221,6 +224,11 @@ end
 
 function ops.checkpointed(a)
   free_spent(a.checkpoint, tonumber(run.version))
+  return {}
+end
+
+function ops.show(a)
+  redis.call('SET', key('sample'), a.sample)
   return {}
 end
 

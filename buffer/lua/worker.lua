@@ -57,7 +57,7 @@ local function lease_out(queue, most, a, leases)
     if not id then break end
     local ticket, lease = read_ticket(id), id .. '-' .. a.nonce
     if ticket.row then
-      redis.call('HSET', key('ticket', id), 'lease', lease, 'worker', a.worker, 'start_version', a.version)
+      redis.call('HSET', key('ticket', id), 'lease', lease, 'worker', a.worker, 'start_version', a.version, 'claimed_at', now)
       redis.call('HSET', key('leases', a.worker), id, lease)
       if not ticket.evaluation then redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id) end
       leases[#leases + 1] = {
@@ -125,7 +125,8 @@ function ops.commit(a)
   redis.call('ZREM', key('running'), ticket.id)
   redis.call('ZADD', key('ready'), cohort_score(ticket.start_version, ticket.requeued), ticket.id)
   if a.flat then redis.call('SADD', key('flat'), ticket.id) end
-  append('groups', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'key', tokens, unpack(a.fields))
+  append('groups', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'key', tokens,
+    'seconds', string.format('%.3f', (now - ticket.claimed_at) / 1000), unpack(a.fields))
   return {accepted = true}
 end
 

@@ -27,7 +27,7 @@ class Completion(Struct, frozen=True, kw_only=True):
 
 class Update(Struct, frozen=True):
     label: Label
-    path: str
+    path: str  # a folder or a URL, with a model or a LoRA adapter
     last_flush: int = -1  # flush if the engine's version is below this
 
 
@@ -35,6 +35,7 @@ class Synced(Struct, frozen=True):
     label: str  # newer than the one asked for, if another worker got there first
     paused_seconds: float = 0.0
     flushed: bool = False
+    adapter: str = ""  # the name that requests must ask for
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -47,11 +48,13 @@ class Status(Struct, frozen=True, kw_only=True):
     open_requests: int = 0  # of this worker
 
 
-class Engine(Protocol):
-    name: str
-
+class Sampler(Protocol):
     async def generate(self, request: Request) -> Completion:
         """Sample a reply. Cancelling the call aborts the request."""
+
+
+class Engine(Sampler, Protocol):
+    name: str
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
         """The logprob of each token after the first, using no cached KV, and the label."""

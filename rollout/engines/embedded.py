@@ -10,6 +10,7 @@ import time
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio
@@ -20,12 +21,14 @@ from buffer.errors import ConfigError, SaltstreamError
 from rollout.cpu_linear import speed_up_inference
 from rollout.engines.base import Completion, Request, Status, Synced, Update
 from rollout.engines.forward import KVStore, compute, sample
+from rollout.engines.lora import Adapter, attach, read_adapter
 from rollout.engines.scheduler import Job, Scheduler, Work
 from rollout.errors import EpisodeError, WeightsUnreadable
 from rollout.models import best_device, head_logits, load_model, why_unsupported
 from rollout.salt import Label, plan_sync
 from rollout.settings import Dtype
-from rollout.weight_files import check_folder
+from rollout.weights.files import check_folder, is_adapter
+from rollout.weights.mirror import Mirror
 
 T = TypeVar("T")
 
@@ -35,6 +38,13 @@ GATHER_SECONDS = 0.003  # lets a group's requests arrive together at an idle eng
 def check_servable(config: Any) -> None:
     if reason := why_unsupported(config):
         raise ConfigError(f"The embedded engine cannot serve this model: {reason}. Use vLLM (engine.urls).")
+
+
+@dataclass(frozen=True)
+class _Staged:
+    model: Any
+    adapter: Adapter
+    base: str | None = None  # the name of the model under the adapter
 
 
 class EmbeddedEngine:
@@ -59,6 +69,9 @@ class EmbeddedEngine:
         self._scheduler = Scheduler(slots)
         self._store = KVStore(slots)
         self._model: Any = None
+        self._mirror = Mirror()
+        self._base: str | None = None
+        self._detach: list[Callable[[], None]] = []
         self._label = ""
         self._passes = 0
         self._arrived: list[Job] = []
@@ -145,25 +158,36 @@ class EmbeddedEngine:
         logprobs = head_logits(self._model, hidden).log_softmax(-1)
         return logprobs[range(len(job.slots)), tokens[1:]].tolist(), self._label
 
-    def _stage(self, path: str) -> Any:
-        """Read and check a version while generation goes on."""
-        check_folder(path)
+    def _stage(self, location: str) -> _Staged:
+        """Fetch, read and check a version while generation goes on."""
+        path = self._mirror.fetch(location)
+        config = check_folder(path)
         try:
-            check_servable(transformers.AutoConfig.from_pretrained(path))
-            model = load_model(path, self._dtype, flat=True)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise WeightsUnreadable(f"The weights in {path} cannot be loaded: {error}") from None
+            if not is_adapter(path):
+                return _Staged(self._read(path), {})
+            base = config["base_model_name_or_path"]
+            model = self._model if base == self._base else self._read(base)
+            return _Staged(model, read_adapter(path, config, model), base)
+        except (OSError, ValueError, RuntimeError, KeyError, AttributeError) as error:
+            raise WeightsUnreadable(f"The weights in {location} cannot be loaded: {error}") from None
+
+    def _read(self, path: str) -> Any:
+        check_servable(transformers.AutoConfig.from_pretrained(path))
+        model = load_model(path, self._dtype, flat=True)
         if self._device.type == "cpu":
             speed_up_inference(model)
         return model
 
-    def _swap(self, staged: Any, label: str, flush: bool) -> Synced:
+    def _swap(self, staged: _Staged, label: str, flush: bool) -> Synced:
         began = time.monotonic()
         self._label = ""
-        if self._model is None or self._device.type == "cpu":
-            self._model = staged.to(self._device)
+        for detach in self._detach:
+            detach()
+        if self._model is None or self._device.type == "cpu" or staged.adapter:
+            self._model = staged.model.to(self._device)
         else:
-            self._model.load_state_dict(staged.state_dict())  # in place: a GPU may not hold two
+            self._model.load_state_dict(staged.model.state_dict())  # in place: a GPU may not hold two
+        self._base, self._detach = staged.base, attach(staged.adapter, self._device)
         if flush:
             self._scheduler.flush()
         self._label = label

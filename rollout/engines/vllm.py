@@ -103,7 +103,7 @@ class VllmEngine:
         self.name = check_url(url)
         self._caller = caller
         self._open = self._completed = self._outages = 0
-        self._server_id = ""
+        self._server_id = self._adapter = ""
         self._key = os.environ.get(API_KEY, "").strip()
         headers = {"Content-Type": "application/json"}
         if self._key:
@@ -133,13 +133,18 @@ class VllmEngine:
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
         request = Request(tokens=tokens, max_tokens=1, salt=f"probe:{secrets.token_hex(8)}")
-        reply = await self._generate(request, prompt_logprobs=0)
+        try:
+            reply = await self._generate(request, prompt_logprobs=0)
+        except BadSample:
+            return [], ""
         scored = zip(tokens[1:], (reply.prompt_logprobs or [])[1:], strict=False)
         spans = reply.choices[0].weight_versions
         return [_number(entry[token]) for token, entry in scored if entry], spans[0].version if spans else ""
 
     async def sync(self, update: Update) -> Synced:
-        return await self._post(f"{CONTROL}/sync", SyncCall(self._caller, update), Synced)
+        synced = await self._post(f"{CONTROL}/sync", SyncCall(self._caller, update), Synced)
+        self._adapter = synced.adapter
+        return synced
 
     async def status(self) -> Status:
         server = await self._post(f"{CONTROL}/status", self._caller, ServerStatus)
@@ -168,6 +173,8 @@ class VllmEngine:
         body: dict[str, Any] = {"token_ids": request.tokens, "sampling_params": sampling | extra}
         if request.salt is not None:
             body["cache_salt"] = request.salt
+        if self._adapter:
+            body["model"] = self._adapter
         self._open += 1
         try:
             reply = await self._post(GENERATE, body, _Generated)
@@ -202,6 +209,8 @@ class VllmEngine:
             return ConfigError(f"{where} did not accept the API key. Put its key in ${API_KEY}.")
         if status in (408, 429, 500, 502, 503, 504):
             return EngineUnavailable(f"{where} answered {status}: {text}")
+        if path == GENERATE and status == 404 and self._adapter:
+            return BadSample(f"{where} restarted, and has lost the adapter")
         if path == GENERATE and status in (400, 413, 422):
             return EpisodeError(f"{where} refused a request: {text}")
         return ConfigError(

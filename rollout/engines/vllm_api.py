@@ -6,17 +6,28 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.engines.base import Status, Update
-from rollout.errors import EngineTaken, EngineUnavailable, WeightsUnreadable
+from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable
 
 CONTROL = "/inference/v1/saltstream"  # under /inference, so that --api-key guards it
 
-Reason = Literal["taken", "unreadable", "wrong_model", "failed"]
+# vLLM hashes an adapter's name and path into its cache blocks. Requests therefore always give this
+# name and path, whatever the version, or a later turn would lose its prefix at each sync.
+ADAPTER, ADAPTER_ID = "saltstream", 2**20
+
+Reason = Literal["taken", "unreadable", "unreachable", "wrong_model", "failed"]
 _ERRORS: dict[Reason, type[SaltstreamError]] = {
     "taken": EngineTaken,
     "unreadable": WeightsUnreadable,
+    "unreachable": StoreUnavailable,
     "wrong_model": ConfigError,
     "failed": EngineUnavailable,
 }
+
+
+def lora_flags(rank: int) -> list[str]:
+    """vLLM reserves room for a few sizes of adapter only."""
+    room = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
+    return ["--enable-lora", "--max-lora-rank", str(room)]
 
 
 class Caller(Struct, frozen=True):

@@ -10,27 +10,45 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from buffer.errors import ConfigError
 from rollout.engines.base import Status, Synced, Update
-from rollout.engines.vllm_api import CONTROL, Caller, Refusal, ServerStatus, SyncCall
+from rollout.engines.vllm_api import ADAPTER, ADAPTER_ID, CONTROL, Caller, Refusal, ServerStatus, SyncCall
+from rollout.errors import StoreUnavailable, WeightsUnreadable
 from rollout.salt import Label, plan_sync
+from rollout.weights.files import is_adapter
+from rollout.weights.mirror import Mirror
 
 BROKEN = "broken"
 _PROGRESS = ("vllm:generation_tokens", "vllm:prompt_tokens")
 
 
 class Control:
-    """`engine` is vLLM's EngineClient, `args` its parsed flags, and `progress` a token counter."""
+    """`engine` is vLLM's EngineClient, `args` its parsed flags, and `progress` a token counter.
 
-    def __init__(self, engine: Any, args: Any, progress: Callable[[], int]) -> None:
+    `offer_adapter` lets requests name the adapter. Before it is loaded, one that did would kill the engine.
+    """
+
+    def __init__(
+        self,
+        engine: Any,
+        args: Any,
+        progress: Callable[[], int],
+        offer_adapter: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._offer_adapter = offer_adapter
         self._engine = engine
         self._args = args
         self._progress = progress
         self._id = secrets.token_hex(6)
         self._lock = asyncio.Lock()
+        self._mirror = Mirror()
+        self._adapter = ""
+        self._overwritten = False  # the weights that the server started with
         self._users: dict[Caller, float] = {}  # when each one's hold ends
 
     async def status(self, caller: Caller) -> ServerStatus | Refusal:
@@ -91,19 +109,23 @@ class Control:
         current, paused = await asyncio.gather(engine.get_weight_version(), engine.is_paused())
         plan = plan_sync(Label.parse(current), update.label, update.last_flush, repair=paused)
         if plan == "keep":
-            return Synced(current)
-        for problem in await engine.collective_rpc("saltstream_check", args=(update.path,)):
-            if problem:
-                return msgspec.convert(problem, Refusal)
+            return Synced(current, adapter=self._adapter)
+        path = await self._stage(update.path)
+        if isinstance(path, Refusal):
+            return path
 
         flush = plan == "load_and_flush"
         try:
             await engine.pause_generation(mode="keep", clear_cache=False)
             began = time.monotonic()
             await engine.update_weight_version(BROKEN)  # stands if anything below fails
-            for problem in await engine.collective_rpc("saltstream_load", args=(update.path,)):
+            self._adapter = ADAPTER if is_adapter(path) else ""
+            self._overwritten |= not self._adapter
+            for problem in await engine.collective_rpc("saltstream_load", args=(path,)):
                 if problem:
                     raise RuntimeError(problem)
+            if self._adapter:
+                self._offer_adapter()
             if flush and not await engine.reset_prefix_cache(
                 reset_running_requests=True, reset_connector=True
             ):
@@ -114,7 +136,26 @@ class Control:
         finally:
             with suppress(Exception):  # if this fails too, `status` reports the pause
                 await engine.resume_generation()
-        return Synced(str(update.label), time.monotonic() - began, flush)
+        return Synced(str(update.label), time.monotonic() - began, flush, self._adapter)
+
+    async def _stage(self, location: str) -> str | Refusal:
+        """A local folder that is safe to load. Generation goes on meanwhile."""
+        try:
+            path = await asyncio.to_thread(self._mirror.fetch, location)
+        except WeightsUnreadable as error:
+            return Refusal("unreadable", f"cannot load weights. {error}")
+        except StoreUnavailable as error:
+            return Refusal("unreachable", f"cannot fetch weights. {error}")
+        except ConfigError as error:
+            return Refusal("wrong_model", f"cannot fetch weights. {error}")
+        for problem in await self._engine.collective_rpc("saltstream_check", args=(path,)):
+            if problem:
+                return msgspec.convert(problem, Refusal)
+        if is_adapter(path) and self._overwritten:
+            return Refusal(
+                "wrong_model", "holds an earlier run's weights, not the adapter's base. Restart it."
+            )
+        return path
 
 
 def _tokens_processed() -> int:
@@ -123,6 +164,12 @@ def _tokens_processed() -> int:
     names = [f"{name}_total" for name in _PROGRESS]
     samples = (s for family in REGISTRY.restricted_registry(names).collect() for s in family.samples)
     return int(sum(sample.value for sample in samples))
+
+
+def _offer_adapter(app: Any) -> None:
+    from vllm.lora.request import LoRARequest
+
+    app.state.openai_serving_models.lora_requests[ADAPTER] = LoRARequest(ADAPTER, ADAPTER_ID, ADAPTER)
 
 
 class Routes:
@@ -136,7 +183,9 @@ class Routes:
         if scope["type"] == "http" and not self._added:
             self._added = True
             app = scope["app"]
-            control = Control(app.state.engine_client, app.state.args, _tokens_processed)
+            control = Control(
+                app.state.engine_client, app.state.args, _tokens_processed, partial(_offer_adapter, app)
+            )
             _add_route(app, "status", control.status, Caller)
             _add_route(app, "sync", control.sync, SyncCall)
             _add_route(app, "leave", control.leave, Caller)

@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from rollout.engines.vllm_api import Refusal
+from rollout.engines.vllm_api import ADAPTER, ADAPTER_ID, Refusal, lora_flags
 from rollout.errors import WeightsUnreadable
-from rollout.weight_files import check_folder
+from rollout.weights.files import check_folder, is_adapter
 
 _SHAPE = (
     "model_type",
@@ -28,6 +28,10 @@ class Extension:
             config = check_folder(path)
         except WeightsUnreadable as error:
             return msgspec.structs.asdict(Refusal("unreadable", f"cannot load weights. {error}"))
+        lora = self.vllm_config.lora_config
+        if is_adapter(path) and (lora is None or lora.max_lora_rank < config["r"]):
+            message = f"cannot hold the run's adapter. Start it with {' '.join(lora_flags(config['r']))}."
+            return msgspec.structs.asdict(Refusal("wrong_model", message))
         served = self.vllm_config.model_config.hf_config
         for name in _SHAPE:
             ours, theirs = config.get(name), getattr(served, name, None)
@@ -41,8 +45,14 @@ class Extension:
 
     def saltstream_load(self: Any, path: str) -> str | None:
         try:
-            self.reload_weights(weights_path=path)
-            self.saltstream_refresh_head()
+            if is_adapter(path):
+                from vllm.lora.request import LoRARequest
+
+                self.add_lora(LoRARequest(ADAPTER, ADAPTER_ID, path, load_inplace=True))
+                self.pin_lora(ADAPTER_ID)  # once evicted, it would be looked for at the requests' path
+            else:
+                self.reload_weights(weights_path=path)
+                self.saltstream_refresh_head()
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None

@@ -22,7 +22,7 @@ from rollout.tasks.gsm8k import final_number
 from rollout.tasks.stock import Stock
 from tests.support.rig import worker_spec
 from tests.support.servers import ROOT
-from trainer.model_io import load_description
+from trainer.description import load_description
 
 ROW = {"prompt": "Hello?"}
 CLOSED = []

@@ -15,7 +15,7 @@ from rollout.engines.vllm import VllmEngine
 from rollout.engines.vllm_api import Caller
 from rollout.service import Worker
 from trainer.config import build
-from trainer.main import run
+from trainer.run import run
 
 ASYNC = "trainer.fully_async"
 

@@ -127,3 +127,9 @@ class VllmServer:
 
     def stop(self):
         self.process.kill()
+
+
+def torchrun(ranks, module, *arguments):
+    """The arguments for `python -m torch.distributed.run`, on loopback."""
+    launch = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return ["torch.distributed.run", *launch, "-m", module, *arguments]

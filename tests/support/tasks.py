@@ -33,3 +33,8 @@ class Chatter:
 class Broken(Chatter):
     async def step(self, action):
         return self.row["no such column"]
+
+
+class Keyed(Chatter):
+    def __init__(self, row, api_key):
+        super().__init__(row, pause=0.1)

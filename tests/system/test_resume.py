@@ -13,11 +13,11 @@ from buffer.errors import ConfigError, Replaced, SaltstreamError
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import wait_until
 from tests.support.tasks import ROWS
-from trainer import checkpoints, model_io
+from trainer import checkpoints, parts
 from trainer.config import build
 from trainer.folder import RunFolder
-from trainer.main import run
 from trainer.records import Records
+from trainer.run import run
 
 LIVELY = {
     f"{ASYNC}.max_staleness_steps": 2,
@@ -95,7 +95,7 @@ async def test_a_full_disk_is_named_and_the_last_checkpoint_still_loads(model, t
     settings = tiny_settings(model, tmp_path, {"trainer.checkpoint_every": 2, "trainer.steps": 6})
     await run_here(settings | {"trainer.steps": 2}, redis)
     with monkeypatch.context() as patch, pytest.raises(SaltstreamError, match="The disk is full"):
-        patch.setattr(model_io, "save_file", lambda *_: Path("/dev/full").write_bytes(b"x"))
+        patch.setattr(parts, "save_file", lambda *_: Path("/dev/full").write_bytes(b"x"))
         await run_here(settings, redis)
     assert [path.name for path in checkpoints.saved(tmp_path / "run")] == ["step-000002"]
     await run_here(settings, redis)

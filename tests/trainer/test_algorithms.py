@@ -85,7 +85,9 @@ def test_the_kl_term_reaches_samples_with_no_advantage(versions):
     (0.5 * torch.cat(terms).mean()).backward()
     policy, reference = (load_model(versions[n], "float32", flat=True) for n in (1, 0))
     learner = Learner(policy, TrainerSettings(kl_coef=0.5), 1.0, reference)
-    assert learner.backward(learner.pack(flat)).kl == pytest.approx(torch.cat(terms).mean().item(), rel=1e-4)
+    assert learner.backward(learner.deal(flat)[0]).kl == pytest.approx(
+        torch.cat(terms).mean().item(), rel=1e-4
+    )
     assert (gradient(policy) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
 
 
@@ -93,7 +95,7 @@ def test_the_kl_term_reaches_samples_with_no_advantage(versions):
 def test_the_micro_batch_size_changes_no_losss_gradient(model, loss):
     learners = [learner_for(model, loss=loss, micro_batch_tokens=budget) for budget in (1, 4096)]
     for learner in learners:
-        learner.backward(learner.pack(random_groups(0)))
+        learner.backward(learner.deal(random_groups(0))[0])
     small, large = (gradient(learner.model) for learner in learners)
     assert (small - large).norm() < 1e-4 * large.norm()
 
@@ -111,7 +113,7 @@ def test_warm_up_scales_the_first_updates(model):
     assert [losses.learning_rate(step, settings) for step in (1, 2, 4, 9)] == [0.1, 0.2, 0.4, 0.4]
     learner = learner_for(model, lr=0.4, warmup_steps=4)
     before = weights(learner)
-    learner.backward(learner.pack(random_groups(0)))
+    learner.backward(learner.deal(random_groups(0))[0])
     learner.update(1)
     assert (weights(learner) - before).abs().max() == pytest.approx(
         0.1, rel=1e-3
@@ -132,7 +134,7 @@ def test_a_loss_and_an_advantage_may_be_named_by_import_path(model):
     logprobs = [
         tiny.plain_logprobs(plain, s.tokens)[s.sampled() - 1] for group in groups for s in group.sequences
     ]
-    assert learner.backward(learner.pack(groups)).loss == pytest.approx(
+    assert learner.backward(learner.deal(groups)[0]).loss == pytest.approx(
         -torch.cat(logprobs).mean().item(), rel=1e-5
     )
 
@@ -153,7 +155,7 @@ def test_a_loss_and_an_advantage_may_be_named_by_import_path(model):
 def test_a_users_function_that_misbehaves_is_named(model, settings, error, message):
     with pytest.raises(error, match=message):
         learner = learner_for(model, **settings)
-        learner.backward(learner.pack(random_groups(0)))
+        learner.backward(learner.deal(random_groups(0))[0])
 
 
 def test_pass_at_k_leaves_failed_prompts_out():

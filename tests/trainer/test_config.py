@@ -8,7 +8,7 @@ from rollout.task import Tasks
 from tests.support.runs import ASYNC, tiny_settings
 from trainer.config import build, from_arguments, to_toml
 from trainer.data import load_dataset
-from trainer.main import run
+from trainer.run import run
 
 
 def parse(*arguments):

@@ -11,7 +11,7 @@ from rollout.checks import row_messages
 from rollout.task import Tasks
 from trainer.config import build
 from trainer.data import load_dataset
-from trainer.model_io import load_description
+from trainer.description import load_description
 
 PAIRS = [
     ('Zoë buys 3 "large" eggs; then 4, more.\nHow many?', "007"),

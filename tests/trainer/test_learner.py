@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from buffer.messages import Group, Span, TokenSequence, Trajectory
-from rollout.cpu_linear import speed_up_training
 from rollout.models import SUPPORTED, load_model, why_unsupported
 from tests.support import tiny
 from trainer import tree_forward
@@ -51,7 +50,6 @@ def random_groups(seed, groups=3, samples=4, longest=30):
 def learner_for(path, temperature=1.0, **changes):
     flat = not why_unsupported(tiny.transformers.AutoConfig.from_pretrained(path))
     model = load_model(path, "float32", flat=flat)
-    speed_up_training(model)
     return Learner(model, TrainerSettings(**changes), temperature)
 
 
@@ -73,7 +71,7 @@ def assert_same_as_plain(path, groups, temperature=1.0, **changes):
             losses.append(-(objective.clamp(min=3 * advantage) if advantage < 0 else objective))
     loss = torch.cat(losses).mean()
     loss.backward()
-    assert learner.backward(learner.pack(groups)).loss == pytest.approx(loss.item(), abs=1e-5)
+    assert learner.backward(learner.deal(groups)[0]).loss == pytest.approx(loss.item(), abs=1e-5)
     assert (gradient(learner.model) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
 
 
@@ -117,12 +115,12 @@ def test_a_shared_prompt_is_packed_once_and_zero_advantages_not_at_all(model):
 
     group = make_group([sequence(n, n, n) for n in (5, 6, 7)], [0.0, 0.5, 1.0])
     for budget in (4096, 103, 50):
-        packed = learner_for(model, micro_batch_tokens=budget).pack([group])
+        packed = learner_for(model, micro_batch_tokens=budget).deal([group])[0]
         assert ([len(tree.tokens) for tree in packed.trees], packed.loss_tokens) == ([104], 9)
 
 
 def test_micro_batches_keep_to_the_budget(model):
-    trees = learner_for(model, micro_batch_tokens=100).pack(random_groups(1, groups=8, longest=20)).trees
+    trees = learner_for(model, micro_batch_tokens=100).deal(random_groups(1, groups=8, longest=20))[0].trees
     assert len(trees) > 2 and max(len(tree.tokens) for tree in trees) <= 100
 
 
@@ -132,7 +130,7 @@ def weights(learner):
 
 def test_the_gradient_is_clipped(model):
     learner = learner_for(model, max_grad_norm=0.01)
-    learner.backward(learner.pack(random_groups(0)))
+    learner.backward(learner.deal(random_groups(0))[0])
     assert learner.update(1) > 0.01
     moment = torch.cat([state["exp_avg"].flatten() for state in learner.optimizer.state.values()])
     assert moment.norm() == pytest.approx(0.1 * 0.01, rel=1e-3)
@@ -141,7 +139,7 @@ def test_the_gradient_is_clipped(model):
 def test_a_gradient_that_is_not_finite_is_never_applied(model):
     learner = learner_for(model, lr=0.1)
     before = weights(learner)
-    learner.backward(learner.pack(random_groups(0)))
+    learner.backward(learner.deal(random_groups(0))[0])
     next(learner.model.parameters()).grad[0, 0] = math.inf
     assert not math.isfinite(learner.update(1))
     assert torch.equal(weights(learner), before) and not learner.optimizer.state
@@ -150,5 +148,5 @@ def test_a_gradient_that_is_not_finite_is_never_applied(model):
 
 def test_dropout_is_off(tmp_path):
     learner = learner_for(tiny.save_model(tmp_path, "gpt2", resid_pdrop=0.5))
-    packed = learner.pack(random_groups(0))
+    packed = learner.deal(random_groups(0))[0]
     assert learner.backward(packed).loss == learner.backward(packed).loss

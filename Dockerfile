@@ -1,0 +1,11 @@
+# Two images with Saltstream installed: `cpu`, and `gpu` on the official vLLM image.
+
+FROM python:3.12-slim AS cpu
+RUN pip install --no-cache-dir torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+COPY . /src
+RUN pip install --no-cache-dir -c /src/constraints.txt "/src[hub,s3]"
+
+FROM vllm/vllm-openai:v0.35.0 AS gpu
+COPY . /src
+RUN python3 -m pip install --no-cache-dir "/src[hub,s3]"
+ENTRYPOINT []

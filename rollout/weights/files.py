@@ -1,0 +1,75 @@
+"""A folder of published weights, and the checks on it that come before an engine is paused."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+from safetensors import SafetensorError, safe_open
+
+from rollout.errors import WeightsUnreadable
+
+MANIFEST = "manifest.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*\Z")]  # so that a manifest cannot point elsewhere
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    checksum: str
+    whole: bool = True  # the file itself is there
+    delta_from: str = ""  # `<name>.delta` is there, and applies to the file with this checksum
+
+
+class Manifest(Struct, frozen=True):
+    files: dict[Name, Entry]
+    previous: Name | None = None  # the folder beside this one that the deltas start from
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def seal(folder: Path) -> None:
+    files = {path.name: Entry(checksum(path)) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
+    (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(files)))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+
+
+def is_adapter(folder: Path | str) -> bool:
+    return (Path(folder) / ADAPTER_CONFIG).exists()
+
+
+def check_folder(path: str) -> dict[str, Any]:
+    """The config of the model or adapter, once every file is seen to be there and whole.
+
+    A folder straight from `save_pretrained` has no checksums, so only its structure is checked.
+    """
+    folder = Path(path)
+    try:
+        if (folder / MANIFEST).exists():
+            for name, entry in read_manifest(folder).files.items():
+                if checksum(folder / name) != entry.checksum:
+                    raise ValueError(f"{name} does not match its checksum")
+        config, names = (
+            (ADAPTER_CONFIG, [ADAPTER_WEIGHTS]) if is_adapter(folder) else ("config.json", [WEIGHTS])
+        )
+        if (folder / INDEX).exists():
+            names = json.loads((folder / INDEX).read_text())["weight_map"].values()
+        for name in set(names):
+            with safe_open(folder / name, "numpy"):
+                pass
+        return dict(json.loads((folder / config).read_text()))
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise WeightsUnreadable(
+            f"The weights in {path} are missing or damaged ({error}). Engines must see the run folder "
+            "at the same path as the trainer, or else set weights.url."
+        ) from None

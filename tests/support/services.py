@@ -1,0 +1,72 @@
+"""The programs that `make setup-services` installs. A missing one is a failure, never a skip."""
+
+import json
+import subprocess
+from contextlib import suppress
+
+import s3fs
+
+from tests.support.servers import ROOT, Process, free_port, wait_until
+
+PROGRAMS = ROOT / ".venv-services" / "bin"
+
+
+class S3Server:
+    """SeaweedFS on loopback, with one key and the bucket `weights`."""
+
+    def __init__(self, folder):
+        self._folder, port = folder / "seaweed", free_port()
+        self._folder.mkdir()
+        self.environment = {
+            "AWS_ACCESS_KEY_ID": "saltstream",
+            "AWS_SECRET_ACCESS_KEY": "not-to-be-logged",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        key, secret, endpoint, _ = self.environment.values()
+        identities = [
+            {"name": name, "credentials": [{"accessKey": name, "secretKey": secret}], "actions": actions}
+            for name, actions in ((key, ["Read", "Write", "List"]), ("admin", ["Admin"]))
+        ]
+        (self._folder / "s3.json").write_text(json.dumps({"identities": identities}))
+        ports = ["master.port", "volume.port", "filer.port"]
+        flags = {name: free_port() for name in [*ports, *(f"{p}.grpc" for p in [*ports, "s3.port"])]} | {
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "dir": self._folder,
+            "s3": "true",
+            "s3.port": port,
+            "s3.port.iceberg": 0,
+            "s3.config": self._folder / "s3.json",
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 64,
+            "volume.minFreeSpace": "64MiB",
+        }
+        command = [PROGRAMS / "weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
+        self.process = Process(command, self._folder / "log")
+        self.files = s3fs.S3FileSystem(
+            key="admin", secret=secret, endpoint_url=endpoint, use_listings_cache=False
+        )
+
+    def ready(self):
+        def writable():
+            assert self.process.running, self.process.output[-4000:]
+            with suppress(Exception):
+                self.files.makedirs("weights", exist_ok=True)
+                self.files.pipe("weights/ready", b"1")
+                return True
+
+        wait_until(lambda: "Start Seaweed S3 API" in self.process.output or not self.process.running)
+        wait_until(writable, what="SeaweedFS")
+        return self
+
+
+def self_signed(folder):
+    """A certificate for 127.0.0.1, and its key."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    request = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    return certificate, key

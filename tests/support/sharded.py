@@ -1,0 +1,78 @@
+"""Takes steps on fixed batches, alone or under torchrun: `python -m tests.support.sharded CASES.json`."""
+
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from tests.trainer.test_learner import random_groups
+from trainer import parts
+from trainer.config import build
+from trainer.ranks import join
+from trainer.team import Team
+
+
+def batch(kind, step):
+    """The last of the random groups has equal rewards."""
+    groups = random_groups(step)
+    return {"full": groups, "flat": groups[-1:], "one sample": [_first_only(groups[0])]}[kind]
+
+
+def _first_only(group):
+    first, *others = group.trajectories
+    return replace(group, trajectories=[first, *(replace(t, cut_turns=1) for t in others)])
+
+
+def take_steps(team, case):
+    """Leaves a checkpoint and `seen.json` in the case's `folder`."""
+    team.load(build(case["settings"]), case.get("resume") and Path(case["resume"]))
+    seen = []
+    for step in case["steps"]:
+        shares = team.pack(batch(case["batch"], step))
+        result = team.backward(shares)
+        seen.append(
+            {
+                "loss": result.loss,
+                "kl": result.kl,
+                "tokens": sum(map(len, result.log_ratios)),
+                "loads": [sum(len(tree.tokens) for tree in share.trees) for share in shares],
+                "norm": team.update(step),
+                "probe": team.probe([3, 4, 5, 6, 7]).logprobs,
+            }
+        )
+    team.save_state(Path(case["folder"]))
+    (Path(case["folder"]) / "seen.json").write_text(json.dumps(seen))
+
+
+def private_memory():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared  # mapped files are the page cache's
+
+
+def main():
+    cases, team = json.loads(Path(sys.argv[1]).read_text()), Team(join())
+    parts.PART_BYTES = cases[0].get("part_bytes", 2**17)
+    start = peak = private_memory()
+
+    def watch():
+        nonlocal peak
+        while True:
+            peak = max(peak, private_memory())
+            time.sleep(0.002)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if team.ranks.rank:
+        team.follow()
+    else:
+        for case in cases:
+            take_steps(team, case)
+        team.dismiss()
+    Path(f"{sys.argv[1]}.memory-{team.ranks.rank}").write_text(str(peak - start))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Runs from a script. docs/python.md has examples."""
+
+import inspect
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from buffer import ConfigError, Plan
+from buffer.console import start_logging
+from trainer.config import build, read_file
+from trainer.settings import Config
+
+_inside = ContextVar("inside", default=False)
+
+
+def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | None = None) -> Path:
+    """Do what `python -m trainer.main` does, and return the run folder.
+
+    `settings` override those in the file `config`. A function or class may stand for its import path.
+    """
+    from trainer.run import run
+
+    with _resolved(settings, config) as resolved:
+        run(resolved)
+    return Path(resolved.run.dir)
+
+
+def plan(settings: Mapping[str, Any] | None = None, *, config: Path | str | None = None) -> Plan:
+    """Check the settings for a trainer of your own, which passes the result to `buffer.open_run`."""
+    from trainer.run import check
+
+    with _resolved(settings, config) as resolved:
+        if resolved.redis.url is None:
+            raise ConfigError("A trainer of your own needs redis.url. Start a Redis, and give its URL.")
+        prepared = check(resolved)
+    chat = Path(resolved.run.dir) / "chat"
+    chat.mkdir(parents=True, exist_ok=True)
+    prepared.chat.save(chat)
+    spec = msgspec.json.encode(msgspec.structs.replace(prepared.spec, chat_folder=str(chat))).decode()
+    return Plan(resolved.redis.url, resolved.run.name, resolved.rules, prepared.dataset.prompt_at, spec)
+
+
+@contextmanager
+def _resolved(settings: Mapping[str, Any] | None, config: Path | str | None) -> Iterator[Config]:
+    if _inside.get():
+        raise ConfigError(
+            'The script is imported to find its task. Put its run under `if __name__ == "__main__":`.'
+        )
+    if not logging.getLogger("trainer").hasHandlers():
+        start_logging()
+    token = _inside.set(True)
+    try:
+        values = read_file(Path(config)) if config else {}
+        yield build({k: v for k, v in values.items() if k not in (settings or {})} | _plain(settings or {}))
+    finally:
+        _inside.reset(token)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return _import_path(value) if inspect.isfunction(value) or inspect.isclass(value) else value
+
+
+def _import_path(code: Any) -> str:
+    """Workers are other processes, and find it by this name."""
+    file = getattr(inspect.getmodule(code), "__file__", None)
+    if not file or not code.__qualname__.isidentifier():
+        raise ConfigError(f"Workers cannot import {code.__qualname__}. Define it at the top level of a file.")
+    return (
+        f"{os.path.abspath(file) if code.__module__ == '__main__' else code.__module__}:{code.__qualname__}"
+    )

@@ -1,0 +1,50 @@
+"""LoRA through PEFT: adding an adapter to a model, and the names that PEFT's files use."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from buffer.errors import ConfigError
+from trainer.settings import LoraSettings
+
+
+def add_adapter(model: Any, settings: LoraSettings, base_name: str) -> None:
+    """Freezes everything else. Its config is left in `model.peft_config`."""
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base_name,
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        target_modules=settings.target_modules or "all-linear",
+        fan_in_fan_out=model.config.model_type == "gpt2",
+    )
+    try:
+        peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        reason = str(error).partition("\n")[0][:300]
+        raise ConfigError(f"trainer.lora.target_modules does not fit this model: {reason}") from None
+    config.base_model_name_or_path = base_name
+    outside_blocks = (model.get_input_embeddings(), model.get_output_embeddings())
+    if config.target_parameters or any(isinstance(m, peft.tuners.lora.LoraLayer) for m in outside_blocks):
+        raise ConfigError(
+            "Engines apply LoRA to plain linear layers only, not to embeddings, the output head or experts. "
+            'Set trainer.lora.target_modules, for example to ["q_proj", "v_proj"].'
+        )
+
+
+def check_targets(model_config: Any, settings: LoraSettings) -> None:
+    """Try the adapter on a model that has no weights."""
+    with torch.device("meta"):
+        add_adapter(transformers.AutoModelForCausalLM.from_config(model_config), settings, "")
+
+
+def adapter_config(model: Any) -> Any:
+    """None for a model without an adapter."""
+    return getattr(model, "peft_config", {}).get("default")
+
+
+def saved_name(parameter: str) -> str:
+    return "base_model.model." + parameter.replace(".default.", ".")

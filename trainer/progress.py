@@ -1,0 +1,44 @@
+"""The lines that a run prints. On a terminal a step's line also has a bar and the time that is left."""
+
+import sys
+from collections import deque
+from contextlib import suppress
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+BAR = 10
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._seconds: deque[float] = deque(maxlen=30)
+        self._shown = 0
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        step, seconds = metrics["step"], metrics["step_seconds"]
+        self._shown += 1
+        if self._shown == 2:  # the first step includes the start of the engines
+            self._seconds.clear()
+        self._seconds.append(seconds)
+        line = (
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward_mean']:.3f}  "
+            f"staleness {metrics['staleness_max']}  cache hits {metrics['cache_hit_rate']:.0%}  {seconds:.1f} s"
+        )
+        if sys.stdout.isatty():
+            left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
+            line = f"{line:62}[{'#' * (BAR * step // self._steps):.<{BAR}}] ETA {left}"
+        _show(line)
+
+    def evaluation(self, result: dict[str, Any]) -> None:
+        passes = "  ".join(
+            f"{name} {value:.3f}" for name, value in result.items() if name.startswith("pass@")
+        )
+        failed = f"  ({result['failed_prompts']} prompts failed)" if result["failed_prompts"] else ""
+        _show(f"eval after step {result['step']}: reward {result['reward_mean']:.3f}  {passes}{failed}")
+
+
+def _show(line: str) -> None:
+    with suppress(OSError):  # a closed pipe must not cost the run
+        print(line, flush=True)

@@ -1,0 +1,85 @@
+"""From a config to a run. Cheap checks come first, and nothing is written until all have passed."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from rollout.task import Tasks
+from trainer import checkpoints
+from trainer.config import warn_of_risks
+from trainer.data import load_dataset, read_dataset
+from trainer.folder import RunFolder
+from trainer.identity import Identity, check_unchanged, new_identity, read_identity
+from trainer.settings import Config
+
+if TYPE_CHECKING:  # these load torch, which takes seconds
+    from trainer.prepare import Prepared
+    from trainer.team import Team
+
+log = logging.getLogger(__name__)
+
+
+class _Inputs:
+    def __init__(self, config: Config) -> None:
+        warn_of_risks(config)
+        self._config = config
+        self._tasks = Tasks(config.env, os.getcwd())
+        self._dataset = load_dataset(config, self._tasks)
+        self._evaluation = read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
+        self._wanted = new_identity(config, self._dataset.fingerprint)
+
+    def identity(self) -> Identity:
+        """The run to continue. One that never reached a checkpoint has nothing to lose by a change."""
+        run_dir = Path(self._config.run.dir)
+        stored = read_identity(run_dir)
+        if stored and (checkpoints.saved(run_dir) or (run_dir / "final").exists()):
+            check_unchanged(stored, self._wanted, run_dir)
+            return stored
+        return stored if stored and stored.locked == self._wanted.locked else self._wanted
+
+    def prepare(self) -> "Prepared":
+        from trainer.prepare import prepare
+
+        return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation)
+
+
+def check(config: Config) -> "Prepared":
+    """Everything that `run` checks before it starts."""
+    inputs = _Inputs(config)
+    inputs.identity()
+    return inputs.prepare()
+
+
+def run(config: Config) -> None:
+    """Under torchrun every rank calls this. Rank 0 runs the run, and the others follow it."""
+    team = _join() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+    if team and team.ranks.rank:
+        team.follow()
+        return
+    _lead(config, team)
+    if team:
+        team.dismiss()
+
+
+def _lead(config: Config, team: "Team | None") -> None:
+    inputs, folder = _Inputs(config), RunFolder(Path(config.run.dir))
+    finished, final = inputs.identity().finished_step, folder.path / "final"
+    if finished is not None and finished >= config.trainer.steps and final.exists():
+        log.info(f"This run finished at step {finished}: see {final}. Raise trainer.steps to go on")
+        return
+
+    from trainer.launch import Launch
+
+    prepared = inputs.prepare()
+    with folder.owned(config.redis.lease_s):
+        anyio.run(Launch(prepared, folder, inputs.identity(), team or _join()).run)
+
+
+def _join() -> "Team":
+    from trainer.ranks import join
+    from trainer.team import Team
+
+    return Team(join())

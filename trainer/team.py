@@ -1,0 +1,169 @@
+"""A learner on every rank. Rank 0 alone deals with Redis and the run, and tells the others what to do.
+
+Orders travel on two lanes, each served by one thread, so that weights are written during the next
+backward pass here too. With a single rank an order is simply carried out.
+"""
+
+import logging
+import os
+import queue
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import distributed as dist
+
+from buffer.errors import SaltstreamError
+from buffer.messages import Group, Probe, array_decoder, encode_arrays
+from rollout.settings import Dtype
+from trainer import model_io
+from trainer.config import from_json, to_json
+from trainer.learner import Learner, Packed, Pass
+from trainer.ranks import IDLE_TIMEOUT, Lane, RankLost, Ranks, noticing_lost_ranks
+from trainer.settings import Config
+
+log = logging.getLogger(__name__)
+
+
+class _Load(Struct, tag=True):
+    config: str
+    checkpoint: str  # empty for none
+
+
+class _Backward(Struct, tag=True):
+    packed: Packed
+
+
+class _Update(Struct, tag=True):
+    step: int
+
+
+class _Probe(Struct, tag=True):
+    tokens: list[int]
+
+
+class _Save(Struct, tag=True):
+    weights: str
+    dtype: Dtype
+    optimizer: str  # empty to leave it out
+
+
+class _Stop(Struct, tag=True):
+    pass
+
+
+_Order = _Load | _Backward | _Update | _Probe | _Save | _Stop
+
+
+def _send(lane: Lane, message: object, to: int) -> None:
+    lane.send(torch.frombuffer(bytearray(encode_arrays(message)), dtype=torch.uint8), to)
+
+
+class Team:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.interrupted = threading.Event()  # ends `backward` early
+        self._learner: Learner
+
+    def load(self, config: Config, checkpoint: Path | None) -> None:
+        self._lead(self.ranks.compute, _Load(to_json(config), str(checkpoint or "")), None)
+
+    def pack(self, groups: list[Group]) -> list[Packed]:
+        return self._learner.deal(groups)
+
+    def backward(self, shares: list[Packed]) -> Pass:
+        passes = self._lead(self.ranks.compute, [_Backward(share) for share in shares], Pass)
+        kls = [seen.kl for seen in passes if seen.kl is not None]
+        return Pass(
+            [tree for share in shares for tree in share.trees],
+            sum(seen.loss for seen in passes),
+            sum(kls) if kls else None,
+            [array for seen in passes for array in seen.log_ratios],
+            [array for seen in passes for array in seen.clipped],
+        )
+
+    def update(self, step: int) -> float:
+        return float(self._lead(self.ranks.compute, _Update(step), float | None)[0])
+
+    def probe(self, tokens: list[int]) -> Probe:
+        probe: Probe = self._lead(self.ranks.compute, _Probe(tokens), Probe)[0]
+        return probe
+
+    def save_weights(self, folder: Path, dtype: Dtype = "float32", optimizer: Path | None = None) -> None:
+        folder.mkdir(parents=True)
+        order = _Save(str(folder), dtype, str(optimizer or ""))
+        written = self._lead(self.ranks.files, order, dict[str, str])
+        files = {name: file for part in written for name, file in part.items()}
+        model_io.describe(self._learner.model, folder, dtype, files)
+
+    def save_state(self, folder: Path) -> None:
+        self.save_weights(folder / model_io.MODEL, optimizer=folder)
+
+    def dismiss(self) -> None:
+        """Let the other ranks exit with code 0. If rank 0 exits without this, they fail too."""
+        if self.ranks.size > 1:
+            for lane in (self.ranks.files, self.ranks.compute):
+                self._lead(lane, _Stop(), None)
+            dist.destroy_process_group()
+
+    def follow(self) -> None:
+        """All that a rank other than 0 does."""
+        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs everyone for its last checkpoint
+            signal.signal(number, signal.SIG_IGN)
+        ends: queue.Queue[Exception | None] = queue.Queue()
+        for lane in (self.ranks.files, self.ranks.compute):
+            threading.Thread(target=self._serve, args=(lane, ends), daemon=True).start()
+        if error := ends.get() or ends.get():
+            known = isinstance(error, SaltstreamError | OSError)
+            reason = "It has lost another rank." if isinstance(error, RankLost) else error
+            log.error(f"Rank {self.ranks.rank} stops. {reason}", exc_info=None if known else error)
+            os._exit(1)  # the other thread may be blocked in a collective
+        dist.destroy_process_group()
+
+    def _serve(self, lane: Lane, ends: "queue.Queue[Exception | None]") -> None:
+        order, decode = None, array_decoder(_Order)
+        try:
+            with noticing_lost_ranks():
+                while not isinstance(order, _Stop):
+                    order = decode(lane.receive(0, IDLE_TIMEOUT).numpy().data)
+                    _send(lane, self._carry_out(order), 0)
+            ends.put(None)
+        except Exception as error:
+            ends.put(error)
+
+    def _lead(self, lane: Lane | None, order: _Order | list[_Order], reply: Any) -> list[Any]:
+        """Give every rank the order, or each its own. Returns their replies."""
+        orders = order if isinstance(order, list) else [order] * self.ranks.size
+        if lane is None:
+            return [self._carry_out(orders[0])]
+        others, decode = range(1, self.ranks.size), array_decoder(reply)
+        with noticing_lost_ranks():
+            for rank in others:
+                _send(lane, orders[rank], rank)
+            return [self._carry_out(orders[0]), *(decode(lane.receive(rank).numpy().data) for rank in others)]
+
+    def _carry_out(self, order: _Order) -> object:
+        if self.ranks.size > 1 and self.ranks.device.type == "cuda":
+            torch.cuda.set_device(self.ranks.device)  # it is kept for each thread
+        match order:
+            case _Load(config, checkpoint):
+                path = Path(checkpoint) if checkpoint else None
+                self._learner = model_io.load_learner(from_json(config), path, self.ranks)
+                self._learner.interrupted = self.interrupted
+            case _Backward(packed):
+                return replace(self._learner.backward(packed), trees=[])
+            case _Update(step):
+                return self._learner.update(step)
+            case _Probe(tokens):
+                return self._learner.probe(tokens)
+            case _Save(weights, dtype, optimizer):
+                if not os.path.isdir(weights):
+                    raise SaltstreamError("It cannot see the run folder, which all ranks must share.")
+                if optimizer:
+                    model_io.save_optimizer(self._learner, Path(optimizer))
+                return model_io.save_weights(self._learner, Path(weights), dtype)
+        return None
