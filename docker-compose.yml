@@ -84,8 +84,7 @@ services:
 
   vllm:  # its control routes take no key, so its port is never published
     <<: [*common, *gpu]
-    command:
-      [python3, -m, rollout.vllm_server, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --host, 0.0.0.0]
+    command: python3 -m rollout.vllm_server "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 ${VLLM_ARGS:-}
     environment: {HF_TOKEN: }
     depends_on: {}
     restart: unless-stopped

@@ -31,6 +31,8 @@ class Activity:
     def fill_in(self, report: WorkerReport) -> None:
         now = self._count()
         if report.version != self._version:
+            if self._version is None:  # the engine was loading until now
+                self._marks.clear()
             self._version = report.version
             self._marks.append((now, self._busy_seconds, report.sampled_tokens))
         then, busy_seconds, tokens = self._marks[0]

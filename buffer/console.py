@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 from typing import NoReturn
 
 from buffer.errors import SaltstreamError, first_error
@@ -23,6 +24,18 @@ def printable(text: str) -> str:
 
 def without_password(url: str) -> str:
     return _CREDENTIALS.sub("", url if "://" in url else url.rpartition("@")[2])
+
+
+def shortened(text: str, most: int) -> str:
+    """Cut from the middle: tracebacks and prompts say most at their two ends."""
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def python_path() -> str:
+    """A PYTHONPATH under which another Python finds these packages."""
+    return os.pathsep.join(
+        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parents[1])])
+    )
 
 
 def version() -> str:

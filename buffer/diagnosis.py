@@ -28,14 +28,16 @@ def diagnose(run: Snapshot) -> Bottleneck:
         return Bottleneck("finished", "The run has finished; raise trainer.steps to go on.")
     if not run.trainer_live:
         return Bottleneck("stopped", "No trainer is running; start it, and the same command resumes a run.")
-    if not run.id:
+    if run.loading:
         return Bottleneck("starting", "The trainer is loading its model.")
     if not workers and run.waiting_s is not None:
         return Bottleneck("generation", "No worker is alive; start one, or set generator.workers.")
+    if workers and all(worker.version is None for worker in workers):
+        return Bottleneck("starting", "The workers are loading their engines.")
     if run.evaluating:
+        rarer = "" if run.version in (0, run.steps) else ", or raise trainer.eval_every"
         return Bottleneck(
-            "evaluation",
-            f"Evaluation holds training back, with {run.evaluating} prompts open; raise trainer.eval_every.",
+            "evaluation", f"Evaluation holds training back; lower generator.eval_samples{rarer}."
         )
     if slow := _slow_group(run):
         policy = f", or set {ASYNC}.on_stale to requeue or drop" if run.bound else ""
@@ -46,7 +48,7 @@ def diagnose(run: Snapshot) -> Bottleneck:
             f"{policy}.",
         )
 
-    steps = [step for step in run.recent_steps if step.step > 1]  # the first includes everyone's start
+    steps = [step for step in run.recent_steps if step.step > run.opened_after + 1]  # the first is a start
     if not steps:
         return Bottleneck("starting", "It is too early to say what limits the run.")
     now = run.waiting_s or 0.0
@@ -54,6 +56,8 @@ def diagnose(run: Snapshot) -> Bottleneck:
         sum(step.seconds for step in steps) + now + 1e-9
     )
     idles = 1 - fmean([worker.busy for worker in workers] or [1])
+    if now > sum(step.seconds for step in steps):  # a stall, on which the past has nothing to say
+        idles = fmean(not worker.running for worker in run.live_workers)
     shares = f"the trainer waits {waits:.0%} of the time and workers {idles:.0%}"
     if waits < IDLE:
         return Bottleneck(

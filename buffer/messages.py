@@ -123,6 +123,10 @@ class Group(Struct, frozen=True, kw_only=True):
         return [sequence for trajectory in self.trajectories for sequence in trajectory.sequences]
 
     @property
+    def salt_text(self) -> str:
+        return self.salt or "none"
+
+    @property
     def end_version(self) -> int:
         return max(sequence.spans[-1].version for sequence in self.sequences)
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from buffer.activity import Activity
-from buffer.console import printable
+from buffer.console import printable, shortened
 from buffer.errors import SaltstreamError
 from buffer.evaluation import Score
 from buffer.link import Link, check_format
@@ -155,7 +155,7 @@ def _entry(group: Group, preview: str) -> dict[str, object]:
     """The fields of a group's stream entry, written for people."""
     trajectories = group.trajectories
     return {
-        "salt": group.salt or "none",
+        "salt": group.salt_text,
         "start_version": group.start_version,
         "end_version": group.end_version,
         "rewards": "[" + ", ".join(f"{t.reward:.6g}" for t in trajectories) + "]",
@@ -169,6 +169,4 @@ def _entry(group: Group, preview: str) -> dict[str, object]:
 
 
 def _clip(error: str) -> str:
-    """Shorten from the middle: a traceback says most at its two ends."""
-    half = ERROR_CHARS // 2
-    return printable(error if len(error) <= ERROR_CHARS else f"{error[:half]} [...] {error[-half:]}")
+    return printable(shortened(error, ERROR_CHARS))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from buffer.errors import SaltstreamError, first_error
+from buffer.errors import ConfigError, SaltstreamError, first_error
 from buffer.messages import Batch, Position, Probe, Prompt, Weights, new_lineage
 from buffer.settings import CONNECT_SECONDS, Rules
 
@@ -28,6 +28,12 @@ class Plan:
     rules: Rules
     prompt_at: Callable[[int], Prompt]
     worker_spec: str  # JSON
+
+
+def _existing(folder: Path | str) -> str:
+    if not os.path.isdir(folder):
+        raise ConfigError(f"{folder} is not a folder. Save the weights there before publishing them.")
+    return os.path.abspath(folder)
 
 
 class Run:
@@ -50,8 +56,8 @@ class Run:
         """Announce the weights after this step. With a `probe`, workers check their engines against it."""
         if self._version == self._consumer.taken:
             raise SaltstreamError(f"Version {self._version} is published already. Take a batch first.")
-        self._version = self._consumer.taken
-        await self._consumer.publish(Weights(self._lineage, self._version, os.path.abspath(folder), probe))
+        path, self._version = _existing(folder), self._consumer.taken
+        await self._consumer.publish(Weights(self._lineage, self._version, path, probe))
         await self._consumer.checkpointed(self._version)
 
     async def in_use(self) -> set[str]:
@@ -70,7 +76,7 @@ async def open_run(plan: Plan, folder: Path | str, probe: Probe | None = None) -
         await consumer.acquire(f"{socket.gethostname()}, pid {os.getpid()}")
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(consumer.keep_alive)
-            weights = Weights(lineage, 0, os.path.abspath(folder), probe)
+            weights = Weights(lineage, 0, _existing(folder), probe)
             await consumer.start(secrets.token_hex(6), plan.worker_spec, weights, Position())
             yield Run(consumer, plan.rules.steps, lineage)
             await consumer.finish()

@@ -51,6 +51,8 @@ class Snapshot(Struct, frozen=True):
     lease_s: float = 0.0
     finished: bool = False
     trainer_live: bool = False
+    loading: bool = False  # it holds the run, and has not opened it yet
+    opened_after: int = 0  # the step that it went on from
     waiting_s: float | None = None  # how long the trainer has now been without a batch
     pending: int = 0
     in_flight: int = 0
@@ -62,6 +64,11 @@ class Snapshot(Struct, frozen=True):
     recent_steps: list[RecentStep] = []
     errors: list[RecentError] = []
     sample: Transcript | None = None
+
+    @property
+    def step(self) -> int:
+        """The one in training, or else the last. The next may have its batch already."""
+        return min(self.taken, self.version + 1)
 
     @property
     def live_workers(self) -> list[WorkerState]:

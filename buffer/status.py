@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 import sys
 from typing import Any
@@ -28,7 +29,7 @@ def as_json(name: str, run: Snapshot) -> dict[str, Any]:
     ]
     state = {
         "run": name,
-        "step": run.taken,
+        "step": run.step,
         "steps": run.steps,
         "version": run.version,
         "lineage": run.lineage,
@@ -52,7 +53,7 @@ def as_text(name: str, run: Snapshot) -> str:
     staleness = run.recent_steps[0].staleness_max if run.recent_steps else "-"
     hits = "-" if run.cache_hit_rate is None else f"{run.cache_hit_rate:.0%}"
     lines = [
-        f"Run {name}: step {run.taken} of {run.steps}, version {run.version}",
+        f"Run {name}: step {run.step} of {run.steps}, version {run.version}",
         f"Groups: {run.in_flight} in flight, {run.buffered} buffered. "
         f"Staleness {staleness} (bound {run.bound}). Cache hits {hits}",
         "",
@@ -104,7 +105,10 @@ def _conversation(sample: Transcript) -> list[str]:
 def is_alive(who: str, run: Snapshot) -> bool:
     if who == "trainer":
         return run.trainer_live
-    return any(worker.report.name.startswith(f"{who}-") for worker in run.live_workers)
+    pattern = (
+        re.escape(who) + r"((-\d+)?-[0-9a-f]{4})?"
+    )  # a worker adds its pid to a host, and a suffix to any name
+    return any(re.fullmatch(pattern, worker.report.name) for worker in run.live_workers)
 
 
 async def _show(arguments: argparse.Namespace, link: Link) -> int:
@@ -128,9 +132,8 @@ async def _show(arguments: argparse.Namespace, link: Link) -> int:
         try:
             run = await take_snapshot(link)
         except RedisUnavailable:
-            raise RedisUnavailable(
-                f"Redis at {link.address} has gone. A private one stops when its run ends or is stopped."
-            ) from None
+            print(f"Redis at {link.address} has gone. A private one stops with its run.", file=sys.stderr)
+            return 0
 
 
 def _fitted(text: str) -> str:

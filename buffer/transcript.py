@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from buffer.console import shortened
 from buffer.messages import Batch, TokenSequence, Trajectory
 
 PIECE_CHARS = 2000
@@ -42,7 +43,7 @@ def transcribe(batch: Batch, decode: Callable[[list[int]], str]) -> Transcript:
     return Transcript(
         batch.step,
         group.prompt_id,
-        group.salt or "none",
+        group.salt_text,
         group.start_version,
         trajectory.reward,
         [other.reward for other in group.trajectories],
@@ -54,8 +55,7 @@ def transcribe(batch: Batch, decode: Callable[[list[int]], str]) -> Transcript:
 
 def _pieces(sequence: TokenSequence, decode: Callable[[list[int]], str]) -> Iterator[Piece]:
     def text(start: int, end: int) -> str:
-        whole, half = decode(sequence.tokens[start:end].tolist()), PIECE_CHARS // 2
-        return whole if len(whole) <= PIECE_CHARS else f"{whole[:half]} [...] {whole[-half:]}"
+        return shortened(decode(sequence.tokens[start:end].tolist()), PIECE_CHARS)
 
     done = 0
     for span in sequence.spans:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # One node trains on all its GPUs, and another runs a vLLM server and a worker on each of its own.
 # They share no disk. On both, export SALTSTREAM_REDIS_URL and the object store's credentials.
+# Each server keeps up to two copies of the model in $TMPDIR, so eight need 240 GB there.
 #
 #   first node:   recipes/two-nodes.sh train s3://BUCKET/weights
 #   second node:  recipes/two-nodes.sh generate
@@ -23,7 +24,9 @@ generate)
     python -m rollout.worker --run gsm8k-7b --engine "http://127.0.0.1:$port" --wait 1800 &
     workers+=($!)
   done
-  wait "${workers[@]}"
+  failed=0
+  for worker in "${workers[@]}"; do wait "$worker" || failed=1; done
+  exit $failed
   ;;
 *)
   echo "usage: $0 train WEIGHTS_URL | generate" >&2

@@ -1,6 +1,6 @@
 """What can go wrong in a worker, sorted by whose fault it is."""
 
-from buffer.errors import SaltstreamError, Unavailable
+from buffer.errors import ConfigError, SaltstreamError, Unavailable
 
 
 class EpisodeError(SaltstreamError):
@@ -17,6 +17,10 @@ class BadSample(SaltstreamError):
 
 class EngineUnavailable(Unavailable):
     """The engine is down or stuck. The worker hands its work back and waits for it."""
+
+
+class NoAnswer(ConfigError):
+    """Nothing answers at an engine's URL at start."""
 
 
 class EngineTaken(SaltstreamError):

@@ -9,9 +9,8 @@ Your flags come after ours, so they win. The server listens on 127.0.0.1:8000 un
 import os
 import sys
 from importlib import metadata, util
-from pathlib import Path
 
-from buffer.console import run_command, version
+from buffer.console import python_path, run_command, version
 from buffer.errors import ConfigError
 
 FLAGS = [
@@ -60,8 +59,7 @@ def main() -> int:
 
     cpu = _is_cpu_build()
     environment = ENVIRONMENT | (CPU_ENVIRONMENT if cpu else {}) | dict(os.environ)
-    checkout = str(Path(__file__).resolve().parents[1])  # vLLM's own processes import our classes
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout]))
+    environment["PYTHONPATH"] = python_path()  # vLLM's own processes import our classes
     command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", arguments[0]]
     os.execve(sys.executable, [*command, *FLAGS, *(CPU_FLAGS if cpu else []), *arguments[1:]], environment)
 

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import tomli_w
+from msgspec.structs import replace
 
 from buffer import ConfigError, Plan
 from buffer.console import start_logging
-from trainer.config import build, read_file
+from trainer.config import build, read_file, value_of
 from trainer.settings import Config
 
 _inside = ContextVar("inside", default=False)
+_NOT_FOR_PLANS = ("data.eval", "engine.urls", "engine.devices", "weights", "track", "run.audit")
 
 
 def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | None = None) -> Path:
@@ -27,7 +30,8 @@ def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | Non
     from trainer.run import run
 
     with _resolved(settings, config) as resolved:
-        run(resolved)
+        if not run(resolved):
+            raise KeyboardInterrupt  # the run is saved, and the script must not take it for finished
     return Path(resolved.run.dir)
 
 
@@ -38,16 +42,21 @@ def plan(settings: Mapping[str, Any] | None = None, *, config: Path | str | None
     with _resolved(settings, config) as resolved:
         if resolved.redis.url is None:
             raise ConfigError("A trainer of your own needs redis.url. Start a Redis, and give its URL.")
-        prepared = check(resolved)
+        for name in _NOT_FOR_PLANS:
+            if value_of(resolved, name) != value_of(Config(), name):
+                raise ConfigError(f"{name} has no effect on a trainer of your own. Leave it out.")
+        prepared = check(replace(resolved, generator=replace(resolved.generator, workers=0)))
     chat = Path(resolved.run.dir) / "chat"
     chat.mkdir(parents=True, exist_ok=True)
     prepared.chat.save(chat)
-    spec = msgspec.json.encode(msgspec.structs.replace(prepared.spec, chat_folder=str(chat))).decode()
+    spec = msgspec.json.encode(replace(prepared.spec, chat_folder=str(chat))).decode()
     return Plan(resolved.redis.url, resolved.run.name, resolved.rules, prepared.dataset.prompt_at, spec)
 
 
 @contextmanager
 def _resolved(settings: Mapping[str, Any] | None, config: Path | str | None) -> Iterator[Config]:
+    if not isinstance(settings, Mapping | None):
+        raise ConfigError("`settings` must be a dict. Name a file with config=...")
     if _inside.get():
         raise ConfigError(
             'The script is imported to find its task. Put its run under `if __name__ == "__main__":`.'
@@ -67,7 +76,15 @@ def _plain(value: Any) -> Any:
         return {key: _plain(inner) for key, inner in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return _import_path(value) if inspect.isfunction(value) or inspect.isclass(value) else value
+    if inspect.isfunction(value) or inspect.isclass(value):
+        return _import_path(value)
+    try:
+        tomli_w.dumps({"value": value} if value is not None else {})
+    except TypeError:
+        raise ConfigError(
+            f"{value!r:.80} cannot be a setting. Use values that a TOML file could hold."
+        ) from None
+    return value
 
 
 def _import_path(code: Any) -> str:
@@ -75,6 +92,5 @@ def _import_path(code: Any) -> str:
     file = getattr(inspect.getmodule(code), "__file__", None)
     if not file or not code.__qualname__.isidentifier():
         raise ConfigError(f"Workers cannot import {code.__qualname__}. Define it at the top level of a file.")
-    return (
-        f"{os.path.abspath(file) if code.__module__ == '__main__' else code.__module__}:{code.__qualname__}"
-    )
+    in_package = "." in code.__module__ or file.endswith("__init__.py")
+    return f"{code.__module__ if in_package else os.path.abspath(file)}:{code.__qualname__}"

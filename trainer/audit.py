@@ -20,8 +20,7 @@ from buffer.errors import ConfigError
 from buffer.messages import Group, TokenSequence, unpack_groups
 from rollout.probe import coarsest, tolerance
 from rollout.weights.files import is_adapter
-from trainer.identity import FILE, read_identity
-from trainer.records import AUDIT
+from trainer.identity import AUDIT, CONFIG, existing_run
 from trainer.versions import version_path
 
 KINDS = ("fresh", "carried")
@@ -80,11 +79,8 @@ def audit(run_dir: Path) -> dict[str, Any]:
 
 
 def _read(run_dir: Path) -> tuple[float, dict[int, list[Group]]]:
-    if not (run_dir / FILE).is_file() or not read_identity(run_dir):
-        raise ConfigError(
-            f"{run_dir} is not a run folder. Give the run.dir of a run made with run.audit=true."
-        )
-    path = run_dir / "config.toml"
+    existing_run(run_dir)
+    path = run_dir / CONFIG
     try:
         temperature = tomllib.loads(path.read_text(encoding="utf-8"))["generator"]["temperature"]
         steps = {}

@@ -5,11 +5,13 @@ import re
 import signal
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
+
+from buffer.console import python_path
 
 GRACE_SECONDS = 8
 LOG_BYTES = 2**24
@@ -42,12 +44,24 @@ def free_port() -> int:
 
 def python_environment(threads: int) -> dict[str, str]:
     """For a child that runs one of our modules."""
-    checkout = str(Path(__file__).resolve().parents[1])
     return {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout])),
+        "PYTHONPATH": python_path(),
         "PYTHONUNBUFFERED": "1",
     }
+
+
+class Restarts:
+    """Allows `most` restarts with no step in between."""
+
+    def __init__(self, most: int, current_step: Callable[[], int]) -> None:
+        self._most, self._current_step = most, current_step
+        self._count, self._step = 0, current_step()
+
+    def allow(self) -> bool:
+        self._count = self._count + 1 if self._step == self._current_step() else 1
+        self._step = self._current_step()
+        return self._count <= self._most
 
 
 class Child:

@@ -134,7 +134,18 @@ def to_toml(config: Config) -> str:
         if isinstance(value, dict):
             return {k: public(k, v) for k, v in value.items() if v is not None}
         if isinstance(value, list):
-            return [public(key, item) for item in value]
+            flags = ["", *(item if str(item).startswith("-") else "" for item in value)]
+            return [
+                public(flag if _SECRET.search(flag) else key, item)
+                for flag, item in zip(flags, value, strict=False)
+            ]
+        if (
+            isinstance(value, str)
+            and value.startswith("-")
+            and "=" in value
+            and _SECRET.search(value.partition("=")[0])
+        ):
+            return value.partition("=")[0] + "=<secret>"
         if isinstance(value, str) and _SECRET.search(key):
             return "<secret>"
         return without_password(value) if isinstance(value, str) and "://" in value else value

@@ -37,6 +37,8 @@ def load_description(name: str, template_arguments: dict[str, Any] | None = None
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer files")
+        if os.path.isdir(name) and not any(f.endswith((".safetensors", ".bin")) for f in os.listdir(name)):
+            raise ValueError("it has no weights")
         eos = [tokenizer.eos_token_id]
         with suppress(OSError):
             more = transformers.GenerationConfig.from_pretrained(name).eos_token_id

@@ -109,7 +109,7 @@ class RunFolder:
             self._remove(path.rename(self._stage / secrets.token_hex(6)))
 
     @contextmanager
-    def writing(self, path: Path) -> Iterator[None]:
+    def writing(self, path: Path | str) -> Iterator[None]:
         """Explain a failure to write `path`."""
         try:
             yield

@@ -14,20 +14,9 @@ from trainer.settings import Config
 FORMAT = 1
 """Version of the run folder's layout and of every file in it."""
 
-FILE = "run.json"
-_OURS = (
-    "config.toml",
-    "metrics.jsonl",
-    "ledger.jsonl",
-    "eval.jsonl",
-    "samples.jsonl",
-    "report.html",
-    "final",
-    "weights",
-    "checkpoints",
-    "audit",
-    "redis",
-)
+FILE, CONFIG, FINAL, REPORT, AUDIT = "run.json", "config.toml", "final", "report.html", "audit"
+METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
+_OURS = (CONFIG, FINAL, REPORT, AUDIT, METRICS, LEDGER, SAMPLES, EVAL, "weights", "checkpoints", "redis")
 
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
 LOCKED = (
@@ -78,6 +67,13 @@ def read_identity(folder: Path) -> Identity | None:
         return msgspec.convert(fields, Identity)
     except (OSError, TypeError, msgspec.DecodeError) as error:
         raise ConfigError(f"{path} is damaged ({error}). Restore it, or set another run.dir.") from None
+
+
+def existing_run(folder: Path) -> Identity:
+    identity = read_identity(folder) if (folder / FILE).is_file() else None
+    if identity is None:
+        raise ConfigError(f"{folder} is not a run folder. Give a run's run.dir, such as runs/demo.")
+    return identity
 
 
 def check_unchanged(stored: Identity, wanted: Identity, folder: Path) -> None:

@@ -18,7 +18,7 @@ from buffer.messages import Position
 from trainer import checkpoints, versions
 from trainer.config import to_toml
 from trainer.folder import RunFolder
-from trainer.identity import FILE, Identity
+from trainer.identity import CONFIG, FILE, REPORT, Identity
 from trainer.loop import train
 from trainer.outputs import Outputs
 from trainer.prepare import Prepared
@@ -53,13 +53,13 @@ class Launch:
                 f"{fewest} steps. Set at least that many."
             )
 
-    async def run(self) -> None:
-        """Whatever stops the run early, the last completed step is saved if it can be."""
+    async def run(self) -> bool:
+        """False after a signal. Whatever stops the run early, the last completed step is saved if it can be."""
         async with AsyncExitStack() as files:
             try:
                 async with _until_signal(self._team.interrupted.set), self._services() as (consumer, workers):
                     await self._train(consumer, workers, files)
-                    return
+                    return True
             except ExceptionGroup as errors:
                 self._folder.check_owner()
                 error = first_error(errors)
@@ -73,6 +73,7 @@ class Launch:
                     self._write_report()
         step = self._outputs.step if self._outputs else self._position.step
         log.info(f"Stopped after step {step}. The same command resumes the run")
+        return False
 
     @asynccontextmanager
     async def _services(self) -> AsyncIterator[tuple[Consumer, OwnWorkers]]:
@@ -100,7 +101,7 @@ class Launch:
         run, folder, checkpoint, step = self._run, self._folder, self._checkpoint, self._position.step
         config, manifest = run.config, checkpoint.manifest if checkpoint else None
         await run_sync(self._team.load, config, checkpoint.path if checkpoint else None)
-        folder.write_text("config.toml", to_toml(config))
+        folder.write_text(CONFIG, to_toml(config))
         checkpoints.prune(folder, step, config.trainer.keep_checkpoints)
         records = Records(folder, step, manifest.records if manifest else {}, audit=config.run.audit)
         files.enter_context(closing(records))
@@ -122,8 +123,8 @@ class Launch:
 
     def _write_report(self) -> None:
         try:
-            self._folder.write_text(page.FILE, page.render(self._folder.path))
-            log.info(f"The report is {self._folder.path / page.FILE}")
+            self._folder.write_text(REPORT, page.render(self._folder.path))
+            log.info(f"The report is {self._folder.path / REPORT}")
         except SaltstreamError as error:
             log.warning(f"No report was written. {error}")
 

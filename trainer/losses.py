@@ -1,6 +1,8 @@
-"""Advantages and policy losses. A user's own, named by import path, have the same signatures."""
+"""Advantages and policy losses. A user's own, named by import path, have the same signatures.
 
-from collections.abc import Callable
+A loss returns each token's loss, and perhaps also whether it was clipped.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,10 +40,6 @@ class LossInputs:
     @property
     def log_ratio(self) -> Tensor:
         return (self.logprobs - self.sampled_logprobs).clamp(max=30)
-
-
-Loss = Callable[[LossInputs], Tensor | tuple[Tensor, Tensor]]
-"""Returns each token's loss, and perhaps also whether it was clipped."""
 
 
 def _clipped(ratio: Tensor, inputs: LossInputs) -> tuple[Tensor, Tensor]:

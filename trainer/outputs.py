@@ -16,6 +16,7 @@ from buffer.messages import Batch, Position, Probe, Weights
 from buffer.transcript import Transcript, transcribe
 from trainer import checkpoints, evaluation
 from trainer.folder import RunFolder
+from trainer.identity import FINAL
 from trainer.metrics import FleetMeter, Metrics, warn_of_mismatch
 from trainer.prepare import Prepared
 from trainer.progress import Progress
@@ -123,7 +124,7 @@ class Outputs:
             checkpoints.prune(self._folder, self.step, self._run.config.trainer.keep_checkpoints)
 
     def write_final(self) -> Path:
-        final = self._folder.path / "final"
+        final = self._folder.path / FINAL
         with self._folder.creating(final, durable=True) as staged:
             self._team.save_weights(staged)
             self._run.tokenizer.save_pretrained(staged)

@@ -19,6 +19,7 @@ from trainer.description import load_description
 from trainer.lora import check_targets
 from trainer.objective import Objective
 from trainer.redis_server import find_server
+from trainer.servers import check_servers
 from trainer.settings import Config
 from trainer.trackers import check_installed
 from trainer.uploads import check_store
@@ -42,6 +43,8 @@ async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Da
     Objective(config.trainer)  # finds the user's functions
     if config.generator.workers and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
+    if config.engine.devices:
+        check_servers(config)
     if config.trainer.lora.rank:
         check_targets(model_config, config.trainer.lora)
     if config.weights.url:

@@ -63,7 +63,7 @@ class Publisher:
 
     async def _in_store(self, action: Callable[[], T]) -> T:
         def as_owner() -> T:
-            with self._folder.writing(Path("a temporary file")):
+            with self._folder.writing(f"a version for {self._config.weights.url}"):
                 self._folder.check_owner()
                 return action()
 

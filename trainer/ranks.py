@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.models import best_device
@@ -30,8 +31,7 @@ def noticing_lost_ranks() -> Iterator[None]:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
             raise
         raise RankLost(
-            "Another trainer rank has stopped or does not answer, and its own output may say why. "
-            "Run the same command to resume from the last checkpoint."
+            "Another trainer rank has died or does not answer. Its own output may say why."
         ) from None
 
 
@@ -89,5 +89,10 @@ def join() -> Ranks:
             raise ConfigError(f"This node has {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
         torch.cuda.set_device(device)
     with noticing_lost_ranks():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=COLLECTIVE_TIMEOUT)
-        return Ranks(device, dist.get_rank(), dist.get_world_size(), Lane(), Lane())
+        store, rank, size = next(rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        # torchrun keeps its store through restarts, with the addresses of the dead ranks in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"attempt{attempt}", store)  # type: ignore[attr-defined]
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        return Ranks(device, rank, size, Lane(), Lane())

@@ -13,11 +13,9 @@ from buffer.messages import Batch, pack_groups
 from buffer.policy import staleness
 from buffer.transcript import Transcript
 from trainer.folder import RunFolder
+from trainer.identity import AUDIT, EVAL, LEDGER, METRICS, SAMPLES
 
 log = logging.getLogger(__name__)
-
-METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
-AUDIT = "audit"
 
 
 def audit_file(step: int) -> str:
@@ -107,7 +105,7 @@ def _ledger_lines(batch: Batch) -> Iterator[dict[str, Any]]:
             "step": batch.step,
             "start_version": group.start_version,
             "staleness": staleness(batch.step, group.start_version),
-            "salt": group.salt or "none",
+            "salt": group.salt_text,
             "worker": group.worker,
             "started_at": round(group.started_at, 3),
             "seconds": round(group.seconds, 3),

@@ -1,8 +1,5 @@
 """The end of `--check`: one episode of the real task against a fixed reply, and a summary."""
 
-import subprocess
-import sys
-
 import anyio
 from msgspec.structs import replace
 
@@ -44,20 +41,8 @@ async def _play(run: Prepared) -> Trajectory:
             ) from None
 
 
-def _check_vllm(python: str) -> None:
-    code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
-    try:
-        subprocess.run([python, "-c", code], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        raise ConfigError(
-            f"engine.devices needs vLLM, and {python} has none. Install it, or set engine.vllm_python."
-        ) from None
-
-
 def rehearse(run: Prepared) -> list[str]:
     config, played = run.config, anyio.run(_play, run)
-    if config.engine.devices:
-        _check_vllm(config.engine.vllm_python or sys.executable)
     engines = [f"{url} answers" for url in config.engine.urls]
     engines += [f"vLLM will start on {devices}" for devices in config.engine.devices]
     evaluation = f", and {len(run.evaluation)} to evaluate on" if run.evaluation else ""

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from buffer.errors import ConfigError
 from rollout.task import Tasks
 from trainer import checkpoints
 from trainer.config import warn_of_risks
 from trainer.data import load_dataset, read_dataset
 from trainer.folder import RunFolder
-from trainer.identity import Identity, check_unchanged, new_identity, read_identity
+from trainer.identity import FINAL, Identity, check_unchanged, new_identity, read_identity
 from trainer.settings import Config
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
@@ -35,7 +36,7 @@ class _Inputs:
         """The run to continue. One that never reached a checkpoint has nothing to lose by a change."""
         run_dir = Path(self._config.run.dir)
         stored = read_identity(run_dir)
-        if stored and (checkpoints.saved(run_dir) or (run_dir / "final").exists()):
+        if stored and (checkpoints.saved(run_dir) or (run_dir / FINAL).exists()):
             check_unchanged(stored, self._wanted, run_dir)
             return stored
         return stored if stored and stored.locked == self._wanted.locked else self._wanted
@@ -50,32 +51,38 @@ def check(config: Config) -> "Prepared":
     """Everything that `run` checks before it starts."""
     inputs = _Inputs(config)
     inputs.identity()
+    nearest = next(p for p in (Path(config.run.dir), *Path(config.run.dir).parents) if os.path.exists(p))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        raise ConfigError(
+            f"Cannot write to {config.run.dir}: {nearest} is not a writable folder. Set run.dir."
+        )
     return inputs.prepare()
 
 
-def run(config: Config) -> None:
-    """Under torchrun every rank calls this. Rank 0 runs the run, and the others follow it."""
+def run(config: Config) -> bool:
+    """False if a signal stopped it. Under torchrun every rank calls this, and all but rank 0 follow."""
     team = _join() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
     if team and team.ranks.rank:
         team.follow()
-        return
-    _lead(config, team)
+        return True
+    finished = _lead(config, team)
     if team:
         team.dismiss()
+    return finished
 
 
-def _lead(config: Config, team: "Team | None") -> None:
+def _lead(config: Config, team: "Team | None") -> bool:
     inputs, folder = _Inputs(config), RunFolder(Path(config.run.dir))
-    finished, final = inputs.identity().finished_step, folder.path / "final"
+    finished, final = inputs.identity().finished_step, folder.path / FINAL
     if finished is not None and finished >= config.trainer.steps and final.exists():
         log.info(f"This run finished at step {finished}: see {final}. Raise trainer.steps to go on")
-        return
+        return True
 
     from trainer.launch import Launch
 
     prepared = inputs.prepare()
     with folder.owned(config.redis.lease_s):
-        anyio.run(Launch(prepared, folder, inputs.identity(), team or _join()).run)
+        return anyio.run(Launch(prepared, folder, inputs.identity(), team or _join()).run)
 
 
 def _join() -> "Team":

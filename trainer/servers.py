@@ -1,8 +1,9 @@
 """The vLLM servers that the trainer starts on `engine.devices`, and restarts within a limit."""
 
 import logging
+import os
+import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -11,13 +12,41 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import Reminder
 from rollout.engines.vllm import preflight
 from rollout.engines.vllm_api import lora_flags
-from trainer.children import Child, free_port, python_environment
+from rollout.errors import NoAnswer
+from trainer.children import Child, Restarts, free_port, python_environment
 from trainer.folder import RunFolder
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+
+
+def physical(devices: str) -> str:
+    """Numbers count among the GPUs that the trainer itself may use."""
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices == "cpu" or inherited is None:
+        return "" if devices == "cpu" else devices
+    allowed = [name.strip() for name in inherited.split(",") if name.strip()]
+    try:
+        return ",".join(allowed[int(name)] if name.isdecimal() else name for name in devices.split(","))
+    except IndexError:
+        raise ConfigError(
+            f"engine.devices has {devices}, and CUDA_VISIBLE_DEVICES allows {len(allowed)} GPUs. Count them from 0."
+        ) from None
+
+
+def check_servers(config: Config) -> None:
+    for devices in config.engine.devices:
+        physical(str(devices))
+    python = config.engine.vllm_python or sys.executable
+    code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+    try:
+        subprocess.run([python, "-c", code], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise ConfigError(
+            f"engine.devices needs vLLM, and {python} has none. Install it, or set engine.vllm_python."
+        ) from None
 
 
 def server_command(config: Config, devices: str, port: int) -> list[str]:
@@ -45,12 +74,9 @@ class OwnServer:
         self._name = f"The vLLM server on {devices}"
         self._log = folder.path / "logs" / f"vllm-{index}.log"
         self._command = server_command(config, devices, port)
-        self._environment = python_environment(threads) | {
-            "CUDA_VISIBLE_DEVICES": "" if devices == "cpu" else devices
-        }
+        self._environment = python_environment(threads) | {"CUDA_VISIBLE_DEVICES": physical(devices)}
 
-    async def keep_running(self, current_step: Callable[[], int]) -> None:
-        restarts, step = 0, current_step()
+    async def keep_running(self, restarts: Restarts) -> None:
         while True:
             with self._folder.writing(self._log):
                 child = Child(self._command, self._log, self._environment)
@@ -61,8 +87,7 @@ class OwnServer:
             words = f"{self._name} ({self._log}) stopped: {child.last_words()}"
             if not self.started.is_set():
                 raise ConfigError(f"{words}\nCheck engine.devices, engine.vllm_args and engine.vllm_python.")
-            restarts, step = restarts + 1 if step == current_step() else 1, current_step()
-            if restarts > self._config.generator.max_restarts:
+            if not restarts.allow():
                 raise SaltstreamError(words)
             log.warning(f"{words}\nStarting it again")
 
@@ -71,7 +96,7 @@ class OwnServer:
         remind, patience = Reminder(delay=POLL_SECONDS), self._config.engine.timeout_s
         with anyio.CancelScope() as silence:
             while child.exit_code is None:
-                with suppress(ConfigError):
+                with suppress(NoAnswer):
                     await preflight(self.url, 0)
                     self.started.set()
                     silence.deadline = anyio.current_time() + patience + POLL_SECONDS

@@ -4,19 +4,23 @@ Orders travel on two lanes, each served by one thread, so that weights are writt
 backward pass here too. With a single rank an order is simply carried out.
 """
 
-import logging
 import os
-import queue
 import signal
+import sys
 import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
+from safetensors import SafetensorError
 from torch import distributed as dist
 
+from buffer.console import printable
 from buffer.errors import SaltstreamError
 from buffer.messages import Group, Probe, array_decoder, encode_arrays
 from rollout.settings import Dtype
@@ -25,8 +29,6 @@ from trainer.config import from_json, to_json
 from trainer.learner import Learner, Packed, Pass
 from trainer.ranks import IDLE_TIMEOUT, Lane, RankLost, Ranks, noticing_lost_ranks
 from trainer.settings import Config
-
-log = logging.getLogger(__name__)
 
 
 class _Load(Struct, tag=True):
@@ -114,26 +116,18 @@ class Team:
         """All that a rank other than 0 does."""
         for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs everyone for its last checkpoint
             signal.signal(number, signal.SIG_IGN)
-        ends: queue.Queue[Exception | None] = queue.Queue()
-        for lane in (self.ranks.files, self.ranks.compute):
-            threading.Thread(target=self._serve, args=(lane, ends), daemon=True).start()
-        if error := ends.get() or ends.get():
-            known = isinstance(error, SaltstreamError | OSError)
-            reason = "It has lost another rank." if isinstance(error, RankLost) else error
-            log.error(f"Rank {self.ranks.rank} stops. {reason}", exc_info=None if known else error)
-            os._exit(1)  # the other thread may be blocked in a collective
+        files = threading.Thread(target=self._serve, args=(self.ranks.files,))
+        files.start()
+        self._serve(self.ranks.compute)
+        files.join()
         dist.destroy_process_group()
 
-    def _serve(self, lane: Lane, ends: "queue.Queue[Exception | None]") -> None:
+    def _serve(self, lane: Any) -> None:
         order, decode = None, array_decoder(_Order)
-        try:
-            with noticing_lost_ranks():
-                while not isinstance(order, _Stop):
-                    order = decode(lane.receive(0, IDLE_TIMEOUT).numpy().data)
-                    _send(lane, self._carry_out(order), 0)
-            ends.put(None)
-        except Exception as error:
-            ends.put(error)
+        with self._all_or_none():
+            while not isinstance(order, _Stop):
+                order = decode(lane.receive(0, IDLE_TIMEOUT).numpy().data)
+                _send(lane, self._carry_out(order), 0)
 
     def _lead(self, lane: Lane | None, order: _Order | list[_Order], reply: Any) -> list[Any]:
         """Give every rank the order, or each its own. Returns their replies."""
@@ -141,10 +135,28 @@ class Team:
         if lane is None:
             return [self._carry_out(orders[0])]
         others, decode = range(1, self.ranks.size), array_decoder(reply)
-        with noticing_lost_ranks():
+        with self._all_or_none():
             for rank in others:
                 _send(lane, orders[rank], rank)
             return [self._carry_out(orders[0]), *(decode(lane.receive(rank).numpy().data) for rank in others)]
+
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """After a failed order the ranks are out of step, and anything more that this one tried could block."""
+        try:
+            with noticing_lost_ranks():
+                yield
+        except Exception as error:
+            if not isinstance(error, SaltstreamError | OSError | SafetensorError):
+                traceback.print_exc()
+            if self.ranks.rank == 0 or not isinstance(error, RankLost):
+                print(
+                    f"error: Rank {self.ranks.rank} stops: {printable(str(error))}\n"
+                    "The same command resumes from the last checkpoint.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            os._exit(1)
 
     def _carry_out(self, order: _Order) -> object:
         if self.ranks.size > 1 and self.ranks.device.type == "cuda":

@@ -32,7 +32,7 @@ def check_store(url: str) -> None:
             raise ConfigError(
                 f"Cannot write to {url}: its bucket or folder does not exist. Check weights.url."
             ) from None
-        except StoreUnavailable as error:
+        except (StoreUnavailable, OSError) as error:
             raise ConfigError(f"{error} Check weights.url, and that its server is running.") from None
 
 

@@ -13,7 +13,7 @@ from buffer.consumer import Consumer
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.settings import REDIS_URL
 from rollout import probe
-from trainer.children import Child, python_environment
+from trainer.children import Child, Restarts, python_environment
 from trainer.folder import RunFolder
 from trainer.servers import OwnServer
 from trainer.settings import Config
@@ -40,6 +40,9 @@ class OwnWorkers:
             OwnServer(config, folder, index, threads) for index in range(len(config.engine.devices))
         ]
 
+    def new_restarts(self) -> Restarts:
+        return Restarts(self._config.generator.max_restarts, lambda: self._consumer.taken)
+
     async def watch(self) -> None:
         """Follow who has a heartbeat, and end the run when nobody is left to generate."""
         while self._config.generator.workers:
@@ -58,7 +61,7 @@ class OwnWorkers:
             command += ["--engine", urls[index % len(urls)]]
             if index % len(urls) < len(self.servers):
                 await self.servers[index % len(urls)].started.wait()
-        restarts, step = 0, self._consumer.taken
+        restarts = self.new_restarts()
         while True:
             with self._folder.writing(self._folder.path / "logs"):
                 child = Child(command, self._folder.path / "logs" / f"worker-{index}.log", self._environment)
@@ -68,10 +71,9 @@ class OwnWorkers:
                 await child.stop()
             if self.finishing:
                 return
-            restarts = restarts + 1 if step == self._consumer.taken else 1
-            step, words = self._consumer.taken, child.last_words()
+            words = child.last_words()
             hopeless = child.exit_code == ConfigError.exit_code or probe.FAILED in words
-            if hopeless or restarts > config.generator.max_restarts:
+            if hopeless or not restarts.allow():
                 break
             log.warning(f"Restarting worker {index}. {words}")
         kind = ConfigError if child.exit_code == ConfigError.exit_code else SaltstreamError
@@ -104,7 +106,7 @@ async def own_workers(
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(workers.watch)
         for server in workers.servers:
-            tasks.start_soon(server.keep_running, lambda: consumer.taken)
+            tasks.start_soon(server.keep_running, workers.new_restarts())
         for index in range(config.generator.workers or 0):
             tasks.start_soon(workers.keep_running, index)
         yield workers

@@ -21,11 +21,14 @@ for _, id in ipairs(redis.call('ZRANGE', key('running'), 0, OLDEST_RUNNING - 1))
   end
 end
 
+local trainer_live = tonumber(run.trainer_deadline or 0) > now
+local loading = trainer_live and run.restored ~= run.term
 local sample = redis.call('GET', key('sample'))
 return cjson.encode({
   format = run.format, id = run.id, taken = run.taken, steps = run.steps, version = run.version, lineage = run.lineage,
   batch_size = run.batch_size, bound = run.bound, lease_s = lease_ms / 1000,
-  finished = run.finished ~= nil, trainer_live = tonumber(run.trainer_deadline or 0) > now,
+  finished = run.finished ~= nil and not loading, trainer_live = trainer_live, loading = loading,
+  opened_after = run.opened_after,
   waiting_s = run.id and run.taken == run.version and (now - run.published_at) / 1000 or nil,
   pending = redis.call('ZCARD', key('pending')), in_flight = redis.call('ZCARD', key('running')),
   buffered = redis.call('ZCARD', key('ready')), evaluating = redis.call('SCARD', key('eval_open')),

@@ -47,6 +47,7 @@ function ops.restore(a)
   local first = tonumber(run.restored) ~= a.term
   for field, value in pairs(a.run) do set_run(field, value) end
   set_run('term', a.term, 'restored', a.term, 'taken_at', now, 'trainer_deadline', now + a.run.lease_ms)
+  if first then set_run('opened_after', a.run.taken) end
   redis.call('HDEL', key('run'), 'finished')
   run.history = a.run.history
   if not same_run then

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,17 +50,28 @@ def is_adapter(folder: Path | str) -> bool:
     return (Path(folder) / ADAPTER_CONFIG).exists()
 
 
-def check_folder(path: str) -> dict[str, Any]:
-    """The config of the model or adapter, once every file is seen to be there and whole.
-
-    A folder straight from `save_pretrained` has no checksums, so only its structure is checked.
-    """
-    folder = Path(path)
+@contextmanager
+def _reading(path: str) -> Iterator[Path]:
     try:
-        if (folder / MANIFEST).exists():
-            for name, entry in read_manifest(folder).files.items():
-                if checksum(folder / name) != entry.checksum:
-                    raise ValueError(f"{name} does not match its checksum")
+        yield Path(path)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise WeightsUnreadable(
+            f"The weights in {path} are missing or damaged ({error}). Engines must see the run folder "
+            "at the same path as the trainer, or else set weights.url."
+        ) from None
+
+
+def verify_checksums(path: str) -> None:
+    """A folder straight from `save_pretrained` has none."""
+    with _reading(path) as folder:
+        for name, entry in read_manifest(folder).files.items() if (folder / MANIFEST).exists() else ():
+            if checksum(folder / name) != entry.checksum:
+                raise ValueError(f"{name} does not match its checksum")
+
+
+def check_folder(path: str) -> dict[str, Any]:
+    """The config of the model or adapter, once every file is seen to be there at its full length."""
+    with _reading(path) as folder:
         config, names = (
             (ADAPTER_CONFIG, [ADAPTER_WEIGHTS]) if is_adapter(folder) else ("config.json", [WEIGHTS])
         )
@@ -68,8 +81,3 @@ def check_folder(path: str) -> dict[str, Any]:
             with safe_open(folder / name, "numpy"):
                 pass
         return dict(json.loads((folder / config).read_text()))
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise WeightsUnreadable(
-            f"The weights in {path} are missing or damaged ({error}). Engines must see the run folder "
-            "at the same path as the trainer, or else set weights.url."
-        ) from None

@@ -20,7 +20,7 @@ import msgspec
 from rollout.errors import WeightsUnreadable
 from rollout.weights import store
 from rollout.weights.deltas import apply_delta
-from rollout.weights.files import MANIFEST, Manifest, checksum
+from rollout.weights.files import MANIFEST, Manifest, checksum, verify_checksums
 
 PREFIX = "saltstream-weights-"
 LONGEST_CHAIN = 256
@@ -35,6 +35,7 @@ class Mirror:
     def fetch(self, location: str) -> str:
         """A local folder with the files at `location`. It lasts until the next fetch succeeds."""
         if not store.is_url(location):
+            verify_checksums(location)
             return location
         with self._lock:
             self._root = self._root or _scratch_folder(self)

@@ -1,5 +1,6 @@
 """Files at an fsspec URL. Credentials come from the environment, so that none is ever in Redis."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,10 +34,12 @@ def _opened(url: str) -> Iterator[tuple[Any, str]]:
     except (FileNotFoundError, NotADirectoryError):
         raise WeightsUnreadable(f"{url} is missing.") from None
     except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:  # a disk is full, which the caller can name
+            raise
         if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
             raise ConfigError(
-                f"Access to {url} was denied ({error}). Give this process credentials for it, such as "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                f"Access to {url} was denied ({error}). Check the bucket's name, and this process's "
+                "credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from None
         raise StoreUnavailable(f"Cannot use {url} ({type(error).__name__}: {error}).") from None
 

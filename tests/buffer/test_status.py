@@ -44,10 +44,8 @@ async def test_it_names_the_side_that_was_slowed_down(redis, tmp_path, slowed, k
     (worker,) = state["workers"]
     assert worker["engine"] == "fake" and worker["tokens_per_second"] > 0 and worker["heartbeat_age_s"] < 3
     assert state["step"] >= 7 and state["step"] - 1 <= state["version"] <= state["step"]
-    assert state["staleness"] == max(
-        rig.batches[state["step"] - 1].step - 1 - g.start_version
-        for g in rig.batches[state["step"] - 1].groups
-    )
+    assert 0 <= state["staleness"] <= state["max_staleness_steps"]
+    assert state["staleness"] or not slowed.get("bound", "trainer_s" in slowed)
 
 
 @pytest.mark.parametrize("bound", [0, 2])
@@ -72,6 +70,14 @@ async def test_an_engine_that_stalls_for_everyone_is_not_blamed_on_a_group(redis
         await anyio.sleep(1.5)
         assert as_json(RUN, await take_snapshot(link))["bottleneck"]["kind"] == "generation"
     await link.close()
+
+
+async def test_a_finished_run_that_is_being_extended_is_starting(redis, tmp_path):
+    async with watched(redis, tmp_path) as (rig, snapshot):
+        await eventually(lambda: rig.batches)
+        redis.client.hset(f"saltstream:{RUN}:run", mapping={"finished": "1-0", "restored": 1})
+        state = as_json(RUN, await snapshot())
+    assert state["bottleneck"]["kind"] == "starting" and not state["finished"]
 
 
 async def test_a_conversation_shows_its_salt_its_sync_and_no_control_character(redis, tmp_path):

@@ -15,7 +15,7 @@ from rollout.engines.embedded import EmbeddedEngine
 from rollout.errors import WeightsUnreadable
 from rollout.salt import Label
 from rollout.weights import deltas, store
-from rollout.weights.files import MANIFEST, check_folder, seal
+from rollout.weights.files import MANIFEST, seal
 from rollout.weights.mirror import PREFIX, Mirror
 from tests.support import tiny
 from trainer.uploads import Uploads, check_store
@@ -166,7 +166,7 @@ def test_mirrors_clear_away_their_own_files_and_those_of_the_dead(tmp_path, scra
 async def test_one_changed_bit_in_a_local_folder_never_reaches_the_engine(tmp_path):
     path = Path(tiny.save_model(tmp_path / "model"))
     seal(path)
-    check_folder(str(path))
+    Mirror().fetch(str(path))
     data = bytearray((path / "model.safetensors").read_bytes())
     data[-5] ^= 1
     (path / "model.safetensors").write_bytes(data)

@@ -129,7 +129,7 @@ class VllmServer:
         self.process.kill()
 
 
-def torchrun(ranks, module, *arguments):
+def torchrun(ranks, module, *arguments, restarts=0):
     """The arguments for `python -m torch.distributed.run`, on loopback."""
     launch = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return ["torch.distributed.run", *launch, "-m", module, *arguments]
+    return ["torch.distributed.run", *launch, "--max-restarts", restarts, "-m", module, *arguments]

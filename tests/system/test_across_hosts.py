@@ -108,7 +108,7 @@ def test_a_run_completes_through_s3_and_a_redis_with_tls_and_a_password(model, t
 @pytest.mark.services
 @pytest.mark.parametrize(
     ("url", "wrong", "message"),
-    [("s3://weihgts/a", {}, "does not exist"), ("s3://weights/a", {"AWS_SECRET_ACCESS_KEY": "x"}, "denied")],
+    [("s3://weihgts/a", {}, "bucket"), ("s3://weights/a", {"AWS_SECRET_ACCESS_KEY": "x"}, "denied")],
 )
 def test_a_wrong_bucket_or_key_is_named_before_training(model, tmp_path, start, s3, url, wrong, message):
     settings = tiny_settings(model, tmp_path, {"weights.url": url})

@@ -2,6 +2,7 @@
 
 import stat
 import subprocess
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -78,11 +79,8 @@ def test_two_workers_started_by_hand_share_the_work(model, tmp_path, redis, star
     assert len(shares) == 2 and min(shares.values()) >= 0.3 * len(groups)
     assert set(GROUP_FIELDS.split()) <= set(groups[0])
     for stream in ("groups", "events", "prompts"):
-        assert (
-            redis_cli(redis.url, "XRANGE", f"saltstream:run:{stream}", "-", "+")
-            .replace("\n", "")
-            .isprintable()
-        )
+        text = redis_cli(redis.url, "XRANGE", f"saltstream:run:{stream}", "-", "+")  # decodes as UTF-8
+        assert text and not any(unicodedata.category(letter) == "Cc" for letter in text.replace("\n", ""))
     assert not redis.client.keys("saltstream:run:tokens:*")
 
 

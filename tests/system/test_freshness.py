@@ -61,7 +61,7 @@ async def test_with_flush_all_tokens_match(train):
 async def test_with_neither_the_audit_fails(train, start):
     settings, result = await train({"generator.use_cache_salt": False})
     assert result["fresh"]["mean_gap"] > 100 * 1e-4
-    printed = json.loads(start("trainer.audit", settings["run.dir"], "--json").wait(1))
+    printed = json.loads(start("trainer.audit", settings["run.dir"], "--json").wait(1).splitlines()[-1])
     assert printed["fresh"] == pytest.approx(result["fresh"], rel=1e-3)
 
 
@@ -90,7 +90,7 @@ async def test_a_reload_that_keeps_some_old_weights_adds_nothing_to_the_buffer(m
     class KeepsALayer(Recorded):
         def _swap(self, staged, label, flush):
             if self._model is not None:
-                staged.model.layers[1].mlp = self._model.model.layers[1].mlp
+                staged.model.model.layers[1].mlp = self._model.model.layers[1].mlp
             return super()._swap(staged, label, flush)
 
         async def score(self, tokens):

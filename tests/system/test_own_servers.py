@@ -1,15 +1,16 @@
 """`engine.devices`: the trainer starts and supervises vLLM itself."""
 
-from importlib.util import find_spec
-
+import anyio
 import psutil
 import pytest
 
+from buffer.errors import ConfigError
 from tests.support.runs import as_arguments, assert_accounted, lines, tiny_settings
 from tests.support.servers import VLLM_PYTHON, wait_until
 from tests.support.tasks import ROWS
 from trainer.config import build
-from trainer.servers import server_command
+from trainer.run import run
+from trainer.servers import physical, server_command
 
 
 def test_a_server_gets_the_runs_model_and_a_rank_for_each_of_its_devices():
@@ -24,11 +25,28 @@ def test_a_server_gets_the_runs_model_and_a_rank_for_each_of_its_devices():
     )
 
 
-@pytest.mark.skipif(bool(find_spec("vllm")), reason="needs a Python without vLLM")
-def test_a_server_that_cannot_start_ends_the_run_with_its_error(model, tmp_path, start):
-    settings = tiny_settings(model, tmp_path, {"engine.devices": ["cpu"]})
-    output = start("trainer.main", *as_arguments(settings)).wait(code=2)
-    assert "vLLM is not installed" in output and "engine.vllm_python" in output and "Traceback" not in output
+def test_devices_count_among_those_that_the_trainer_may_use(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert [physical(devices) for devices in ("1", "2,3", "cpu", "GPU-ab")] == ["5", "6,7", "", "GPU-ab"]
+    with pytest.raises(ConfigError, match="allows 4 GPUs"):
+        physical("4")
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("exit 1", "needs vLLM"),
+        ('[ "$1" = -c ] || { echo "error: out of memory"; exit 1; }', "stopped: out of memory"),
+    ],
+)
+async def test_a_server_that_cannot_start_ends_the_run_with_its_error(
+    model, tmp_path, redis, script, message
+):
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+    python.chmod(0o755)
+    changes = {"engine.devices": ["cpu"], "engine.vllm_python": str(python), "redis.url": redis.url}
+    with pytest.raises(ConfigError, match=message):
+        await anyio.to_thread.run_sync(run, build(tiny_settings(model, tmp_path, changes)))
 
 
 @pytest.mark.vllm

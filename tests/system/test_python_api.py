@@ -1,6 +1,7 @@
 """Runs started from Python, and a trainer of the user's own."""
 
 import re
+import signal
 import sys
 
 import anyio
@@ -10,7 +11,7 @@ import pytest
 import buffer
 import trainer
 from tests.support.rig import RUN, FakeEngine, Rig, prompt_at, rules, worker_spec
-from tests.support.servers import ROOT, Process
+from tests.support.servers import ROOT, Process, wait_until
 from tests.support.tasks import Chatter
 
 
@@ -23,6 +24,24 @@ def test_a_script_trains_on_a_reward_function_of_its_own(model, tmp_path):
     assert '"step":2' in output and "Finished" in output and (tmp_path / "runs/from-python/final").is_dir()
 
 
+def test_a_script_finds_a_task_beside_it_and_does_not_take_ctrl_c_for_the_end(model, tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/task.py").write_text("def reward(completion, row):\n    return len(completion)\n")
+    settings = {
+        "model.name": model,
+        "data.train": str(ROOT / "examples/sums.jsonl"),
+        "generator.max_new_tokens": 2,
+    }
+    (tmp_path / "scripts/go.py").write_text(
+        f"import task, trainer\ntrainer.train({settings} | {{'env.name': task.reward}})\nprint('Went on')"
+    )
+    process = script(tmp_path / "scripts/go.py", tmp_path)
+    wait_until(lambda: "/100" in process.output or not process.running)
+    process.signal(signal.SIGINT)
+    output = process.wait(code=-signal.SIGINT)
+    assert "Stopped after step" in output and "\nWent on" not in output
+
+
 def test_a_script_that_would_start_itself_again_is_told_how_to_guard_its_run(model, tmp_path):
     text = (ROOT / "examples/from_python.py").read_text()
     (tmp_path / "unguarded.py").write_text(text.replace('if __name__ == "__main__":', "if True:"))
@@ -32,6 +51,10 @@ def test_a_script_that_would_start_itself_again_is_told_how_to_guard_its_run(mod
 def test_settings_that_workers_could_not_use_raise_config_errors(model):
     with pytest.raises(buffer.ConfigError, match="top level of a file"):
         trainer.train({"model.name": model, "env.name": lambda completion, row: 0.0})
+    with pytest.raises(buffer.ConfigError, match="cannot be a setting"):
+        trainer.train({"model.name": model, "env.args": {"thing": object()}})
+    with pytest.raises(buffer.ConfigError, match="data.eval has no effect"):
+        trainer.plan({"model.name": model, "redis.url": "redis://unused", "data.eval": "rows.csv"})
     with pytest.raises(buffer.ConfigError, match="needs redis.url"):
         trainer.plan({"model.name": model, "env.name": Chatter})
 

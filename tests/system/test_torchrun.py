@@ -17,19 +17,15 @@ async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model,
     settings = tiny_settings(model, tmp_path, changes | {"run.audit": True, "redis.url": redis.url})
     folder = Path(settings["run.dir"])
 
-    def launch_until(step):
-        job = start(*torchrun(2, "trainer.main", *as_arguments(settings)))
-        wait_until(lambda: f"step {step:3}/500" in job.output or not job.running)
-        assert job.running, job.output
-        return job, psutil.Process(job.popen.pid).children(recursive=True)
-
-    job, processes = launch_until(3)
+    job = start(*torchrun(2, "trainer.main", *as_arguments(settings), restarts=1))
+    wait_until(lambda: "step   3/500" in job.output or not job.running)
+    processes = psutil.Process(job.popen.pid).children(recursive=True)
     next(p for p in processes if p.environ().get("RANK") == "1").kill()
-    assert "error: Another trainer rank has stopped" in job.wait(code=1, seconds=60)
-    wait_until(lambda: not [p for p in processes if p.is_running() and p.status() != "zombie"], 15)
+    wait_until(lambda: not [p for p in processes if p.is_running() and p.status() != "zombie"], 30)
+    assert "error: Rank 0 stops: Another trainer rank has died" in job.output
 
     saved = int(checkpoints.saved(folder)[0].name[5:])
-    job, _ = launch_until(saved + 1)
+    wait_until(lambda: "/500" in job.output.partition("resuming after")[2] or not job.running)
     job.signal(signal.SIGINT)
     output = job.wait(code=1, seconds=60)  # torchrun's own code for a signal
     assert f"over 2 ranks, resuming after step {saved}" in output and "Stopped after step" in output

@@ -4,20 +4,21 @@ from pathlib import Path
 
 from buffer.console import command_parser, printable, run_command
 from buffer.errors import SaltstreamError
-from trainer.report.page import FILE, render
+from trainer.identity import REPORT
+from trainer.report.page import render
 
 
 def main() -> None:
     parser = command_parser("trainer.report", __doc__)
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
     run_dir = parser.parse_args().run_dir
-    page, unfinished = render(run_dir), run_dir / f".{FILE}"
+    page, unfinished = render(run_dir), run_dir / f".{REPORT}"
     try:
         unfinished.write_text(page, encoding="utf-8")
-        unfinished.replace(run_dir / FILE)
+        unfinished.replace(run_dir / REPORT)
     except OSError as error:
-        raise SaltstreamError(f"Cannot write {run_dir / FILE}: {error.strerror}. Correct that.") from None
-    print(printable(str(run_dir / FILE)))
+        raise SaltstreamError(f"Cannot write {run_dir / REPORT}: {error.strerror}. Correct that.") from None
+    print(printable(str(run_dir / REPORT)))
 
 
 run_command(main)

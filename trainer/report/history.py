@@ -1,5 +1,6 @@
 """Reads what the report shows. A line that is torn or damaged is left out and counted."""
 
+import tomllib
 from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,7 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError
 from buffer.transcript import Transcript
-from trainer.identity import FILE, read_identity
-from trainer.records import EVAL, LEDGER, METRICS, SAMPLES
+from trainer.identity import CONFIG, EVAL, LEDGER, METRICS, SAMPLES, existing_run
 
 T = TypeVar("T")
 
@@ -52,13 +52,14 @@ class Outcome(Struct, frozen=True):
 
 class History:
     def __init__(self, run_dir: Path) -> None:
-        identity = read_identity(run_dir) if (run_dir / FILE).is_file() else None
-        if identity is None:
-            raise ConfigError(f"{run_dir} is not a run folder. Give a run's run.dir, such as runs/demo.")
         self._run_dir = run_dir
-        self.finished = identity.finished_step is not None
+        self.finished = existing_run(run_dir).finished_step is not None
         self.unreadable: Counter[str] = Counter()
         self.steps = list(self._lines(METRICS, Step))
+        if not self.steps and self.unreadable:
+            raise ConfigError(
+                f"No line of {run_dir / METRICS} is as the trainer writes it. Restore the file."
+            )
         if not self.steps:
             raise ConfigError(f"{run_dir / METRICS} has no step to report on. Let the run complete one.")
         self.evaluations = list(self._lines(EVAL, Evaluation))
@@ -69,7 +70,11 @@ class History:
             self.outcomes[line.outcome] += 1
             if line.outcome == "trained":
                 self.last_groups.append(line)
-        self.config = b"".join(self._raw_lines("config.toml")).decode("utf-8-sig", "replace")
+        self.config = b"".join(self._raw_lines(CONFIG)).decode("utf-8-sig", "replace")
+        try:
+            self.settings = tomllib.loads(self.config)
+        except tomllib.TOMLDecodeError:
+            self.settings, self.unreadable[CONFIG] = {}, len(self.config.splitlines())
 
     def _lines(self, name: str, kind: type[T]) -> Iterator[T]:
         decode = msgspec.json.Decoder(kind).decode

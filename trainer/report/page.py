@@ -1,27 +1,21 @@
 """What the report says. Every value passes through the template's escaping, so model text stays text."""
 
-import tomllib
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import jinja2
 
 from buffer.console import printable
-from trainer.report import charts
+from trainer.report import charts, timeline
 from trainer.report.history import History
 
-FILE = "report.html"
 SAMPLES = 6
 
 
 def render(run_dir: Path) -> str:
     history = History(run_dir)
-    config: dict[str, Any] = {}
-    with suppress(tomllib.TOMLDecodeError):
-        config = tomllib.loads(history.config)
+    config = history.settings
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("trainer.report", "."),
         autoescape=True,
@@ -41,9 +35,10 @@ def render(run_dir: Path) -> str:
             history, config.get("trainer", {}).get("fully_async", {}).get("max_staleness_steps")
         ),
         charts=_charts(history),
-        timeline=charts.timeline(history.steps, history.last_groups),
+        timeline=timeline.timeline(history.steps, history.last_groups),
         samples=[history.samples[index] for index in chosen],
         size=charts,
+        wide=timeline,
     )
 
 
