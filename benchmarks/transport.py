@@ -1,7 +1,8 @@
 """Groups of 8 x 4,096 tokens through Redis and back into arrays, in one process.
 
 The baselines use the blocking client, which is the faster one. Ours also issues prompts, claims
-leases, checks admission, chooses batches, publishes versions and frees tokens.
+leases, checks admission, chooses batches, publishes versions and frees tokens. All three get
+the trainer's allocator setting.
 """
 
 import pickle
@@ -17,6 +18,7 @@ from benchmarks.common import alternate, medians, redis_server, report, scratch
 from buffer.consumer import Consumer
 from buffer.messages import Position, Span, TokenSequence, Trajectory, Weights
 from buffer.producer import Producer
+from rollout.allocator import keep_freed_memory
 from tests.support.rig import RUN, group_for, prompt_at, rules
 
 SAMPLES, LENGTH, BATCH, STEPS = 8, 4096, 16, 20
@@ -100,7 +102,7 @@ def main() -> None:
             "pickled": partial(pickled, client),
             "ours": partial(anyio.run, ours, client, redis.url),
         }
-        results = alternate(contestants, 5)
+        results = alternate(contestants, 9)
     rate, size = medians(results, "rate"), medians(results, "bytes")
     rows = [f"{name}: {rate[name]:.1f} million tokens/s, {size[name]:.1f} bytes a token" for name in results]
     ratios = f"{rate['ours'] / rate['bare']:.2f} of bare, {rate['ours'] / rate['pickled']:.1f} times pickled"
@@ -108,4 +110,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main()

@@ -44,6 +44,7 @@ class Link:
                 url,
                 socket_timeout=REPLY_SECONDS,
                 socket_connect_timeout=5,
+                socket_read_size=2**22,  # token arrays are large, and each partial read copies the rest
                 retry=Retry(NoBackoff(), 0),
                 protocol=2,
             )
@@ -95,7 +96,10 @@ class Link:
 
     async def fetch(self, keys: list[str]) -> list[bytes | None]:
         with self._translated():
-            return list(await self._redis.mget(keys))
+            pipeline = self._redis.pipeline(transaction=False)
+            for key in keys:  # one MGET would keep Redis from everyone else until it had copied them all
+                pipeline.get(key)
+            return list(await pipeline.execute())
 
     async def runs(self) -> list[str]:
         """The names of all runs in this Redis."""
