@@ -83,8 +83,10 @@ async def ours(client, url) -> dict[str, float]:
             TokenSequence(t, p[1:], [Span(1, LENGTH, version)]) for t, p in zip(TOKENS, LOGPROBS, strict=True)
         ]
         trajectories = [Trajectory(sequences=[sequence], reward=0.5) for sequence in sequences]
-        for lease in (await producer.claim("a", version, BATCH)).leases:
-            await producer.commit(lease, replace(group_for(lease, samples=0), trajectories=trajectories))
+        async with anyio.create_task_group() as tasks:  # as in a worker, each lease has a task
+            for lease in (await producer.claim("a", version, BATCH)).leases:
+                group = replace(group_for(lease, samples=0), trajectories=trajectories)
+                tasks.start_soon(producer.commit, lease, group)
         full = client.info("memory")["used_memory"] if version == 0 else full  # noqa: F821
         assert len((await consumer.next_batch()).groups) == BATCH
         await consumer.publish(Weights("a", version + 1, "path"))

@@ -72,20 +72,21 @@ class Link:
             except exceptions.ResponseError as error:
                 raise ConfigError(f"Redis at {self.address} cannot be used: {error}") from None
 
-    async def call(self, op: str, args: dict[str, Any], blob: tuple[str, bytes] | None = None) -> bytes:
-        """Run one operation of the script. `blob` is a key to write first, in the same round trip."""
+    async def call(self, op: str, args: dict[str, Any], blobs: dict[str, bytes] | None = None) -> bytes:
+        """Run one operation of the script. `blobs` are keys to write first, in the same round trip."""
         command = (self._sha, 0, self.prefix, op, msgspec.json.encode(args))
 
         async def send() -> bytes:
-            if blob is None:
+            if not blobs:
                 return bytes(await self._redis.evalsha(*command))
             pipeline = self._redis.pipeline(transaction=False)
-            pipeline.set(self.prefix + blob[0], blob[1], nx=True, ex=ORPHAN_SECONDS)
+            for name, blob in blobs.items():  # a memoryview is not copied into the command
+                pipeline.set(self.prefix + name, memoryview(blob), nx=True, ex=ORPHAN_SECONDS)
             replies = await pipeline.evalsha(*command).execute(raise_on_error=False)
             for reply in replies:
                 if isinstance(reply, Exception):
                     raise reply
-            return bytes(replies[1])
+            return bytes(replies[-1])
 
         with self._translated():
             try:

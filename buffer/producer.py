@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 PREVIEW_CHARS = 240
 ERROR_CHARS = 4000
+COMMITS_AT_ONCE = 16
 
 
 class RunView(Struct, frozen=True):
@@ -48,8 +49,11 @@ class Claim(Struct, frozen=True):
     retry_s: float | None = None  # when slots that are being kept for others become anyone's
 
 
-class _Commit(Struct):
-    accepted: bool
+class _Parcel(Struct, eq=False):
+    key: str
+    tokens: bytes
+    args: dict[str, Any]
+    accepted: bool | None = None
 
 
 class Producer:
@@ -64,6 +68,8 @@ class Producer:
         self._loading = ""
         self._books = anyio.Lock()  # a claim must not overtake the heartbeat that checks `held`
         self._writers = anyio.Semaphore(8)  # leaves connections free for heartbeats
+        self._delivering = anyio.Lock()
+        self._outbox: list[_Parcel] = []
 
     async def beat(self, *, pin: bool = False) -> RunView:
         """Renew every lease and refresh `view`. `pin` keeps the newest weights on disk until `unpin`."""
@@ -107,28 +113,38 @@ class Producer:
         return claim
 
     async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
-        """Add a group to the buffer, or report its score. False means that the lease is gone, and nothing was added."""
+        """Add a group to the buffer, or report its score. False means that the lease is gone."""
         rewards = [trajectory.reward for trajectory in group.trajectories]
         names = {"ticket": lease.prompt.ticket, "lease": lease.id}
-        async with self._writers:
-            if lease.prompt.is_evaluation:
-                score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
-                reply = await self._call(
-                    "score", _Commit, None, score=msgspec.json.encode(score).decode(), **names
-                )
-            else:
-                reply = await self._call(
-                    "commit",
-                    _Commit,
-                    (f"tokens:{lease.id}", pack_groups([group])),
-                    lineage=lease.lineage,
-                    end_version=group.end_version,
-                    flat=min(rewards) == max(rewards),
-                    fields=[str(part) for field in _entry(group, preview).items() for part in field],
-                    **names,
-                )
+        if lease.prompt.is_evaluation:
+            score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
+            async with self._writers:
+                accepted = await self._call("score", bool, score=msgspec.json.encode(score).decode(), **names)
+        else:
+            args = names | {
+                "lineage": lease.lineage,
+                "end_version": group.end_version,
+                "flat": min(rewards) == max(rewards),
+                "fields": [str(part) for field in _entry(group, preview).items() for part in field],
+            }
+            accepted = await self._deliver(_Parcel(f"tokens:{lease.id}", pack_groups([group]), args))
         self.held.pop(lease.id, None)
-        return reply.accepted
+        return accepted
+
+    async def _deliver(self, parcel: _Parcel) -> bool:
+        """Groups that finish together, or while others are on their way, share one round trip."""
+        self._outbox.append(parcel)
+        try:
+            async with self._delivering:
+                while parcel.accepted is None:
+                    parcels = [other for other in self._outbox if other.accepted is None][:COMMITS_AT_ONCE]
+                    blobs = {other.key: other.tokens for other in parcels}
+                    verdicts = await self._call("commit", list[bool], blobs, groups=[p.args for p in parcels])
+                    for other, accepted in zip(parcels, verdicts, strict=True):
+                        other.accepted = accepted
+                return parcel.accepted
+        finally:
+            self._outbox.remove(parcel)
 
     async def give_back(
         self, lease_id: str, kind: Literal["returned", "rejected", "failed"] = "returned", error: str = ""
@@ -145,9 +161,9 @@ class Producer:
         with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
             await self.link.call("leave", {"worker": self.report.name, "error": _clip(error)})
 
-    async def _call(self, op: str, reply: type[T], blob: tuple[str, bytes] | None = None, **args: Any) -> T:
+    async def _call(self, op: str, reply: type[T], blobs: dict[str, bytes] | None = None, **args: Any) -> T:
         args["worker"] = self.report.name
-        raw = await keep_trying(lambda: self.link.call(op, args, blob), self.view.timeout_s)
+        raw = await keep_trying(lambda: self.link.call(op, args, blobs), self.view.timeout_s)
         return msgspec.json.decode(raw, type=reply)
 
 

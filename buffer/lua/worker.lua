@@ -101,22 +101,21 @@ function ops.score(a)
   expire_workers()
   local ticket = read_ticket(a.ticket)
   if ticket.lease == a.lease then score(ticket, a.score) end
-  return {accepted = ticket.lease == a.lease}
+  return ticket.lease == a.lease
 end
 
 -- The tokens were written just before, with a time to live in case this never runs.
-function ops.commit(a)
-  expire_workers()
+local function commit(a)
   local ticket, tokens = read_ticket(a.ticket), key('tokens', a.lease)
   if ticket.lease ~= a.lease then
     redis.call('DEL', tokens)
-    return {accepted = false}
+    return false
   end
-  if ticket.end_version then return {accepted = true} end
+  if ticket.end_version then return true end
   if run.lineage ~= a.lineage or redis.call('PERSIST', tokens) == 0 then
     vacate(ticket)
     enqueue(ticket, 'returned')
-    return {accepted = false}
+    return false
   end
   -- The lineage that first produced the group's newest weights decides its fate in a rollback.
   local origin = a.end_version > tonumber(run.fork_version) and run.lineage or run.fork_origin
@@ -127,7 +126,14 @@ function ops.commit(a)
   if a.flat then redis.call('SADD', key('flat'), ticket.id) end
   append('groups', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'key', tokens,
     'seconds', string.format('%.3f', (now - ticket.claimed_at) / 1000), unpack(a.fields))
-  return {accepted = true}
+  return true
+end
+
+function ops.commit(a)
+  expire_workers()
+  local accepted = {}
+  for i, group in ipairs(a.groups) do accepted[i] = commit(group) end
+  return accepted
 end
 
 -- End a lease without a group. Only the kind 'failed' is the prompt's fault and uses a retry.
