@@ -38,7 +38,7 @@ def run_trl(folder: Path, data: Path, steps: int, micro_batch: int, seed: int) -
         def on_log(self, args, state, control, logs, **_):
             if "reward" in logs:
                 history.append((time.monotonic() - self.began, logs["reward"]))
-                control.should_training_stop = (
+                control.should_training_stop |= (
                     len(history) >= TIMED_STEPS and max(r for _, r in history) >= GOAL
                 )
 
