@@ -1,11 +1,12 @@
 """Forward and backward over a prefix tree, beside a padded Hugging Face batch.
 
-The model is SmolLM2-135M cut to its first layers, so that the baseline fits in memory. The baseline
+The model is SmolLM2-135M cut to its first `--layers`, so that the baseline fits in memory. The baseline
 computes logits for the replies alone and gets our allocator setting. It is also run with
 our oneDNN linear layers, to show the tree's own part. Each measurement has a process
 of its own; its time is that of a second pass, and its memory the process's peak.
 """
 
+import argparse
 import resource
 import time
 from functools import partial
@@ -13,12 +14,11 @@ from functools import partial
 from benchmarks.common import MODEL, alternate, in_new_process, medians, report
 from rollout.allocator import keep_freed_memory
 
-LAYERS = 10
 SAMPLES = 8
 
 
 def measure(
-    side: str, groups: int, shared: int, own: int, reply: int, budget: int = 2048
+    layers: int, side: str, groups: int, shared: int, own: int, reply: int, budget: int = 2048
 ) -> dict[str, float]:
     keep_freed_memory()
     import numpy as np
@@ -39,7 +39,7 @@ def measure(
     tokens = tokens.reshape(-1, length)
     advantages = np.resize(np.float32([1, -1]), len(tokens))
     sampled = np.full(reply, -11, np.float32)
-    config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=LAYERS)
+    config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=layers)
     attention = ATTENTION if side == "tree" else "sdpa"
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, attn_implementation=attention
@@ -87,10 +87,15 @@ CASES = {
 
 
 def main() -> None:
-    rows, raw = [], {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=10, help="all 30 need about 16 GB")
+    parser.add_argument("--case", default="", help="run only the cases with this in their title")
+    options, rows, raw = parser.parse_args(), [], {}
     for case, sides in CASES.items():
+        if options.case not in case:
+            continue
         raw[case] = alternate(
-            {name: partial(in_new_process, measure, *args) for name, args in sides.items()}, 2
+            {name: partial(in_new_process, measure, options.layers, *args) for name, args in sides.items()}, 2
         )
         seconds, gb, last = medians(raw[case], "seconds"), medians(raw[case], "gb"), list(sides)[-1]
         rows += [case] + [

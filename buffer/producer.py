@@ -115,7 +115,7 @@ class Producer:
     async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
         """Add a group to the buffer, or report its score. False means that the lease is gone."""
         rewards = [trajectory.reward for trajectory in group.trajectories]
-        names = {"ticket": lease.prompt.ticket, "lease": lease.id}
+        names: dict[str, Any] = {"ticket": lease.prompt.ticket, "lease": lease.id}
         if lease.prompt.is_evaluation:
             score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
             async with self._writers:
