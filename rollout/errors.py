@@ -23,6 +23,10 @@ class NoAnswer(ConfigError):
     """Nothing answers at an engine's URL at start."""
 
 
+class NotServing(NoAnswer):
+    """The call failed outright, so the server is not merely busy."""
+
+
 class EngineTaken(SaltstreamError):
     """The engine serves another live run."""
 

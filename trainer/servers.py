@@ -4,7 +4,6 @@ import logging
 import os
 import subprocess
 import sys
-from contextlib import suppress
 
 import anyio
 
@@ -12,7 +11,7 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import Reminder
 from rollout.engines.vllm import preflight
 from rollout.engines.vllm_api import lora_flags
-from rollout.errors import NoAnswer
+from rollout.errors import NoAnswer, NotServing
 from trainer.children import Child, Restarts, free_port, python_environment
 from trainer.folder import RunFolder
 from trainer.settings import Config
@@ -92,14 +91,23 @@ class OwnServer:
             log.warning(f"{words}\nStarting it again")
 
     async def _watch(self, child: Child) -> None:
-        """Until it exits, or has answered once and then been silent for `engine.timeout_s`."""
+        """Until it exits, or has answered once and then been silent for `engine.timeout_s`.
+
+        vLLM can close its port after a crash and never exit, so failing outright gets only `redis.lease_s`.
+        """
         remind, patience = Reminder(delay=POLL_SECONDS), self._config.engine.timeout_s
         with anyio.CancelScope() as silence:
             while child.exit_code is None:
-                with suppress(NoAnswer):
+                try:
                     await preflight(self.url, 0)
                     self.started.set()
                     silence.deadline = anyio.current_time() + patience + POLL_SECONDS
+                except NotServing:
+                    if silence.deadline < float("inf"):
+                        soon = anyio.current_time() + self._config.redis.lease_s
+                        silence.deadline = min(silence.deadline, soon)
+                except NoAnswer:
+                    pass
                 if silence.deadline == float("inf"):
                     remind(f"{self._name} is starting. See {self._log}")
                 await anyio.sleep(POLL_SECONDS)

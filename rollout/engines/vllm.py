@@ -18,7 +18,7 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import keep_trying
 from rollout.engines.base import Completion, Request, Status, Synced, Update
 from rollout.engines.vllm_api import CONTROL, Caller, Refusal, ServerStatus, SyncCall
-from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer
+from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer, NotServing
 
 T = TypeVar("T")
 
@@ -226,7 +226,7 @@ async def preflight(url: str, seconds: float) -> Status:
         with anyio.fail_after(seconds + 60):
             return await keep_trying(engine.status, seconds)
     except EngineUnavailable as error:
-        raise NoAnswer(str(error)) from None
+        raise NotServing(str(error)) from None
     except TimeoutError:
         raise NoAnswer(f"The server at {engine.name} does not answer. {START_IT}") from None
     finally:

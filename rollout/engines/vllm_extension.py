@@ -21,6 +21,23 @@ _SHAPE = (
 )
 
 
+class _NoHeadAdapter:
+    def add_lora_logits(self, logits: Any, *_: object, **__: object) -> Any:
+        return logits
+
+
+def _bypass_head_adapter(model: Any) -> None:
+    """With --enable-lora, vLLM adds an adapter to the logits, looking it up with an index for each request.
+
+    Prompt logprobs have a row for each token instead, so a probe beside other requests would kill the engine.
+    """
+    for module in model.modules():
+        if type(module).__name__ == "LogitsProcessorWithLoRA":
+            if module.lora_b_stacked.any():
+                raise ValueError("the adapter changes the output head, which is not supported")
+            module.punica_wrapper = _NoHeadAdapter()
+
+
 class Extension:
     def saltstream_check(self: Any, path: str) -> dict[str, str] | None:
         """Why the folder must not be loaded, if there is a reason. It runs before the pause."""
@@ -53,6 +70,7 @@ class Extension:
             else:
                 self.reload_weights(weights_path=path)
                 self.saltstream_refresh_head()
+            _bypass_head_adapter(self.model_runner.get_model())
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None

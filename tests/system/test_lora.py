@@ -54,6 +54,12 @@ def adapters(model, tmp_path_factory):
     return made
 
 
+def connect(server, run_id):
+    if server:
+        return VllmEngine(server.url, Caller(run_id, "r", "w", 5))
+    return EmbeddedEngine("float32", 2048, 8192)
+
+
 def gap(adapted, reply, after=0):
     expected = tiny.plain_logprobs(adapted, PROMPT + reply.tokens)[len(PROMPT) - 1 :]
     return (expected - torch.tensor(reply.logprobs)).abs()[after:].max()
@@ -61,11 +67,7 @@ def gap(adapted, reply, after=0):
 
 async def test_an_adapter_replaced_under_one_name_keeps_old_salts_and_serves_new_ones_fresh(server, adapters):
     run_id = secrets.token_hex(4)
-    engine = (
-        VllmEngine(server.url, Caller(run_id, "r", "w", 5))
-        if server
-        else EmbeddedEngine("float32", 2048, 8192)
-    )
+    engine = connect(server, run_id)
 
     async def sync(version, last_flush=-1):
         await engine.sync(Update(Label(run_id, "a", version), adapters[version % 2][0], last_flush))
@@ -86,6 +88,21 @@ async def test_an_adapter_replaced_under_one_name_keeps_old_salts_and_serves_new
         await sync(2, last_flush=2)
         reply = await running
         assert len(reply.labels) == 2 and gap(adapters[0][1], reply, after=reply.labels[0][1]) < 1e-4
+    finally:
+        await engine.close()
+
+
+async def test_a_probe_beside_running_requests_scores_the_adapter(server, adapters):
+    run_id, (folder, adapted) = secrets.token_hex(4), adapters[0]
+    engine = connect(server, run_id)
+    try:
+        await engine.sync(Update(Label(run_id, "a", 0), folder))
+        running = asyncio.gather(*(engine.generate(Request(tokens=PROMPT, max_tokens=200)) for _ in range(3)))
+        await engine.generate(Request(tokens=PROMPT[:8], max_tokens=5))
+        scores, _ = await engine.score(PROMPT[:24])
+        assert not running.done()
+        assert scores == pytest.approx(tiny.plain_logprobs(adapted, PROMPT[:24]).tolist(), abs=1e-4)
+        assert all(gap(adapted, reply) < 1e-4 for reply in await running)
     finally:
         await engine.close()
 

@@ -1,16 +1,21 @@
 """`engine.devices`: the trainer starts and supervises vLLM itself."""
 
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import anyio
 import psutil
 import pytest
 
-from buffer.errors import ConfigError
+from buffer.errors import ConfigError, SaltstreamError
 from tests.support.runs import as_arguments, assert_accounted, lines, tiny_settings
 from tests.support.servers import VLLM_PYTHON, wait_until
 from tests.support.tasks import ROWS
+from trainer.children import Restarts
 from trainer.config import build
 from trainer.run import run
-from trainer.servers import physical, server_command
+from trainer.servers import OwnServer, physical, server_command
 
 
 def test_a_server_gets_the_runs_model_and_a_rank_for_each_of_its_devices():
@@ -47,6 +52,31 @@ async def test_a_server_that_cannot_start_ends_the_run_with_its_error(
     changes = {"engine.devices": ["cpu"], "engine.vllm_python": str(python), "redis.url": redis.url}
     with pytest.raises(ConfigError, match=message):
         await anyio.to_thread.run_sync(run, build(tiny_settings(model, tmp_path, changes)))
+
+
+ANSWERS_ONCE = """
+import http.server, sys, time
+class Status(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'{"status": {"id": "", "label": "", "dtype": "", "max_context": 9, "progress": 0}}')
+with http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Status) as server:
+    server.handle_request()
+time.sleep(3600)
+"""
+
+
+async def test_a_server_that_closes_its_port_and_lingers_is_not_given_the_engine_timeout(tmp_path):
+    (python := tmp_path / "python").write_text(f"#!{sys.executable}{ANSWERS_ONCE}")
+    python.chmod(0o755)
+    engine = {"devices": ["cpu"], "vllm_python": str(python), "timeout_s": 3600}
+    config = build({"model.name": "a/b", "redis.lease_s": 1, "engine": engine})
+    folder = SimpleNamespace(path=tmp_path, writing=nullcontext)
+    with anyio.fail_after(60), pytest.raises(SaltstreamError, match="stopped") as raised:
+        await OwnServer(config, folder, 0, 1).keep_running(Restarts(0, lambda: 0))
+    assert not isinstance(raised.value, ConfigError)  # it did start
 
 
 @pytest.mark.vllm
