@@ -209,7 +209,10 @@ class Consumer:
         if cohorts is None:
             return survey, None
 
-        keys = (await self._session.call("take", _Reply, step=step, cohorts=cohorts)).keys
+        flat_last = self._rules.replacements > 0
+        keys = (
+            await self._session.call("take", _Reply, step=step, cohorts=cohorts, flat_last=flat_last)
+        ).keys
         blobs = await self.link.fetch(keys) if keys else []
         groups = [group for blob in blobs if blob for group in unpack_groups(blob)]
         if len(groups) != self._rules.batch_size:

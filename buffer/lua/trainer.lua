@@ -188,12 +188,23 @@ function ops.survey(a)
   }
 end
 
+-- A group with equal rewards may have arrived since the survey. With `flat_last` it waits for the next one.
+local function first_ready(score, want, flat_last)
+  local spare = flat_last and redis.call('SCARD', key('flat')) or 0
+  local ids = redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, want + spare)
+  for i = #ids, 1, -1 do
+    if #ids > want and redis.call('SISMEMBER', key('flat'), ids[i]) == 1 then table.remove(ids, i) end
+  end
+  while #ids > want do table.remove(ids) end
+  return ids
+end
+
 function ops.take(a)
   local keys, oldest = {}, a.step
   for _, cohort in ipairs(a.cohorts) do
     oldest = math.min(oldest, cohort[1])
     local score = cohort_score(cohort[1], cohort[2])
-    for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, cohort[3])) do
+    for _, id in ipairs(first_ready(score, cohort[3], a.flat_last)) do
       redis.call('ZREM', key('ready'), id)
       redis.call('SREM', key('flat'), id)
       redis.call('ZADD', key('spent'), a.step, id)

@@ -1,9 +1,11 @@
 import asyncio
 import json
+import random
 
 import pytest
 
 from buffer import evaluation
+from buffer.link import Link
 from buffer.messages import Prompt
 from rollout import Step
 from tests.support.rig import RUN, FakeEngine, eventually, open_rig, rules
@@ -78,6 +80,24 @@ async def test_groups_with_equal_rewards_are_replaced_until_the_batch_is_full(re
     rig.assert_rules_held()
     assert all(group.ticket % 2 for group in rig.groups)
     assert {(skip.reason, skip.ticket % 2) for skip in rig.skipped} == {("zero_variance", 0)}
+
+
+async def test_equal_rewards_that_arrive_just_before_a_batch_is_taken_stay_out_of_it(
+    redis, tmp_path, monkeypatch
+):
+    rng, call = random.Random(0), Link.call
+
+    async def slow_take(link, op, *rest, **options):
+        await asyncio.sleep(0.1 if op == "take" else 0)
+        return await call(link, op, *rest, **options)
+
+    monkeypatch.setattr(Link, "call", slow_take)
+    settings = rules(steps=6, batch_size=3, bound=4, replacements=50)
+    async with open_rig(redis.url, tmp_path, settings, env=PICKY) as rig:
+        await rig.add_worker(FakeEngine(lambda _: rng.uniform(0, 0.1)))
+        await rig.train()
+    rig.assert_rules_held()
+    assert all(group.ticket % 2 for group in rig.groups)
 
 
 async def test_a_solved_task_cannot_stall_the_run(redis, tmp_path):
