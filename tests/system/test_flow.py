@@ -213,9 +213,10 @@ async def test_no_request_carries_a_salt_ahead_of_its_engine(redis, tmp_path):
 
     async with open_rig(redis.url, tmp_path, rules(steps=20, batch_size=4, bound=3)) as rig:
         quick, slow = Watchful(), Watchful(load_seconds=0.15)
-        await rig.add_worker(quick, "quick")
         await rig.add_worker(slow, "slow")
-        await rig.train(seconds=0.01)
+        await rig.train(2)  # alone, so that it generates however the two would race
+        await rig.add_worker(quick, "quick")
+        await rig.train(seconds=0.05)
     rig.assert_rules_held()
     assert slow.requests and not rig.failures
     assert len(slow.syncs) < len(quick.syncs)  # each engine is at its own version
