@@ -39,7 +39,10 @@ async def watched(redis, folder, bound=2, engine_s=0.001, trainer_s=0.0, slow_ti
 async def test_it_names_the_side_that_was_slowed_down(redis, tmp_path, slowed, kind, setting):
     async with watched(redis, tmp_path, **slowed) as (rig, snapshot):
         await eventually(lambda: len(rig.batches) >= 7)
-        state = as_json(RUN, await snapshot())
+        state = as_json(RUN, run := await snapshot())
+        await eventually(lambda: len(rig.batches) >= run.taken)
+    newest = rig.batches[run.taken - 1]
+    assert state["staleness"] == max(newest.step - 1 - group.start_version for group in newest.groups)
     assert state["bottleneck"]["kind"] == kind and setting in state["bottleneck"]["sentence"]
     (worker,) = state["workers"]
     assert worker["engine"] == "fake" and worker["tokens_per_second"] > 0 and worker["heartbeat_age_s"] < 3
