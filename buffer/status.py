@@ -105,9 +105,8 @@ def _conversation(sample: Transcript) -> list[str]:
 def is_alive(who: str, run: Snapshot) -> bool:
     if who == "trainer":
         return run.trainer_live
-    pattern = (
-        re.escape(who) + r"((-\d+)?-[0-9a-f]{4})?"
-    )  # a worker adds its pid to a host, and a suffix to any name
+    # A worker adds its pid to a host, and a suffix to any name.
+    pattern = re.escape(who) + r"((-\d+)?-[0-9a-f]{4})?"
     return any(re.fullmatch(pattern, worker.report.name) for worker in run.live_workers)
 
 

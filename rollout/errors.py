@@ -20,7 +20,7 @@ class EngineUnavailable(Unavailable):
 
 
 class NoAnswer(ConfigError):
-    """Nothing answers at an engine's URL at start."""
+    """Nothing answers at an engine's URL."""
 
 
 class NotServing(NoAnswer):
