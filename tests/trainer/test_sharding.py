@@ -34,10 +34,10 @@ CASES = {
 }
 
 
-def run_on_two(folder, cases):
+def run_on_two(folder, cases, **environment):
     (folder / "cases.json").write_text(json.dumps(cases))
     arguments = torchrun(2, "tests.support.sharded", folder / "cases.json")
-    Process.module(*arguments, log=folder / "log", CUDA_VISIBLE_DEVICES="").wait()
+    Process.module(*arguments, log=folder / "log", CUDA_VISIBLE_DEVICES="", **environment).wait()
 
 
 @pytest.fixture(scope="module")
@@ -139,11 +139,11 @@ def test_no_rank_holds_the_whole_float32_model_to_load_or_save(tmp_path):
     size = 4 * model.num_parameters()
     model.bfloat16().save_pretrained(tmp_path / "model")
     settings = {"model.name": str(tmp_path / "model")}
-    run_on_two(
-        tmp_path, [{"settings": settings, "steps": [], "folder": str(tmp_path / "out"), "part_bytes": 2**23}]
-    )
+    case = {"settings": settings, "steps": [], "folder": str(tmp_path / "out"), "part_bytes": 2**23}
+    # Count live tensors alone. By default glibc also keeps freed ones: a share that varies from run to run.
+    run_on_two(tmp_path, [case], MALLOC_MMAP_THRESHOLD_="65536")
     peaks = [int(path.read_text()) / size for path in tmp_path.glob("cases.json.memory-*")]
-    assert len(peaks) == 2 and all(0.5 < peak < 0.85 for peak in peaks), peaks
+    assert len(peaks) == 2 and all(0.5 < peak < 0.7 for peak in peaks), peaks
 
 
 def test_a_model_stored_in_bfloat16_trains_with_exact_constants(tmp_path):
