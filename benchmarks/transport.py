@@ -1,7 +1,7 @@
 """Groups of 8 x 4,096 tokens through Redis and back into arrays, in one process.
 
 The baselines use the blocking client, which is the faster one. Ours also issues prompts, claims
-leases, checks admission, chooses batches, publishes versions and frees tokens. All three get
+leases, checks admission, chooses batches, publishes versions and frees tokens. All get
 the trainer's allocator setting.
 """
 
@@ -69,7 +69,7 @@ def pickled(client) -> dict[str, float]:
     return timed(client, write, read)
 
 
-async def ours(client, url) -> dict[str, float]:
+async def ours(client, url, together: bool) -> dict[str, float]:
     client.flushall()
     consumer, producer = Consumer(url, RUN, rules(STEPS, BATCH), prompt_at), Producer(url, RUN, "w")
     await consumer.acquire("here")
@@ -86,7 +86,10 @@ async def ours(client, url) -> dict[str, float]:
         async with anyio.create_task_group() as tasks:  # as in a worker, each lease has a task
             for lease in (await producer.claim("a", version, BATCH)).leases:
                 group = replace(group_for(lease, samples=0), trajectories=trajectories)
-                tasks.start_soon(producer.commit, lease, group)
+                if together:
+                    tasks.start_soon(producer.commit, lease, group)
+                else:
+                    await producer.commit(lease, group)
         full = client.info("memory")["used_memory"] if version == 0 else full  # noqa: F821
         assert len((await consumer.next_batch()).groups) == BATCH
         await consumer.publish(Weights("a", version + 1, "path"))
@@ -102,13 +105,17 @@ def main() -> None:
         contestants = {
             "bare": partial(bare, client),
             "pickled": partial(pickled, client),
-            "ours": partial(anyio.run, ours, client, redis.url),
+            "ours": partial(anyio.run, ours, client, redis.url, True),
+            "ours, one commit at a time": partial(anyio.run, ours, client, redis.url, False),
         }
         results = alternate(contestants, 9)
     rate, size = medians(results, "rate"), medians(results, "bytes")
     rows = [f"{name}: {rate[name]:.1f} million tokens/s, {size[name]:.1f} bytes a token" for name in results]
-    ratios = f"{rate['ours'] / rate['bare']:.2f} of bare, {rate['ours'] / rate['pickled']:.1f} times pickled"
-    report("transport", [*rows, ratios], results)
+    ratios = [
+        f"{name}: {rate[name] / rate['bare']:.2f} of bare, {rate[name] / rate['pickled']:.1f} times pickled"
+        for name in list(results)[2:]
+    ]
+    report("transport", rows + ratios, results)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from typing import Any
 
 import anyio
 import msgspec
+import redis.asyncio.retry
+import redis.retry
 from redis import exceptions
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from buffer.console import without_password
@@ -39,15 +39,16 @@ class Link:
             raise ConfigError(f"{run!r} cannot name a run. Use up to 64 letters, digits, '_', '.' or '-'.")
         self.address = without_password(url)
         self.prefix = f"saltstream:{run}:"
+        options: dict[str, Any] = {
+            "socket_timeout": REPLY_SECONDS,
+            "socket_connect_timeout": 5,
+            "protocol": 2,
+        }
         try:
-            self._redis: Any = Redis.from_url(
-                url,
-                socket_timeout=REPLY_SECONDS,
-                socket_connect_timeout=5,
-                socket_read_size=2**22,  # token arrays are large, and each partial read copies the rest
-                retry=Retry(NoBackoff(), 0),
-                protocol=2,
+            self._redis: Any = redis.asyncio.Redis.from_url(
+                url, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **options
             )
+            self._blocking = redis.Redis.from_url(url, retry=redis.retry.Retry(NoBackoff(), 0), **options)
         except ValueError:
             raise ConfigError(
                 f"{self.address!r} is not a Redis URL. Write it as redis://[user:password@]host:port, "
@@ -96,11 +97,12 @@ class Link:
                 return await send()
 
     async def fetch(self, keys: list[str]) -> list[bytes | None]:
+        """Read large values. The blocking client does it in a thread, with half of asyncio's copying."""
+        pipeline = self._blocking.pipeline(transaction=False)
+        for key in keys:  # one MGET would keep Redis from everyone else until it had copied them all
+            pipeline.get(key)
         with self._translated():
-            pipeline = self._redis.pipeline(transaction=False)
-            for key in keys:  # one MGET would keep Redis from everyone else until it had copied them all
-                pipeline.get(key)
-            return list(await pipeline.execute())
+            return await anyio.to_thread.run_sync(pipeline.execute, abandon_on_cancel=True)
 
     async def runs(self) -> list[str]:
         """The names of all runs in this Redis."""
@@ -118,6 +120,7 @@ class Link:
             await anyio.sleep(0.05)  # the caller's next call meets the outage and deals with it
 
     async def close(self) -> None:
+        self._blocking.close()
         with anyio.move_on_after(2, shield=True):
             await self._redis.aclose()
 

@@ -12,7 +12,7 @@ end
 
 local function write_prompt(prompt)
   redis.call('HSET', key('ticket', prompt.ticket), 'prompt_id', prompt.prompt_id, 'epoch', prompt.epoch, 'row', prompt.row)
-  return read_ticket(prompt.ticket)
+  return {id = prompt.ticket, evaluation = prompt.ticket < 0, prompt_id = prompt.prompt_id, epoch = prompt.epoch}
 end
 
 local function set_weights(a)
@@ -76,7 +76,7 @@ function ops.restore(a)
 
   local kept = 0
   for _, prompt in ipairs(a.prompts) do
-    local ticket = write_prompt(prompt)
+    local ticket = read_ticket(write_prompt(prompt).id)
     local score = ticket.lease and cohort_score(ticket.start_version, ticket.requeued)
     if ticket.end_version and tonumber(ticket.end_version) <= (a.lineages[ticket.origin] or -1)
         and redis.call('EXISTS', key('tokens', ticket.lease)) == 1 then
@@ -222,8 +222,12 @@ end
 local function free_spent(checkpoint, version)
   local spent = redis.call('ZRANGEBYSCORE', key('spent'), '-inf', version, 'WITHSCORES')
   for i = 1, #spent, 2 do
-    local ticket, step = read_ticket(spent[i]), tonumber(spent[i + 1])
-    if step <= checkpoint or tonumber(ticket.end_version or version) > checkpoint then forget(ticket) end
+    local id, step = spent[i], tonumber(spent[i + 1])
+    local lease, end_version = unpack(redis.call('HMGET', key('ticket', id), 'lease', 'end_version'))
+    if step <= checkpoint or tonumber(end_version or version) > checkpoint then
+      redis.call('ZREM', key('spent'), id) -- it is in no other set
+      redis.call('DEL', key('ticket', id), key('tokens', lease or 'evicted'))
+    end
   end
 end
 

@@ -1,13 +1,15 @@
 import asyncio
+import sys
 
 import anyio
 import pytest
 
 from buffer.consumer import Consumer
 from buffer.errors import ConfigError, Replaced
-from buffer.link import Link, check_server
+from buffer.link import REPLY_SECONDS, Link, check_server
 from buffer.messages import Position, Weights
 from tests.support.rig import RUN, FakeEngine, eventually, group_for, open_rig, prompt_at, rules
+from tests.support.servers import Process
 
 
 def flush(redis):
@@ -162,3 +164,30 @@ async def test_a_new_run_under_an_old_name_inherits_nothing(sides, redis):
     assert await new.start("another", "{}", Weights("b", 0, "path"), Position()) == 0
     assert not redis.entries(RUN, "groups") and not redis.client.keys("*:tokens:*")
     await new.close()
+
+
+READ_FROM_FROZEN = """
+import os, signal, sys, anyio
+from buffer.link import Link
+
+async def main():
+    link = Link(sys.argv[1], "run", "trainer")
+    await link.fetch(["key"])
+    os.kill(int(sys.argv[2]), signal.SIGSTOP)
+    with anyio.move_on_after(0.3) as scope:
+        await link.fetch(["key"])
+    await link.close()
+    print("cancelled", scope.cancelled_caught)
+
+anyio.run(main)
+"""
+
+
+def test_reading_from_a_frozen_redis_does_not_hold_up_the_exit(redis, tmp_path):
+    reader = Process(
+        [sys.executable, "-c", READ_FROM_FROZEN, redis.url, redis.process.popen.pid], tmp_path / "log"
+    )
+    try:
+        assert reader.wait(seconds=REPLY_SECONDS / 2) == "cancelled True\n"
+    finally:
+        reader.kill()
