@@ -89,14 +89,14 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=10, help="all 30 need about 16 GB")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--case", default="", help="run only the cases with this in their title")
     options, rows, raw = parser.parse_args(), [], {}
     for case, sides in CASES.items():
         if options.case not in case:
             continue
-        raw[case] = alternate(
-            {name: partial(in_new_process, measure, options.layers, *args) for name, args in sides.items()}, 2
-        )
+        runs = {name: partial(in_new_process, measure, options.layers, *args) for name, args in sides.items()}
+        raw[case] = alternate(runs, options.rounds)
         seconds, gb, last = medians(raw[case], "seconds"), medians(raw[case], "gb"), list(sides)[-1]
         rows += [case] + [
             f"  {name}: {seconds[name]:.1f} s ({seconds[name] / seconds[last]:.2f}x), "

@@ -126,8 +126,12 @@ def head_logits(model: Any, hidden: Tensor) -> Tensor:
 def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
     """Attention over [tokens, heads, head size]. `visible` is [queries, keys], or None for causal."""
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    sharing = query.shape[1] // key.shape[1]
     if layer.softcap or query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+        key, value = (tensor.repeat_interleave(sharing, 1) for tensor in (key, value))
+    elif torch.is_grad_enabled():  # or the CPU's backward pass would use only one thread for each key head
+        query = query[0].unflatten(0, (-1, sharing))
+        key, value = (tensor.transpose(0, 1).expand(-1, sharing, -1, -1) for tensor in (key, value))
     if layer.softcap:
         assert visible is not None
         scores = query @ key.mT * (layer.scale or query.shape[-1] ** -0.5)
@@ -137,7 +141,7 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
         output = functional.scaled_dot_product_attention(
             query, key, value, visible, is_causal=visible is None, scale=layer.scale, enable_gqa=True
         )
-    return output[0].transpose(0, 1)
+    return output.flatten(0, 1).transpose(0, 1)
 
 
 def _planned_attention(

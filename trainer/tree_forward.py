@@ -1,8 +1,9 @@
 """The logprobs of a tree's sampled tokens, in memory that grows linearly with the tree.
 
 No mask over the whole tree is ever built. A long branch is ordinary causal attention along its
-path. The other nodes go in tiles, which see only their own ancestors and are computed again in the
-backward pass instead of being stored. Logits exist only where there is loss, a chunk at a time.
+path. The other nodes go in tiles, which see only their own ancestors. All but a fixed number of those
+are computed again in the backward pass instead of being stored. Logits exist only where there is
+loss, a chunk at a time.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from rollout.models import Layer, attention, head_logits, hidden_states
 from trainer.packing import Indices, Tree
 
 TILE = 512 if torch.cuda.is_available() else 96  # larger wastes work on masked pairs, smaller on launches
+STORED_TILES = 0 if torch.cuda.is_available() else 8  # each holds a copy of its ancestors' keys and values
 SHORTEST_CHAIN = 128
 LOGITS_AT_ONCE = 2**26
 
@@ -49,14 +51,15 @@ class _TreePlan:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [block.stop - block.start for block in self._blocks]
-        outputs = []
+        outputs: list[Tensor] = []
         for block, *own in zip(
             self._blocks, query.split(sizes), key.split(sizes), value.split(sizes), strict=True
         ):
             path, size = block.path, block.stop - block.start
             if path is None or layer.softcap or len(path) > (layer.window or len(path)):
                 for start, tile in zip(range(block.start, block.stop, TILE), own[0].split(TILE), strict=True):
-                    outputs.append(recomputed(self._tile, layer, start, tile, key, value))
+                    run = self._tile if len(outputs) < STORED_TILES else partial(recomputed, self._tile)
+                    outputs.append(run(layer, start, tile, key, value))
             else:
                 q, k, v = own if len(path) == size else (t.index_select(0, path) for t in (query, key, value))
                 outputs.append(attention(layer, q, k, v, None)[len(path) - size :])
