@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from buffer.console import command_parser, run_command
 from buffer.errors import ConfigError
 from buffer.messages import Group, TokenSequence, unpack_groups
+from buffer.waiting import Reminder
+from rollout.allocator import keep_freed_memory
 from rollout.probe import coarsest, tolerance
 from rollout.weights.files import is_adapter
 from trainer.identity import AUDIT, CONFIG, existing_run
@@ -53,12 +55,17 @@ def audit(run_dir: Path) -> dict[str, Any]:
 
     totals = {kind: Gaps() for kind in KINDS}
     by_step = {step: {kind: Gaps() for kind in KINDS} for step in steps}
+    remind, total = (
+        Reminder(),
+        sum(len(s.logprobs) for groups in steps.values() for g in groups for s in g.sequences),
+    )
     for (lineage, version), sequences in sorted(wanted.items()):
         model = _load(version_path(run_dir, lineage, version))
         for step, kind, sequence in sequences:
             gaps = _gaps(model, sequence, version, temperature)
             totals[kind].add(gaps)
             by_step[step][kind].add(gaps)
+            remind(f"Checked {sum(done.tokens for done in totals.values())} of {total} sampled tokens")
 
     allowed = tolerance(coarsest(*(group.dtype for groups in steps.values() for group in groups)))
     fresh = {step: gaps["fresh"] for step, gaps in by_step.items()}
@@ -148,6 +155,7 @@ def main() -> int:
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path, help="a run made with run.audit=true")
     parser.add_argument("--json", action="store_true", help="print the totals and each step as JSON")
     arguments = parser.parse_args()
+    keep_freed_memory()
     result = audit(arguments.run_dir)
     print(json.dumps(result) if arguments.json else _table(result))
     return 0 if result["ok"] else 1
