@@ -71,6 +71,11 @@ class Snapshot(Struct, frozen=True):
         return min(self.taken, self.version + 1)
 
     @property
+    def staleness(self) -> int | None:
+        """The greatest in the newest batch."""
+        return self.recent_steps[0].staleness_max if self.recent_steps else None
+
+    @property
     def live_workers(self) -> list[WorkerState]:
         return [worker for worker in self.workers if worker.silent_ms < 1000 * self.lease_s]
 

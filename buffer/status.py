@@ -38,7 +38,7 @@ def as_json(name: str, run: Snapshot) -> dict[str, Any]:
         "in_flight": run.in_flight,
         "buffered": run.buffered,
         "pending": run.pending,
-        "staleness": run.recent_steps[0].staleness_max if run.recent_steps else None,
+        "staleness": run.staleness,
         "max_staleness_steps": run.bound,
         "cache_hit_rate": run.cache_hit_rate,
         "bottleneck": diagnose(run),
@@ -50,7 +50,7 @@ def as_json(name: str, run: Snapshot) -> dict[str, Any]:
 
 
 def as_text(name: str, run: Snapshot) -> str:
-    staleness = run.recent_steps[0].staleness_max if run.recent_steps else "-"
+    staleness = "-" if run.staleness is None else run.staleness
     hits = "-" if run.cache_hit_rate is None else f"{run.cache_hit_rate:.0%}"
     lines = [
         f"Run {name}: step {run.step} of {run.steps}, version {run.version}",

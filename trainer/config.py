@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -129,28 +130,30 @@ def from_json(text: str) -> Config:
 
 def to_toml(config: Config) -> str:
     """The config without its secrets."""
+    return tomli_w.dumps(_public("", msgspec.to_builtins(config)))
 
-    def public(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: public(k, v) for k, v in value.items() if v is not None}
-        if isinstance(value, list):
-            flags = ["", *(item if str(item).startswith("-") else "" for item in value)]
-            return [
-                public(flag if _SECRET.search(flag) else key, item)
-                for flag, item in zip(flags, value, strict=False)
-            ]
-        if (
-            isinstance(value, str)
-            and value.startswith("-")
-            and "=" in value
-            and _SECRET.search(value.partition("=")[0])
-        ):
-            return value.partition("=")[0] + "=<secret>"
-        if isinstance(value, str) and _SECRET.search(key):
-            return "<secret>"
-        return without_password(value) if isinstance(value, str) and "://" in value else value
 
-    return tomli_w.dumps(public("", msgspec.to_builtins(config)))
+def _public(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _public(k, v) for k, v in value.items() if v is not None}
+    if isinstance(value, list):
+        return [
+            _public(before if _is_secret_flag(before) else key, item)
+            for before, item in pairwise(["", *value])
+        ]
+    if not isinstance(value, str):
+        return value
+    flag, equals, _ = value.partition("=")
+    if equals and _is_secret_flag(flag):
+        return f"{flag}=<secret>"
+    if _SECRET.search(key):
+        return "<secret>"
+    return without_password(value) if "://" in value else value
+
+
+def _is_secret_flag(item: Any) -> bool:
+    """As in `--api-key VALUE` or `--api-key=VALUE`."""
+    return isinstance(item, str) and item.startswith("-") and bool(_SECRET.search(item))
 
 
 def _absolute(path: str) -> str:

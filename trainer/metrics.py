@@ -53,9 +53,10 @@ def mismatch_metrics(batch: Batch, seen: Pass) -> Metrics:
     log_ratios = np.concatenate(seen.log_ratios, dtype=np.float64)
     gaps, ratios = np.abs(log_ratios), np.exp(log_ratios - log_ratios.max())
     versions = np.concatenate([sample.sequence.versions() for tree in seen.trees for sample in tree.samples])
-    ages = staleness(batch.step, 0) - versions
+    current = batch.step - 1  # the version that this step trains
+    ages = current - versions
     starts = np.concatenate([tree.per_token([s.start_version for s in tree.samples]) for tree in seen.trees])
-    fresh = gaps[staleness(batch.step, 0) - starts == 0]
+    fresh = gaps[starts == current]
     return metrics | {
         "logprob_gap": float(gaps.mean()),
         "logprob_gap_fresh": float(fresh.mean()) if len(fresh) else None,
