@@ -7,7 +7,7 @@ demo: setup
 	$(PY) -m trainer.main
 
 test: setup
-	$(PY) -m pytest
+	$(PY) -m pytest -n 2 --dist loadfile
 
 test-vllm: setup setup-vllm
 	$(PY) -m pytest -m vllm

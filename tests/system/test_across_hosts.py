@@ -113,4 +113,4 @@ def test_a_run_completes_through_s3_and_a_redis_with_tls_and_a_password(model, t
 def test_a_wrong_bucket_or_key_is_named_before_training(model, tmp_path, start, s3, url, wrong, message):
     settings = tiny_settings(model, tmp_path, {"weights.url": url})
     output = start("trainer.main", *as_arguments(settings), **s3.environment | wrong).wait(code=2)
-    assert message in output and "Traceback" not in output
+    assert url in output and message in output and "Traceback" not in output
