@@ -130,6 +130,8 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
     if layer.softcap or query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
         key, value = (tensor.repeat_interleave(sharing, 1) for tensor in (key, value))
     elif torch.is_grad_enabled():  # or the CPU's backward pass would use only one thread for each key head
+        if torch.is_autocast_enabled("cpu"):  # a cast after the expansion would store a copy for each head
+            key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (key, value))
         query = query[0].unflatten(0, (-1, sharing))
         key, value = (tensor.transpose(0, 1).expand(-1, sharing, -1, -1) for tensor in (key, value))
     if layer.softcap:

@@ -8,6 +8,7 @@ loss, a chunk at a time.
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -51,14 +52,14 @@ class _TreePlan:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [block.stop - block.start for block in self._blocks]
-        outputs: list[Tensor] = []
+        outputs, tiles = [], count()
         for block, *own in zip(
             self._blocks, query.split(sizes), key.split(sizes), value.split(sizes), strict=True
         ):
             path, size = block.path, block.stop - block.start
             if path is None or layer.softcap or len(path) > (layer.window or len(path)):
                 for start, tile in zip(range(block.start, block.stop, TILE), own[0].split(TILE), strict=True):
-                    run = self._tile if len(outputs) < STORED_TILES else partial(recomputed, self._tile)
+                    run = self._tile if next(tiles) < STORED_TILES else partial(recomputed, self._tile)
                     outputs.append(run(layer, start, tile, key, value))
             else:
                 q, k, v = own if len(path) == size else (t.index_select(0, path) for t in (query, key, value))

@@ -99,7 +99,8 @@ def test_random_trees_give_the_plain_gradient(architectures, name, seed, budget,
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
-def test_every_supported_architecture_gives_the_plain_gradient(architectures, name):
+def test_every_supported_architecture_gives_the_plain_gradient(architectures, name, monkeypatch):
+    monkeypatch.setattr(tree_forward, "STORED_TILES", 2)  # so that the other three are recomputed
     assert_same_as_plain(architectures[name], random_groups(0, groups=2, longest=200), temperature=0.7)
 
 
