@@ -3,6 +3,7 @@
 import itertools
 import json
 import secrets
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -82,7 +83,13 @@ class Recorded(EmbeddedEngine):
 async def run_here(settings, redis, make_engine=Recorded, workers=1):
     """Trainer and workers inside this process, which saves each from importing torch. Returns the engines."""
     config = build(settings | {"redis.url": redis.url, "generator.workers": 0})
-    engines = []
+    engines, ended = [], threading.Event()
+
+    def train():
+        try:
+            run(config)
+        finally:
+            ended.set()
 
     def remember(*args):
         engines.append(make_engine(*args))
@@ -99,11 +106,11 @@ async def run_here(settings, redis, make_engine=Recorded, workers=1):
             for index in range(workers):
                 producer = Producer(redis.url, config.run.name, f"worker-{index}")
                 tasks.start_soon(work, producer, await producer.beat())
-            await anyio.to_thread.run_sync(run, config, abandon_on_cancel=True)
+            await anyio.to_thread.run_sync(train, abandon_on_cancel=True)
     except ExceptionGroup as errors:
-        redis.client.hset(
-            f"saltstream:{config.run.name}:run", "term", 9 * 10**12
-        )  # stops the trainer's thread
+        # A later term stops the trainer. It must read that while Redis is up, or it would retry for minutes.
+        redis.client.hset(f"saltstream:{config.run.name}:run", "term", 9 * 10**12)
+        await anyio.to_thread.run_sync(ended.wait, 30)
         raise first_error(errors) from None
     return engines
 
