@@ -16,9 +16,13 @@ class Cohort(Struct, frozen=True, array_like=True):
     size: int
 
 
-def staleness(step: int, start_version: int) -> int:
+def trained_version(step: int) -> int:
     """Step n trains version n - 1."""
-    return step - 1 - start_version
+    return step - 1
+
+
+def staleness(step: int, start_version: int) -> int:
+    return trained_version(step) - start_version
 
 
 def oldest_allowed(step: int, rules: Rules) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from buffer.consumer import Overview
 from buffer.messages import Batch
-from buffer.policy import staleness
+from buffer.policy import staleness, trained_version
 from rollout.probe import coarsest, tolerance
 from trainer.learner import Pass
 
@@ -53,7 +53,7 @@ def mismatch_metrics(batch: Batch, seen: Pass) -> Metrics:
     log_ratios = np.concatenate(seen.log_ratios, dtype=np.float64)
     gaps, ratios = np.abs(log_ratios), np.exp(log_ratios - log_ratios.max())
     versions = np.concatenate([sample.sequence.versions() for tree in seen.trees for sample in tree.samples])
-    current = batch.step - 1  # the version that this step trains
+    current = trained_version(batch.step)
     ages = current - versions
     starts = np.concatenate([tree.per_token([s.start_version for s in tree.samples]) for tree in seen.trees])
     fresh = gaps[starts == current]
