@@ -97,7 +97,7 @@ class Link:
                 return await send()
 
     async def fetch(self, keys: list[str]) -> list[bytes | None]:
-        """Read large values. The blocking client does it in a thread, with half of asyncio's copying."""
+        """Read large values. The blocking client does it in a thread, in half of asyncio's time."""
         pipeline = self._blocking.pipeline(transaction=False)
         for key in keys:  # one MGET would keep Redis from everyone else until it had copied them all
             pipeline.get(key)

@@ -55,10 +55,8 @@ def audit(run_dir: Path) -> dict[str, Any]:
 
     totals = {kind: Gaps() for kind in KINDS}
     by_step = {step: {kind: Gaps() for kind in KINDS} for step in steps}
-    remind, total = (
-        Reminder(),
-        sum(len(s.logprobs) for groups in steps.values() for g in groups for s in g.sequences),
-    )
+    total = sum(len(s.logprobs) for groups in steps.values() for g in groups for s in g.sequences)
+    remind = Reminder()
     for (lineage, version), sequences in sorted(wanted.items()):
         model = _load(version_path(run_dir, lineage, version))
         for step, kind, sequence in sequences:
