@@ -5,6 +5,7 @@ RUN pip install --no-cache-dir torch==2.13.0 --index-url https://download.pytorc
 COPY . /src
 RUN pip install --no-cache-dir -c /src/constraints.txt "/src[hub,s3]"
 
+# This image brings the vLLM release of constraints-vllm.txt. pip keeps its torch and transformers.
 FROM vllm/vllm-openai:v0.32.0 AS gpu
 COPY . /src
 RUN python3 -m pip install --no-cache-dir "/src[hub,s3]"
