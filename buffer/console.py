@@ -1,10 +1,14 @@
 """What every command shares: arguments, logging, exit codes, and text that is safe to show."""
 
 import argparse
+import atexit
+import functools
 import logging
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +16,8 @@ from typing import NoReturn
 
 from buffer.errors import SaltstreamError, first_error
 from buffer.settings import REDIS_URL
+
+PACKAGES = ("buffer", "rollout", "trainer")
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
@@ -31,11 +37,26 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
 
 
-def python_path() -> str:
-    """A PYTHONPATH under which another Python finds these packages."""
-    return os.pathsep.join(
-        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parents[1])])
-    )
+def python_path(*, same_python: bool = False) -> str:
+    """A PYTHONPATH under which a child finds these packages, and keeps its own torch and the like.
+
+    Installed from a wheel, they lie among all of this Python's libraries. Another Python then gets a
+    folder of links to them alone, which lasts as long as this process.
+    """
+    root = Path(__file__).absolute().parents[1]  # not resolved, since this may be that folder of links
+    ours = str(root)
+    if any(root.glob("saltstream-*.dist-info")):
+        ours = "" if same_python else _links_to_packages(root)
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), ours]))
+
+
+@functools.cache
+def _links_to_packages(root: Path) -> str:
+    folder = tempfile.mkdtemp(prefix="saltstream-packages-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for package in PACKAGES:
+        Path(folder, package).symlink_to(root / package)
+    return folder
 
 
 def version() -> str:
@@ -74,7 +95,7 @@ class _Formatter(logging.Formatter):
 def start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    for package in ("buffer", "rollout", "trainer", "__main__"):
+    for package in (*PACKAGES, "__main__"):
         logger = logging.getLogger(package)
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
