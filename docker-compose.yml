@@ -82,7 +82,7 @@ services:
       redis: {condition: service_healthy}
       vllm: {condition: service_healthy}
 
-  vllm:  # its control routes take no key, so its port is never published
+  vllm:  # it has no API key, so its port is never published
     <<: [*common, *gpu]
     command: python3 -m rollout.vllm_server "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 ${VLLM_ARGS:-}
     environment: {HF_TOKEN: }

@@ -1,20 +1,26 @@
 """vLLM as people deploy it. Starting a server takes a minute, so each one covers several faults."""
 
 import asyncio
+import json
+import shutil
 import signal
 from collections import Counter
 from pathlib import Path
+from urllib.error import HTTPError
 
 import anyio
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from buffer.errors import ConfigError
 from rollout.engines.vllm import VllmEngine, preflight
 from rollout.engines.vllm_api import Caller
 from rollout.errors import EngineTaken, WrongWeights
+from rollout.weights.files import INDEX, WEIGHTS
 from tests.support import tiny
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, on_vllm, run_here, tiny_settings
-from tests.support.servers import VllmServer, wait_until
+from tests.support.servers import ROOT, VllmServer, wait_until
 from tests.support.tasks import ROWS
 from trainer.audit import audit
 
@@ -40,8 +46,17 @@ def serve(model, tmp_path_factory, *flags, **options):
 
 @pytest.fixture(scope="module")
 def guarded(model, tmp_path_factory):
-    """It wants an API key, and has prefix caching off."""
-    yield from serve(model, tmp_path_factory, "--api-key", KEY, "--no-enable-prefix-caching")
+    """It wants an API key, has prefix caching off, and is in dev mode so that a test can pause it.
+
+    Its model also has files in Mistral's own format, as Mistral's do. It could not start from those.
+    """
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("mistral") / "model")
+    (folder / "params.json").write_text("{}")
+    save_file({"norm.weight": np.zeros(1)}, folder / "consolidated.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(folder / WEIGHTS), WEIGHTS)}
+    (folder / INDEX).write_text(json.dumps(index))
+    flags = ["--api-key", KEY, "--no-enable-prefix-caching"]
+    yield from serve(folder, tmp_path_factory, *flags, VLLM_SERVER_DEV_MODE="1")
 
 
 @pytest.fixture
@@ -57,16 +72,18 @@ async def test_workers_on_one_server_apply_each_update_once(model, tmp_path, red
     assert_fresh(settings)
 
 
-async def test_a_server_left_paused_is_repaired(model, tmp_path, redis, vllm, caplog):
-    settings = tiny_settings(model, tmp_path, {"run.audit": True, "redis.lease_s": 3, "env.args.pause": 2})
-    running = asyncio.ensure_future(run_here(settings, redis, on_vllm(vllm)))
-    while not (lines(settings, "metrics") or running.done()):
-        await anyio.sleep(0.05)
-    await anyio.sleep(1)
-    await anyio.to_thread.run_sync(vllm.http, "POST", "/pause?mode=keep&clear_cache=false")
-    await running
-    assert "Repairing it" in caplog.text
-    assert_fresh(settings)
+def test_no_route_that_controls_the_server_is_open_without_a_key(vllm):
+    for path in ("/pause", "/resume", "/collective_rpc", "/reset_prefix_cache", "/update_weight_version"):
+        with pytest.raises(HTTPError, match="404"):
+            vllm.http("POST", path)
+    paths = json.loads(vllm.http("GET", "/openapi.json"))["paths"]
+    keyless = {
+        path
+        for path, methods in paths.items()
+        if methods.keys() - {"get"} and not path.startswith(("/v1", "/v2", "/inference", "/cohere"))
+    }
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert keyless and not [path for path in keyless if f"`{path}`" not in manual]
 
 
 async def test_a_server_that_serves_another_live_run_is_refused(model, tmp_path, redis, vllm):
@@ -104,6 +121,20 @@ async def test_a_server_without_the_tied_head_fix_is_caught_by_the_probe(model, 
     with pytest.raises(WrongWeights, match="probe for version 1.*tied embeddings"):
         await run_here(tiny_settings(model, tmp_path, {"trainer.lr": 1e-4}), redis, on_vllm(unfixed))
     assert {group["end_version"] for group in redis.entries("run", "groups")} == {"0"}
+
+
+async def test_a_server_left_paused_is_repaired(model, tmp_path, redis, guarded, caplog, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    settings = tiny_settings(model, tmp_path, {"run.audit": True, "redis.lease_s": 3, "env.args.pause": 2})
+    running = asyncio.ensure_future(run_here(settings, redis, on_vllm(guarded)))
+    while not (lines(settings, "metrics") or running.done()):
+        await anyio.sleep(0.05)
+    await anyio.sleep(1)
+    await anyio.to_thread.run_sync(guarded.http, "POST", "/pause?mode=keep&clear_cache=false")
+    await running
+    assert "Repairing it" in caplog.text
+    assert_fresh(settings)
+    assert guarded.process.output.count("warning: VLLM_SERVER_DEV_MODE is set") == 1
 
 
 def test_an_api_key_works_unseen_and_the_salt_is_harmless_without_caching(model, tmp_path, start, guarded):
