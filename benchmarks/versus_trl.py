@@ -6,8 +6,11 @@ the allocator setting that speeds us up, and with micro-batches of `--trl-micro-
 
 import argparse
 import json
+import random
 import re
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from benchmarks.common import CORES, MODEL, alternate, in_new_process, report, s
 from rollout.allocator import keep_freed_memory
 from rollout.tasks.stock import Stock
 
-PROMPTS, SAMPLES, NEW_TOKENS, LR, TIMED_STEPS, GOAL = 4, 8, 16, 3e-5, 10, 0.6
+SAMPLES, TIMED_STEPS, GOAL = 8, 10, 0.6
 
 
 def first_integer(completions, answer, **_):
@@ -23,8 +26,30 @@ def first_integer(completions, answer, **_):
     return [float(bool(number) and int(number[0]) == int(a)) for number, a in zip(found, answer, strict=True)]
 
 
-def run_trl(folder: Path, data: Path, steps: int, micro_batch: int, seed: int) -> list[tuple[float, float]]:
+def coin(completions, **_):
+    """Every group gets unequal rewards, so none can be left out of training."""
+    return [random.random() for _ in completions]
+
+
+@dataclass(frozen=True)
+class Match:
+    """What both sides are given."""
+
+    model: str = MODEL
+    task: str = "stock"
+    reward: Callable[..., list[float]] = first_integer  # the same task, in TRL's form
+    prompts: int = 4
+    new_tokens: int = 16
+    lr: float = 3e-5
+    context: int = 4096
+    bfloat16: bool = False  # on a GPU if there is one
+
+
+def run_trl(
+    folder: Path, data: Path, steps: int, micro_batch: int, seed: int, match: Match
+) -> list[tuple[float, float]]:
     keep_freed_memory()
+    import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -44,15 +69,15 @@ def run_trl(folder: Path, data: Path, steps: int, micro_batch: int, seed: int) -
 
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
+        model_init_kwargs={"dtype": "bfloat16" if match.bfloat16 else "float32"},
+        use_cpu=not (match.bfloat16 and torch.cuda.is_available()),
+        bf16=match.bfloat16,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
+        gradient_accumulation_steps=match.prompts * SAMPLES // micro_batch,
         num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
-        learning_rate=LR,
+        max_completion_length=match.new_tokens,
+        learning_rate=match.lr,
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
         max_steps=steps,
@@ -64,25 +89,27 @@ def run_trl(folder: Path, data: Path, steps: int, micro_batch: int, seed: int) -
     )
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     dataset = Dataset.from_list([{"prompt": row["prompt"], "answer": row["answer"]} for row in rows])
-    GRPOTrainer(MODEL, first_integer, config, train_dataset=dataset, callbacks=[Clock()]).train()
+    GRPOTrainer(match.model, match.reward, config, train_dataset=dataset, callbacks=[Clock()]).train()
     return history
 
 
-def run_ours(folder: Path, data: Path, steps: int, seed: int) -> list[tuple[float, float]]:
+def run_ours(folder: Path, data: Path, steps: int, seed: int, match: Match) -> list[tuple[float, float]]:
     from tests.support.runs import as_arguments, lines
     from tests.support.servers import Process
 
     settings = {
         "run.dir": str(folder / f"run-{seed}"),
         "run.seed": seed,
-        "model.name": MODEL,
-        "env.name": "stock",
+        "model.name": match.model,
+        "env.name": match.task,
         "data.train": str(data),
         "generator.n_samples_per_prompt": SAMPLES,
-        "generator.max_new_tokens": NEW_TOKENS,
+        "generator.max_new_tokens": match.new_tokens,
+        "generator.max_context_tokens": match.context,
         "trainer.steps": steps,
-        "trainer.batch_size": PROMPTS,
-        "trainer.lr": LR,
+        "trainer.batch_size": match.prompts,
+        "trainer.lr": match.lr,
+        "trainer.compute_dtype": "bfloat16" if match.bfloat16 else "float32",
     }
     Process.module("trainer.main", *as_arguments(settings), log=folder / "log", OMP_NUM_THREADS=CORES).wait(
         seconds=3600
@@ -107,9 +134,9 @@ def main() -> None:
             data.write_text("\n".join(map(json.dumps, Stock.prompts(turns=1, entries=8))))
         ours, theirs = iter(range(options.rounds)), iter(range(options.rounds))
         contestants = {
-            "Saltstream": lambda: run_ours(folder, data, options.steps, next(ours)),
+            "Saltstream": lambda: run_ours(folder, data, options.steps, next(ours), Match()),
             "TRL": lambda: in_new_process(
-                run_trl, folder, data, options.steps, options.trl_micro_batch, next(theirs)
+                run_trl, folder, data, options.steps, options.trl_micro_batch, next(theirs), Match()
             ),
         }
         results = alternate(contestants, options.rounds)

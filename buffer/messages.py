@@ -178,6 +178,8 @@ class WorkerReport(Struct, kw_only=True):
     probe_seconds: float = 0.0
     tokens_per_second: float = 0.0  # over the last few versions
     busy: float = 0.0  # the part of that time in which it had a group to play
+    note: str = ""  # about its engine, for the trainer to print
+    warning: str = ""
 
 
 class WorkerState(Struct, frozen=True):

@@ -1,18 +1,30 @@
 """Tunes the C allocator for a process that computes on the CPU."""
 
 import ctypes
+import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
+
+
+def _computes_on_gpu() -> bool:
+    """Without a driver there is no need to import torch, which takes seconds."""
+    if not any(map(os.path.exists, _GPU_DRIVERS)):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. Call it before any thread starts.
 
     By default each large tensor is mapped afresh and faulted in page by page, which takes about a
-    quarter of a training step.
+    quarter of a training step. With a GPU it does nothing: the few large blocks on the host are weights on
+    their way to disk, and the threads that feed the GPU would queue for the one arena.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not _computes_on_gpu():
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
             mallopt(parameter, value)

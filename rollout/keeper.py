@@ -74,6 +74,7 @@ class Keeper:
         before, status = self._status, await self._timed(self._engine.status(), "report its status")
         now = time.monotonic()
         self._status, self._producer.engine_id = status, status.id
+        self._producer.report.note, self._producer.report.warning = status.note, status.warning
         self.dtype = coarsest(self._spec.dtype, status.dtype)
         self._inspect_at = now + self._producer.view.lease_s / 5
         if status.max_context < self._spec.max_context_tokens:

@@ -6,7 +6,7 @@ row of tokens with explicit positions, and a plan that knows which tokens each o
 
 import threading
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -103,24 +103,49 @@ def _restore_constants(model: Any) -> None:
             setattr(model.get_submodule(owner), leaf, constant)
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def hidden_states(model: Any, tokens: Tensor, positions: Tensor, plan: Plan) -> Tensor:
     """[tokens] -> [tokens, hidden size]"""
+    # Given token ids, GPT-2 would read them back from the device to look for padding.
+    embedded = model.get_input_embeddings()(tokens[None])
     output = model.base_model(
-        input_ids=tokens[None], position_ids=positions[None], use_cache=False, plan=plan
+        inputs_embeds=embedded, position_ids=positions[None], use_cache=False, plan=plan
     )
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 
 
 def head_logits(model: Any, hidden: Tensor) -> Tensor:
-    """[rows, hidden size] -> float32 [rows, vocabulary]"""
-    logits: Tensor = model.get_output_embeddings()(hidden).float()
+    """[rows, hidden size] -> [rows, vocabulary]"""
+    logits: Tensor = model.get_output_embeddings()(hidden)
     cap = getattr(model.config, "final_logit_softcapping", None)
-    return torch.tanh(logits / cap) * cap if cap else logits
+    return torch.tanh(logits.float() / cap) * cap if cap else logits
+
+
+class AttentionSurvey:
+    """A plan that computes nothing, and notes what the model's attention layers ask for."""
+
+    def __init__(self) -> None:
+        self.layers: list[tuple[Layer, Tensor, Tensor]] = []  # each with a query and a key
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.layers.append((layer, query, key))
+        return torch.zeros_like(query)
+
+    def run(self, model: Any) -> Tensor:
+        tokens = torch.zeros(2, dtype=torch.long, device=model.device)
+        return hidden_states(model, tokens, tokens, self)
+
+    def kinds(self) -> list[tuple[Layer, Tensor, Tensor]]:
+        """One layer of each kind, to try a kernel on. Windows are narrowed, so that a short input exceeds them."""
+        kinds = {
+            (layer.window, layer.softcap, query.shape, key.shape): (
+                replace(layer, window=layer.window and min(layer.window, 37)),
+                query,
+                key,
+            )
+            for layer, query, key in self.layers
+        }
+        return list(kinds.values())
 
 
 def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
@@ -130,8 +155,6 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
     if layer.softcap or query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
         key, value = (tensor.repeat_interleave(sharing, 1) for tensor in (key, value))
     elif torch.is_grad_enabled():  # or the CPU's backward pass would use only one thread for each key head
-        if torch.is_autocast_enabled("cpu"):  # a cast after the expansion would store a copy for each head
-            key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (key, value))
         query = query[0].unflatten(0, (-1, sharing))
         key, value = (tensor.transpose(0, 1).expand(-1, sharing, -1, -1) for tensor in (key, value))
     if layer.softcap:
@@ -144,6 +167,27 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
             query, key, value, visible, is_causal=visible is None, scale=layer.scale, enable_gqa=True
         )
     return output.flatten(0, 1).transpose(0, 1)
+
+
+def attention_weights(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
+    """[heads, queries, keys], for the last tokens of one sequence. Each query head has a key head of its own."""
+    scores = torch.einsum("qhd,khd->hqk", query, key) * (layer.scale or query.shape[-1] ** -0.5)
+    if layer.softcap:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    positions = torch.arange(len(key), device=key.device)
+    distance = positions[-len(query) :, None] - positions
+    return scores.masked_fill((distance < 0) | (distance >= (layer.window or len(key))), -torch.inf).softmax(
+        -1
+    )
+
+
+def plain_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attention of one sequence's last tokens, step by step in float32.
+
+    Fused kernels are checked against this, and it stands in for them on a CPU.
+    """
+    key, value = (t.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for t in (key, value))
+    return torch.einsum("hqk,khd->qhd", attention_weights(layer, query.float(), key), value).to(query)
 
 
 def _planned_attention(

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from buffer.settings import MAX_SECONDS, Settings
 
 Dtype = Literal["float32", "bfloat16"]
+Kernels = Literal["auto", "fused", "portable"]
 
 
 class EnvSettings(Settings, frozen=True, kw_only=True):
@@ -39,7 +40,17 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     timeout_s: Annotated[
         float, Meta(gt=0, le=MAX_SECONDS, description="Longest that an engine may be stuck or down.")
     ] = 300.0
-    cache_tokens: Annotated[int, Meta(ge=1, description="Size of the embedded engine's KV cache.")] = 32768
+    cache_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Size of the embedded engine's KV cache. Unset: what fits on a GPU, else 32768."),
+    ] = None
+    memory_share: Annotated[
+        Annotated[float, Meta(gt=0, lt=1)] | None,
+        Meta(description="The engines' part of a GPU that they share with the trainer. Unset: as needed."),
+    ] = None
+    kernels: Annotated[
+        Kernels, Meta(description="The embedded engine's attention. auto is fused on a GPU, else portable.")
+    ] = "auto"
 
 
 class GeneratorSettings(Settings, frozen=True, kw_only=True):

@@ -36,7 +36,16 @@ def _arguments() -> argparse.Namespace:
     add(
         "--wait", metavar="SECONDS", type=float, default=CONNECT_SECONDS, help="for Redis and vLLM to come up"
     )
-    return parser.parse_args()
+    add(
+        "--memory-share",
+        metavar="FRACTION",
+        type=float,
+        help="the part of its GPU that the embedded engine may use (default: what is free)",
+    )
+    arguments = parser.parse_args()
+    if arguments.memory_share is not None and (arguments.engine or not 0 < arguments.memory_share <= 1):
+        parser.error("--memory-share takes a fraction such as 0.3, and is for the embedded engine alone")
+    return arguments
 
 
 async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
@@ -47,7 +56,14 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
             )
         from rollout.engines.embedded import EmbeddedEngine
 
-        return EmbeddedEngine(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens, chat.decode)
+        return EmbeddedEngine(
+            spec.dtype,
+            spec.max_context_tokens,
+            spec.engine.cache_tokens,
+            chat.decode,
+            kernels=spec.engine.kernels,
+            memory_share=arguments.memory_share,
+        )
 
     async def warm_up() -> None:
         if arguments.engine:

@@ -1,7 +1,7 @@
 """Checks every sampled logprob of a run against the weights that it claims to come from.
 
 The forward pass here is Hugging Face's own, on one whole sequence at a time. It shares no code with
-the engines or the packer, so it cannot share their mistakes.
+the engines or the prefix trees, so it cannot share their mistakes.
 """
 
 import json
@@ -118,13 +118,11 @@ def _load(path: Path) -> Any:
 
 
 def _gaps(model: Any, sequence: TokenSequence, version: int, temperature: float) -> NDArray[np.float32]:
-    import torch
+    from trainer.head import plain_logprobs
 
     own = sequence.versions() == version
-    at = torch.tensor(sequence.sampled()[own], device=model.device)
-    tokens = torch.tensor(sequence.tokens[: int(at[-1]) + 1], dtype=torch.long, device=model.device)
-    logits = model(input_ids=tokens[None], use_cache=False).logits[0, at - 1]
-    logprobs = (logits / temperature).log_softmax(-1).gather(1, tokens[at, None])[:, 0]
+    at, tokens = sequence.sampled()[own], sequence.tokens.astype(np.int64)
+    logprobs = plain_logprobs(model, tokens[: at[-1]], at - 1, tokens[at], temperature)
     return np.asarray(np.abs(logprobs.cpu().numpy() - sequence.logprobs[own]))
 
 

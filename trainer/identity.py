@@ -1,15 +1,20 @@
 """`run.json`: which run a folder holds, and the settings that a resume must not change."""
 
 import hashlib
+import logging
 import secrets
+import tomllib
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from buffer.errors import ConfigError
+from rollout.settings import Dtype
 from trainer.config import value_of
 from trainer.settings import Config
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 """Version of the run folder's layout and of every file in it."""
@@ -74,6 +79,21 @@ def existing_run(folder: Path) -> Identity:
     if identity is None:
         raise ConfigError(f"{folder} is not a run folder. Give a run's run.dir, such as runs/demo.")
     return identity
+
+
+def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:
+    """The `trainer.compute_dtype` and `model.dtype` that the run last had."""
+    try:
+        stored = tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
+        return msgspec.convert(
+            (stored["trainer"]["compute_dtype"], stored["model"]["dtype"]), tuple[Dtype, Dtype]
+        )
+    except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError):
+        log.warning(
+            f"{folder / CONFIG} is missing or damaged, so the run's precision is chosen anew. To keep it, set "
+            "trainer.compute_dtype and model.dtype."
+        )
+        return None
 
 
 def check_unchanged(stored: Identity, wanted: Identity, folder: Path) -> None:

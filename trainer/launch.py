@@ -94,13 +94,19 @@ class Launch:
             tasks.start_soon(consumer.keep_alive)
             yield (
                 consumer,
-                await stack.enter_async_context(own_workers(config, folder, url, consumer, worker_threads)),
+                await stack.enter_async_context(
+                    own_workers(config, self._run.placement, folder, url, consumer, worker_threads)
+                ),
             )
 
     async def _train(self, consumer: Consumer, workers: OwnWorkers, files: AsyncExitStack) -> None:
         run, folder, checkpoint, step = self._run, self._folder, self._checkpoint, self._position.step
         config, manifest = run.config, checkpoint.manifest if checkpoint else None
-        await run_sync(self._team.load, config, checkpoint.path if checkpoint else None)
+        log.info(f"Placement: {run.placement.summary}")
+        await run_sync(
+            self._team.load, config, checkpoint.path if checkpoint else None, run.placement.trainer_shares
+        )
+        workers.trainer_loaded.set()
         folder.write_text(CONFIG, to_toml(config))
         checkpoints.prune(folder, step, config.trainer.keep_checkpoints)
         records = Records(folder, step, manifest.records if manifest else {}, audit=config.run.audit)

@@ -1,5 +1,6 @@
 """The model and its optimizer. `backward` only reads the weights, and `update` alone changes them."""
 
+import gc
 import logging
 import math
 import threading
@@ -12,16 +13,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from buffer.messages import Group, Probe, Span, TokenSequence
+from buffer.errors import SaltstreamError
+from buffer.messages import Group, Probe
+from rollout.devices import to_device
 from trainer.lora import adapter_config
 from trainer.losses import LossInputs, kl_to_reference, learning_rate
 from trainer.network import Network
 from trainer.objective import Objective
-from trainer.packing import Sample, Tree, deal, pack
+from trainer.packing import Sample, Tree, deal, tree_of
 from trainer.ranks import ALONE_ON_CPU, Ranks
-from trainer.settings import TrainerSettings
+from trainer.settings import CPU_MICRO_BATCH, TrainerSettings
 
 log = logging.getLogger(__name__)
+
+MORE_MEMORY = (
+    "train an adapter (trainer.lora.rank), lower engine.memory_share, or use more GPUs with torchrun."
+)
 
 
 class Packed(Struct, frozen=True):
@@ -30,21 +37,17 @@ class Packed(Struct, frozen=True):
     trees: list[Tree]
     loss_tokens: int  # all that were sampled, so that leaving out zero advantages changes nothing
     idle_passes: int = 0  # to keep in step with a rank that has more trees
+    budget: int = 0  # the micro-batch size that the trees were cut for
 
 
 class Pass(Struct):
-    """What the forward pass saw. The lists have an array for each tree, over its sampled tokens."""
+    """What the forward pass saw. The lists have an array for each rank, over its trees' sampled tokens."""
 
     trees: list[Tree]
     loss: float = 0.0
     kl: float | None = None
     log_ratios: list[NDArray[np.float32]] = []
     clipped: list[NDArray[np.bool_]] = []
-
-
-def _tree_of(tokens: list[int]) -> Tree:
-    sequence = TokenSequence(np.array(tokens, np.int32), np.empty(0, np.float32), [Span(1, len(tokens), 0)])
-    return pack([Sample(sequence)], len(tokens))[0]
 
 
 class Learner:
@@ -56,11 +59,16 @@ class Learner:
         reference: Any = None,
         ranks: Ranks = ALONE_ON_CPU,
     ) -> None:
-        """`reference` is the initial model, for the KL term."""
+        """`reference` is the initial model, for the KL term. A model with an adapter is its own, with that off."""
         self.model = model
         self.ranks = ranks
-        self._network = Network(model, settings, ranks)
-        self._reference = Network(reference.requires_grad_(False), settings, ranks) if reference else None
+        self.network = Network(model, settings, temperature, ranks)
+        self.micro_batch_tokens = settings.micro_batch_tokens or CPU_MICRO_BATCH
+        self._reference = None
+        if settings.kl_coef and adapter_config(model):
+            self._reference = self.network
+        elif reference:
+            self._reference = Network(reference.requires_grad_(False), settings, temperature, ranks)
         self.weights = _weights_to_save(model)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(
@@ -73,26 +81,24 @@ class Learner:
 
     def deal(self, groups: list[Group]) -> list[Packed]:
         """A share for each rank."""
-        samples, loss_tokens = self._objective.samples(groups)
-        budget, share = self._settings.micro_batch_tokens, self._network.shares_prefixes
-        hands = deal(samples, budget, self.ranks.size, share=share)
-        return [Packed(trees, loss_tokens, max(map(len, hands)) - len(trees)) for trees in hands]
+        return self._deal(*self._objective.samples(groups))
 
     def backward(self, packed: Packed) -> Pass:
-        """Accumulate the gradient of the loss, averaged over all of the batch's sampled tokens."""
-        seen = Pass(packed.trees)
-        for index, tree in enumerate(packed.trees + [_tree_of([0, 0])] * packed.idle_passes):
-            if self.ranks.any(self.interrupted.is_set()):
-                break
-            with torch.no_grad():
-                reference = self._reference.logprobs(tree, self._temperature) if self._reference else None
-            logprobs = self._network.logprobs(tree, self._temperature)
-            if index < len(packed.trees):
-                loss = self._loss(tree, logprobs, reference, packed.loss_tokens, seen)
-            else:
-                loss = 0 * logprobs.sum()
-            (loss * self.ranks.size).backward()  # FSDP takes the mean over ranks
-        return seen
+        """Accumulate the gradient of the loss, averaged over all of the batch's sampled tokens.
+
+        If memory runs out, it starts again with smaller passes, which add up to the same gradient.
+        """
+        while True:
+            if packed.budget > self.micro_batch_tokens:  # it was packed before memory ran out
+                packed = self._repack(packed)
+            try:
+                return self._backward(packed)
+            except torch.OutOfMemoryError:
+                pass  # the exception holds on to the failed pass's tensors until this block is left
+            self.optimizer.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._use_less_memory(packed)
 
     def update(self, step: int) -> float:
         """Apply the gradient, unless there is none or it is not finite. Returns its norm."""
@@ -104,6 +110,7 @@ class Learner:
         if math.isfinite(norm):
             self.optimizer.param_groups[0]["lr"] = learning_rate(step, self._settings)
             self.optimizer.step()
+            self.network.refresh()
         elif self.ranks.rank == 0:
             log.warning("The gradient is not finite, so this step leaves the weights as they are")
         self.optimizer.zero_grad()
@@ -111,25 +118,87 @@ class Learner:
 
     @torch.no_grad()
     def probe(self, tokens: list[int]) -> Probe:
-        return Probe(tokens, self._network.logprobs(_tree_of(tokens), 1.0).tolist())
+        return Probe(tokens, self.network.logprobs(tree_of(tokens), 1.0).tolist())
+
+    def _deal(self, samples: list[Sample], loss_tokens: int) -> list[Packed]:
+        budget = self.micro_batch_tokens
+        hands = deal(samples, budget, self.ranks.size, share=self.network.shares_prefixes)
+        return [Packed(trees, loss_tokens, max(map(len, hands)) - len(trees), budget) for trees in hands]
+
+    def _repack(self, packed: Packed) -> Packed:
+        return self._deal([sample for tree in packed.trees for sample in tree.samples], packed.loss_tokens)[0]
+
+    def _backward(self, packed: Packed) -> Pass:
+        figures = []
+        for index, tree in enumerate(packed.trees + [tree_of([0, 0, 0])] * packed.idle_passes):
+            if self.ranks.any(self.interrupted.is_set()):
+                break
+            reference = None
+            if self._reference:
+                with torch.no_grad():
+                    own = self._reference is self.network
+                    reference = self._reference.logprobs(tree, self._temperature, adapter=not own)
+            logprobs = self.network.logprobs(tree, self._temperature)
+            if index < len(packed.trees):
+                loss, by_token = self._loss(tree, logprobs, reference, packed.loss_tokens)
+                figures.append(by_token)
+            else:
+                loss = 0 * logprobs.sum()
+            (loss * self.ranks.size).backward()  # FSDP takes the mean over ranks
+        if not figures:
+            return Pass(packed.trees)
+        losses, kls, log_ratios, clipped = torch.cat(figures, 1).cpu().numpy()  # the step's only read-back
+        loss, kl = (float(row.sum(dtype=np.float64)) / packed.loss_tokens for row in (losses, kls))
+        return Pass(packed.trees, loss, kl if self._reference else None, [log_ratios], [clipped > 0])
 
     def _loss(
-        self, tree: Tree, logprobs: Tensor, reference: Tensor | None, tokens: int, seen: Pass
-    ) -> Tensor:
-        sampled = logprobs.new_tensor(np.concatenate([sample.sequence.logprobs for sample in tree.samples]))
-        advantages = logprobs.new_tensor(tree.per_token([sample.advantage for sample in tree.samples]))
-        sequences = logprobs.new_tensor(tree.per_token(list(range(len(tree.samples)))), dtype=torch.long)
-        inputs = LossInputs(logprobs, sampled, advantages, sequences, self._settings)
-        losses, clipped = self._objective.losses(inputs)
+        self, tree: Tree, logprobs: Tensor, reference: Tensor | None, tokens: int
+    ) -> tuple[Any, Tensor]:
+        """The tree's part of the loss, and [4, sampled tokens]: loss, KL, log ratio and whether it was clipped."""
+        sampled, advantages, sequences = (
+            to_device(array, logprobs.device)
+            for array in (
+                np.concatenate([sample.sequence.logprobs for sample in tree.samples], dtype=np.float32),
+                tree.per_token([sample.advantage for sample in tree.samples]),
+                tree.per_token(list(range(len(tree.samples)))).astype(np.int64),
+            )
+        )
+        losses, clipped = self._objective.losses(
+            LossInputs(logprobs, sampled, advantages, sequences, self._settings)
+        )
+        kl = torch.zeros_like(sampled)
         if reference is not None:
             kl = kl_to_reference(logprobs, reference)
             losses = losses + self._settings.kl_coef * kl
-            seen.kl = (seen.kl or 0.0) + kl.sum().item() / tokens
-        loss = losses.sum() / tokens
-        seen.loss += loss.item()
-        seen.log_ratios.append((logprobs.detach() - sampled).cpu().numpy())
-        seen.clipped.append(clipped.cpu().numpy())
-        return loss
+        figures = [
+            row.detach().float().expand_as(sampled) for row in (losses, kl, logprobs - sampled, clipped)
+        ]
+        return losses.sum() / tokens, torch.stack(figures)
+
+    def _use_less_memory(self, failed: Packed) -> None:
+        """Halve the passes while that makes the largest one smaller. After that, recompute activations."""
+        largest, was = _largest(failed), self.micro_batch_tokens
+        if self.ranks.size > 1:
+            raise SaltstreamError(
+                f"The GPU ran out of memory in a pass of up to {largest} tokens, which sharded ranks cannot repeat. "
+                f"Set trainer.micro_batch_tokens={max(largest // 2, 1)} or trainer.activation_checkpointing=true."
+            )
+        self.micro_batch_tokens = max(1, min(was, largest) // 2)
+        if _largest(self._repack(failed)) < largest:
+            change = f"trainer.micro_batch_tokens = {self.micro_batch_tokens}"
+        elif not self.network.recomputes:
+            self.micro_batch_tokens, self.network.recomputes = min(was, largest), True
+            change = "trainer.activation_checkpointing = true"
+        else:
+            raise SaltstreamError(
+                f"The GPU ran out of memory in a pass of {largest} tokens, which cannot be made smaller. Lower "
+                f"generator.max_context_tokens, or {MORE_MEMORY}"
+            )
+        log.warning(f"The GPU ran out of memory. Repeating the step, and going on, with {change}")
+
+
+def _largest(packed: Packed) -> int:
+    return max((len(tree.tokens) for tree in packed.trees), default=0)
 
 
 def _weights_to_save(model: Any) -> dict[str, Tensor]:

@@ -1,9 +1,8 @@
 """LoRA through PEFT: adding an adapter to a model, and the names that PEFT's files use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-
-import torch
-import transformers
 
 from buffer.errors import ConfigError
 from trainer.settings import LoraSettings
@@ -35,15 +34,24 @@ def add_adapter(model: Any, settings: LoraSettings, base_name: str) -> None:
         )
 
 
-def check_targets(model_config: Any, settings: LoraSettings) -> None:
-    """Try the adapter on a model that has no weights."""
-    with torch.device("meta"):
-        add_adapter(transformers.AutoModelForCausalLM.from_config(model_config), settings, "")
-
-
 def adapter_config(model: Any) -> Any:
     """None for a model without an adapter."""
     return getattr(model, "peft_config", {}).get("default")
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    """The model computes as its base does. PEFT's own switch would also freeze weights, behind FSDP's back."""
+    from peft.tuners.lora import LoraLayer
+
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.set_scale("default", 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale("default", 1)
 
 
 def saved_name(parameter: str) -> str:

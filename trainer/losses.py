@@ -59,9 +59,10 @@ def ppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
 
 def gspo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """One ratio for each sequence: the geometric mean of its tokens' ratios."""
-    lengths = inputs.sequences.bincount()
-    sums = inputs.logprobs.new_zeros(len(lengths)).index_add(0, inputs.sequences, inputs.log_ratio)
-    return _clipped((sums / lengths).exp()[inputs.sequences], inputs)
+    zeros = torch.zeros_like(inputs.logprobs)  # room for every sequence, without asking the device how many
+    sums = zeros.index_add(0, inputs.sequences, inputs.log_ratio)[inputs.sequences]
+    lengths = zeros.index_add(0, inputs.sequences, zeros + 1)[inputs.sequences]
+    return _clipped((sums / lengths).exp(), inputs)
 
 
 def cispo(inputs: LossInputs) -> tuple[Tensor, Tensor]:

@@ -25,9 +25,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    keep_freed_memory()
     arguments = _parser().parse_intermixed_args()
     config = from_arguments(arguments.settings)
+    keep_freed_memory()
     if arguments.check:
         from trainer.rehearsal import rehearse
         from trainer.run import check

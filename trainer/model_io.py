@@ -22,7 +22,7 @@ from trainer.description import loading
 from trainer.learner import Learner
 from trainer.parts import placed_like, read_parts, write_parts
 from trainer.ranks import Ranks
-from trainer.settings import Config
+from trainer.settings import Config, TrainerSettings
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
         reason = why_unsupported(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
         source = str(checkpoint / MODEL) if checkpoint and not settings.lora.rank else name
         model = load_model(source, None, flat=not reason)
-        reference = load_model(name, None, flat=not reason) if settings.kl_coef else None
+        reference = (
+            load_model(name, None, flat=not reason) if settings.kl_coef and not settings.lora.rank else None
+        )
     if reason and ranks.rank == 0:
         log.info(f"Training one sequence at a time, without sharing prefixes, because {reason}")
     if settings.lora.rank:
@@ -45,7 +47,20 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
     learner = Learner(model, settings, config.generator.temperature, reference, ranks)
     if checkpoint:
         _load_state(learner, checkpoint)
+        learner.network.refresh()
+    if ranks.rank == 0:
+        log.info(_choices(learner, settings))
     return learner
+
+
+def _choices(learner: Learner, settings: TrainerSettings) -> str:
+    network = learner.network
+    attention = "fused" if network.fused else "portable" if network.shares_prefixes else "the model's own"
+    return (
+        f"The trainer runs on {learner.ranks.device.type} in {settings.compute_dtype or 'float32'}, with {attention} "
+        f"attention{', compiled layers' if network.compiled else ''}"
+        f"{', recomputation' if network.recomputes else ''} and passes of {learner.micro_batch_tokens:,} tokens"
+    )
 
 
 def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]:

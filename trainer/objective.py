@@ -54,6 +54,8 @@ class Objective:
         """Each token's loss, and whether it was clipped."""
         try:
             result = self._loss(inputs)
+        except torch.OutOfMemoryError:  # the learner tries again with less
+            raise
         except Exception as error:
             raise SaltstreamError(f"trainer.loss failed: {describe(error)}") from None
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(inputs.logprobs))

@@ -95,6 +95,7 @@ class Outputs:
         await self._consumer.publish(weights)
         metrics["publish_seconds"] = time.monotonic() - began
         overview = await self._consumer.overview()
+        self._progress.engines([worker.report for worker in overview.workers])
         metrics |= self._meter.since_last(overview)
         if sample := await anyio.to_thread.run_sync(self._record):
             await self._consumer.show(sample)

@@ -5,13 +5,14 @@ that order, so node `k` is `q` or an ancestor of `q` exactly when `k <= q < ends
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from buffer.messages import TokenSequence
+from buffer.messages import Span, TokenSequence
 
 Indices = NDArray[np.int64]
 
@@ -42,6 +43,14 @@ class Tree:
     predictors: Indices  # [sampled tokens], the node before each, sample by sample
     targets: Indices  # [sampled tokens]
 
+    def branches(self) -> Iterator[tuple[int, Indices]]:
+        """For each sample that adds nodes to the tree: the first of them, and its path from the root."""
+        start = 0
+        for path in self.paths:
+            if path[-1] >= start:
+                yield start, path
+                start = int(path[-1]) + 1
+
     def per_token(self, values: list[float]) -> NDArray[np.float32]:
         """Spread one value for each sample over its sampled tokens."""
         counts = [len(sample.sequence.logprobs) for sample in self.samples]
@@ -55,6 +64,14 @@ Member = tuple[Sample, int]
 def pack(samples: list[Sample], budget: int, *, share: bool = True) -> list[Tree]:
     """Trees of at most `budget` nodes. Without `share`, each sample is a tree of its own."""
     return deal(samples, budget, 1, share=share)[0]
+
+
+def tree_of(*texts: list[int]) -> Tree:
+    """One tree, in which every token of each text but the first counts as sampled."""
+    sequences = (
+        TokenSequence(np.array(t, np.int32), np.empty(0, np.float32), [Span(1, len(t), 0)]) for t in texts
+    )
+    return pack(list(map(Sample, sequences)), sum(map(len, texts)))[0]
 
 
 def deal(samples: list[Sample], budget: int, ranks: int, *, share: bool = True) -> list[list[Tree]]:

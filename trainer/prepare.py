@@ -11,13 +11,13 @@ from buffer.link import Link
 from rollout.chat import Chat
 from rollout.engines.embedded import check_servable
 from rollout.engines.vllm import preflight
-from rollout.models import best_device
 from rollout.settings import Dtype, WorkerSpec
 from rollout.task import Tasks
 from trainer.data import Dataset
 from trainer.description import load_description
-from trainer.lora import check_targets
+from trainer.footprint import empty_model, footprint
 from trainer.objective import Objective
+from trainer.placement import Placement, find_gpus, place_on_cpu, place_on_gpus, with_precision
 from trainer.redis_server import find_server
 from trainer.servers import check_servers
 from trainer.settings import Config
@@ -35,18 +35,24 @@ class Prepared:
     evaluation: Dataset | None
     tokenizer: Any
     chat: Chat
+    placement: Placement
 
 
-async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Dataset | None) -> Prepared:
+async def prepare(
+    config: Config,
+    tasks: Tasks,
+    dataset: Dataset,
+    evaluation: Dataset | None,
+    precision: tuple[Dtype, Dtype] | None,
+) -> Prepared:
+    """`precision` is that of the run which is being resumed, if one is."""
     model_config, tokenizer, chat = load_description(config.model.name, config.generator.chat_template_kwargs)
     check_installed(config)
     Objective(config.trainer)  # finds the user's functions
     if config.generator.workers and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
-    if config.engine.devices:
-        check_servers(config)
     if config.trainer.lora.rank:
-        check_targets(model_config, config.trainer.lora)
+        empty_model(model_config, config.trainer.lora)  # tries the adapter's targets
     if config.weights.url:
         check_store(config.weights.url)
     await _check_redis(config)
@@ -63,15 +69,21 @@ async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Da
     for rows in filter(None, (dataset, evaluation)):
         rows.check(tasks, chat, context)
 
-    dtype: Dtype = config.model.dtype or (
-        "bfloat16" if best_device().type == "cuda" else config.trainer.compute_dtype
-    )
-    generator = replace(config.generator, max_context_tokens=context)
-    config = replace(config, model=replace(config.model, dtype=dtype), generator=generator)
+    generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
+    config = with_precision(replace(config, generator=generator), gpus, precision)
+    if gpus:
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks)
+        config, placement = place_on_gpus(config, gpus, size)
+    else:
+        config, placement = place_on_cpu(config)
+    if config.engine.devices:
+        check_servers(config)
+    assert config.model.dtype is not None
     spec = WorkerSpec(
         run_name=config.run.name,
         seed=config.run.seed,
-        dtype=dtype,
+        dtype=config.model.dtype,
         max_context_tokens=context,
         chat_folder="",  # known once it is published
         workdir=os.getcwd(),
@@ -79,7 +91,7 @@ async def prepare(config: Config, tasks: Tasks, dataset: Dataset, evaluation: Da
         engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),
         generator=replace(generator, workers=None),
     )
-    return Prepared(config, spec, dataset, evaluation, tokenizer, chat)
+    return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
 
 
 async def _check_redis(config: Config) -> None:

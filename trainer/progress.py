@@ -1,11 +1,16 @@
 """The lines that a run prints. On a terminal a step's line also has a bar and the time that is left."""
 
+import logging
 import sys
 from collections import deque
 from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
+
+from buffer.messages import WorkerReport
+
+log = logging.getLogger(__name__)
 
 BAR = 10
 
@@ -15,6 +20,15 @@ class Progress:
         self._steps = steps
         self._seconds: deque[float] = deque(maxlen=30)
         self._shown = 0
+        self._relayed: set[str] = set()
+
+    def engines(self, reports: list[WorkerReport]) -> None:
+        """Pass on what workers say of their engines, each thing once. Few people read a worker's own log."""
+        for report in reports:
+            for level, text in ((logging.INFO, report.note), (logging.WARNING, report.warning)):
+                if text and text not in self._relayed:
+                    self._relayed.add(text)
+                    log.log(level, f"{text} [worker {report.name}]")
 
     def step(self, metrics: dict[str, Any]) -> None:
         step, seconds = metrics["step"], metrics["step_seconds"]

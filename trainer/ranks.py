@@ -13,7 +13,7 @@ from torch import distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from buffer.errors import ConfigError, SaltstreamError
-from rollout.models import best_device
+from rollout.devices import best_device
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # a rank that is frozen, and not dead, is noticed after this
 IDLE_TIMEOUT = timedelta(days=30)  # rank 0 says what it is waiting for meanwhile

@@ -55,6 +55,9 @@ def rehearse(run: Prepared) -> list[str]:
         else "a private one will start",
         "engines": "; ".join(engines)
         or ("embedded" if config.generator.workers else "workers will bring their own"),
+        "placement": run.placement.summary,
+        "training": f"{config.trainer.compute_dtype}, in passes of {config.trainer.micro_batch_tokens:,} tokens, "
+        f"{'with' if config.trainer.activation_checkpointing else 'without'} recomputation",
         "weights": f"{config.weights.url} can be written" if config.weights.url else "in the run folder",
         "run folder": config.run.dir,
     }

@@ -13,7 +13,7 @@ from trainer import checkpoints
 from trainer.config import warn_of_risks
 from trainer.data import load_dataset, read_dataset
 from trainer.folder import RunFolder
-from trainer.identity import FINAL, Identity, check_unchanged, new_identity, read_identity
+from trainer.identity import FINAL, Identity, check_unchanged, new_identity, read_identity, stored_precision
 from trainer.settings import Config
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
@@ -36,7 +36,7 @@ class _Inputs:
         """The run to continue. One that never reached a checkpoint has nothing to lose by a change."""
         run_dir = Path(self._config.run.dir)
         stored = read_identity(run_dir)
-        if stored and (checkpoints.saved(run_dir) or (run_dir / FINAL).exists()):
+        if stored and _has_trained(run_dir):
             check_unchanged(stored, self._wanted, run_dir)
             return stored
         return stored if stored and stored.locked == self._wanted.locked else self._wanted
@@ -44,7 +44,13 @@ class _Inputs:
     def prepare(self) -> "Prepared":
         from trainer.prepare import prepare
 
-        return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation)
+        run_dir = Path(self._config.run.dir)
+        precision = stored_precision(run_dir) if _has_trained(run_dir) else None
+        return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
+
+
+def _has_trained(run_dir: Path) -> bool:
+    return bool(checkpoints.saved(run_dir)) or (run_dir / FINAL).exists()
 
 
 def check(config: Config) -> "Prepared":

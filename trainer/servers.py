@@ -12,6 +12,7 @@ from buffer.waiting import Reminder
 from rollout.engines.vllm import preflight
 from rollout.engines.vllm_api import lora_flags
 from rollout.errors import NoAnswer, NotServing
+from rollout.vllm_server import launch
 from trainer.children import Child, Restarts, free_port, python_environment
 from trainer.folder import RunFolder
 from trainer.settings import Config
@@ -38,6 +39,8 @@ def physical(devices: str) -> str:
 def check_servers(config: Config) -> None:
     for devices in config.engine.devices:
         physical(str(devices))
+        flags = server_command(config, str(devices), 0)[4:]
+        launch(config.model.name, flags, {}, cpu=devices == "cpu")  # refuses flags that would not work
     python = config.engine.vllm_python or sys.executable
     code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
     try:
@@ -48,7 +51,7 @@ def check_servers(config: Config) -> None:
         ) from None
 
 
-def server_command(config: Config, devices: str, port: int) -> list[str]:
+def server_command(config: Config, devices: str, port: int, share: float | None = None) -> list[str]:
     command = [config.engine.vllm_python or sys.executable, "-m", "rollout.vllm_server", config.model.name]
     command += [
         "--dtype",
@@ -58,13 +61,16 @@ def server_command(config: Config, devices: str, port: int) -> list[str]:
     ]
     command += ["--tensor-parallel-size", str(len(devices.split(",")))]
     command += lora_flags(config.trainer.lora.rank) if config.trainer.lora.rank else []
+    command += ["--gpu-memory-utilization", f"{share:.3f}"] if share else []
     return [*command, *config.engine.vllm_args, "--host", "127.0.0.1", "--port", str(port)]
 
 
 class OwnServer:
     """It keeps its URL across restarts, so its workers only see an outage."""
 
-    def __init__(self, config: Config, folder: RunFolder, index: int, threads: int) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, index: int, threads: int, share: float | None = None
+    ) -> None:
         devices, port = str(config.engine.devices[index]), free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.started = anyio.Event()
@@ -72,7 +78,7 @@ class OwnServer:
         self._folder = folder
         self._name = f"The vLLM server on {devices}"
         self._log = folder.path / "logs" / f"vllm-{index}.log"
-        self._command = server_command(config, devices, port)
+        self._command = server_command(config, devices, port, share)
         self._environment = python_environment(threads) | {"CUDA_VISIBLE_DEVICES": physical(devices)}
 
     async def keep_running(self, restarts: Restarts) -> None:

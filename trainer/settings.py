@@ -5,8 +5,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from buffer.settings import CONNECT_SECONDS, MAX_SECONDS, FullyAsyncSettings, RedisSettings, Rules, Settings
-from rollout.settings import Dtype, EngineSettings, EnvSettings, GeneratorSettings
+from rollout.settings import Dtype, EngineSettings, EnvSettings, GeneratorSettings, Kernels
 from rollout.weights.mirror import LONGEST_CHAIN
+
+CPU_MICRO_BATCH = 2048
 
 
 class RunSettings(Settings, frozen=True, kw_only=True):
@@ -23,7 +25,9 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[str, Meta(description="A Hugging Face Hub id, or a folder. Required.")] = ""
     dtype: Annotated[
         Dtype | None,
-        Meta(description="Format of published weights. Unset: bfloat16 on CUDA, else trainer.compute_dtype."),
+        Meta(
+            description="Format of published weights. Unset: bfloat16 on a GPU that has it, else as computed."
+        ),
     ] = None
 
 
@@ -86,14 +90,23 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     clip_high: Annotated[float, Meta(ge=0, description="The ratio is clipped at 1 plus this.")] = 0.2
     ratio_cap: Annotated[float, Meta(gt=1, description="Largest ratio that a negative advantage gets.")] = 3.0
     micro_batch_tokens: Annotated[
-        int, Meta(ge=1, description="Distinct tokens in one pass. A longer trajectory goes alone.")
-    ] = 2048
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Distinct tokens in one pass. Unset: what fits on a GPU, else 2048."),
+    ] = None
     compute_dtype: Annotated[
-        Dtype, Meta(description="Precision of the passes. Updates always accumulate in float32.")
-    ] = "float32"
+        Dtype | None,
+        Meta(description="Precision of the passes. Unset: bfloat16 on a GPU that has it, else float32."),
+    ] = None
     activation_checkpointing: Annotated[
-        bool, Meta(description="Save memory by computing each block again in the backward pass.")
-    ] = False
+        bool | None,
+        Meta(description="Compute each block again in the backward pass. Unset: if memory is short."),
+    ] = None
+    kernels: Annotated[
+        Kernels, Meta(description="The trainer's attention. auto is fused on a GPU, else portable.")
+    ] = "auto"
+    compile: Annotated[
+        bool | None, Meta(description="Compile norms, MLPs and the log-softmax. Unset: when fused on a GPU.")
+    ] = None
     checkpoint_every: Annotated[
         int, Meta(ge=0, description="Steps between checkpoints. 0: only on stopping.")
     ] = 25

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec import Struct
@@ -26,7 +26,7 @@ from buffer.messages import Group, Probe, array_decoder, encode_arrays
 from rollout.settings import Dtype
 from trainer import model_io
 from trainer.config import from_json, to_json
-from trainer.learner import Learner, Packed, Pass
+from trainer.learner import MORE_MEMORY, Learner, Packed, Pass
 from trainer.ranks import IDLE_TIMEOUT, Lane, RankLost, Ranks, noticing_lost_ranks
 from trainer.settings import Config
 
@@ -34,6 +34,7 @@ from trainer.settings import Config
 class _Load(Struct, tag=True):
     config: str
     checkpoint: str  # empty for none
+    memory_shares: dict[int, float]  # for each GPU that an engine uses too
 
 
 class _Backward(Struct, tag=True):
@@ -71,14 +72,20 @@ class Team:
         self.interrupted = threading.Event()  # ends `backward` early
         self._learner: Learner
 
-    def load(self, config: Config, checkpoint: Path | None) -> None:
-        self._lead(self.ranks.compute, _Load(to_json(config), str(checkpoint or "")), None)
+    def load(
+        self, config: Config, checkpoint: Path | None, memory_shares: dict[int, float] | None = None
+    ) -> None:
+        self._lead(
+            self.ranks.compute, _Load(to_json(config), str(checkpoint or ""), memory_shares or {}), None
+        )
 
     def pack(self, groups: list[Group]) -> list[Packed]:
         return self._learner.deal(groups)
 
     def backward(self, shares: list[Packed]) -> Pass:
         passes = self._lead(self.ranks.compute, [_Backward(share) for share in shares], Pass)
+        if len(passes) == 1:  # which may have cut its trees anew
+            return cast(Pass, passes[0])
         kls = [seen.kl for seen in passes if seen.kl is not None]
         return Pass(
             [tree for share in shares for tree in share.trees],
@@ -159,15 +166,27 @@ class Team:
             os._exit(1)
 
     def _carry_out(self, order: _Order) -> object:
+        try:
+            return self._dispatch(order)
+        except torch.OutOfMemoryError:  # `backward` deals with its own
+            raise SaltstreamError(
+                f"The model and its optimizer do not fit in the GPU's memory. Free some, {MORE_MEMORY}"
+            ) from None
+
+    def _dispatch(self, order: _Order) -> object:
         if self.ranks.size > 1 and self.ranks.device.type == "cuda":
             torch.cuda.set_device(self.ranks.device)  # it is kept for each thread
         match order:
-            case _Load(config, checkpoint):
+            case _Load(config, checkpoint, memory_shares):
+                if self.ranks.device.type == "cuda":
+                    share = memory_shares.get(self.ranks.device.index or 0, 1.0)
+                    torch.cuda.set_per_process_memory_fraction(share)
                 path = Path(checkpoint) if checkpoint else None
                 self._learner = model_io.load_learner(from_json(config), path, self.ranks)
                 self._learner.interrupted = self.interrupted
             case _Backward(packed):
-                return replace(self._learner.backward(packed), trees=[])
+                seen = self._learner.backward(packed)
+                return replace(seen, trees=[]) if self.ranks.rank else seen  # rank 0 has the others' trees
             case _Update(step):
                 return self._learner.update(step)
             case _Probe(tokens):

@@ -15,7 +15,8 @@ from buffer.settings import REDIS_URL
 from rollout import probe
 from trainer.children import Child, Restarts, python_environment
 from trainer.folder import RunFolder
-from trainer.servers import OwnServer
+from trainer.placement import Placement
+from trainer.servers import OwnServer, physical
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -25,9 +26,19 @@ STARTUP_SECONDS = 120
 
 
 class OwnWorkers:
-    def __init__(self, config: Config, folder: RunFolder, url: str, consumer: Consumer, threads: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        folder: RunFolder,
+        url: str,
+        consumer: Consumer,
+        threads: int,
+    ) -> None:
         self.finishing = False  # from now on, a worker that exits is meant to
+        self.trainer_loaded = anyio.Event()
         self._config = config
+        self._placement = placement
         self._folder = folder
         self._consumer = consumer
         self._tag = secrets.token_hex(2)
@@ -37,8 +48,14 @@ class OwnWorkers:
         self._last_error: SaltstreamError | None = None
         self._environment = python_environment(threads) | {REDIS_URL: url}
         self.servers = [
-            OwnServer(config, folder, index, threads) for index in range(len(config.engine.devices))
+            OwnServer(config, folder, index, threads, placement.engines[index].share)
+            for index in range(len(config.engine.devices))
         ]
+
+    async def keep_serving(self, server: OwnServer) -> None:
+        if self._placement.trainer_shares:  # vLLM would count what the trainer allocates meanwhile as its own
+            await self.trainer_loaded.wait()
+        await server.keep_running(self.new_restarts())
 
     def new_restarts(self) -> Restarts:
         return Restarts(self._config.generator.max_restarts, lambda: self._consumer.taken)
@@ -57,14 +74,19 @@ class OwnWorkers:
         config, name = self._config, f"own{self._tag}.{index}"
         command = [sys.executable, "-m", "rollout.worker", f"--run={config.run.name}", "--name", name]
         command += ["--wait", str(config.redis.timeout_s)]
+        environment = self._environment
         if urls := [server.url for server in self.servers] + config.engine.urls:
             command += ["--engine", urls[index % len(urls)]]
             if index % len(urls) < len(self.servers):
                 await self.servers[index % len(urls)].started.wait()
+        elif self._placement.engines:
+            place = self._placement.engines[index]
+            environment = environment | {"CUDA_VISIBLE_DEVICES": physical(place.devices)}
+            command += ["--memory-share", str(place.share)] if place.share else []
         restarts = self.new_restarts()
         while True:
             with self._folder.writing(self._folder.path / "logs"):
-                child = Child(command, self._folder.path / "logs" / f"worker-{index}.log", self._environment)
+                child = Child(command, self._folder.path / "logs" / f"worker-{index}.log", environment)
             try:
                 await self._wait(child, name)
             finally:
@@ -100,13 +122,13 @@ class OwnWorkers:
 
 @asynccontextmanager
 async def own_workers(
-    config: Config, folder: RunFolder, url: str, consumer: Consumer, threads: int
+    config: Config, placement: Placement, folder: RunFolder, url: str, consumer: Consumer, threads: int
 ) -> AsyncIterator[OwnWorkers]:
-    workers = OwnWorkers(config, folder, url, consumer, threads)
+    workers = OwnWorkers(config, placement, folder, url, consumer, threads)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(workers.watch)
         for server in workers.servers:
-            tasks.start_soon(server.keep_running, workers.new_restarts())
+            tasks.start_soon(workers.keep_serving, server)
         for index in range(config.generator.workers or 0):
             tasks.start_soon(workers.keep_running, index)
         yield workers

@@ -46,6 +46,8 @@ class Status(Struct, frozen=True, kw_only=True):
     progress: int  # grows as long as the engine gets work done
     paused: bool = False  # and not by a sync
     open_requests: int = 0  # of this worker
+    note: str = ""  # what the engine chose, for the trainer to print
+    warning: str = ""  # the same, for a fast path that it had to give up
 
 
 class Sampler(Protocol):

@@ -7,7 +7,6 @@ the scheduler needs no lock.
 import asyncio
 import secrets
 import time
-from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,20 +18,26 @@ import transformers
 
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.cpu_linear import speed_up_inference
+from rollout.devices import GB, best_device, uses_fused_kernels
 from rollout.engines.base import Completion, Request, Status, Synced, Update
-from rollout.engines.forward import KVStore, compute, sample
-from rollout.engines.lora import Adapter, attach, read_adapter
-from rollout.engines.scheduler import Job, Scheduler, Work
+from rollout.engines.forward import Runner
+from rollout.engines.kv_store import CPU_SLOTS, slots_that_fit, spare_gpu_bytes, workspace_bytes
+from rollout.engines.lora import Adapter, Attached, read_adapter
+from rollout.engines.scheduler import CPU_LIMITS, GPU_LIMITS, Job, Scheduler
 from rollout.errors import EpisodeError, WeightsUnreadable
-from rollout.models import best_device, head_logits, load_model, why_unsupported
+from rollout.models import AttentionSurvey, load_model, why_unsupported
 from rollout.salt import Label, plan_sync
-from rollout.settings import Dtype
+from rollout.settings import Dtype, Kernels
 from rollout.weights.files import check_folder, is_adapter
 from rollout.weights.mirror import Mirror
 
 T = TypeVar("T")
 
 GATHER_SECONDS = 0.003  # lets a group's requests arrive together at an idle engine
+OUT_OF_MEMORY = (
+    "The embedded engine ran out of GPU memory. Lower engine.cache_tokens, raise engine.memory_share, "
+    "or give the engine a GPU of its own."
+)
 
 
 def check_servable(config: Any) -> None:
@@ -48,7 +53,10 @@ class _Staged:
 
 
 class EmbeddedEngine:
-    """It has no model until its first sync. Stop strings need `decode`."""
+    """It has no model until its first sync. Stop strings need `decode`.
+
+    On a GPU it keeps within `memory_share` of the memory, and without `cache_tokens` the cache takes what is left.
+    """
 
     name = "embedded"
 
@@ -56,22 +64,30 @@ class EmbeddedEngine:
         self,
         dtype: Dtype,
         max_context: int,
-        cache_tokens: int,
+        cache_tokens: int | None,
         decode: Callable[[list[int]], str] | None = None,
+        *,
+        kernels: Kernels = "auto",
+        memory_share: float | None = None,
     ) -> None:
-        slots = max(cache_tokens, max_context)
         self._dtype = dtype
         self._max_context = max_context
+        self._cache_tokens = cache_tokens
+        self._memory_share = memory_share
         self._device = best_device()
+        self._fused = uses_fused_kernels(kernels, self._device)
+        # A CPU computes faster with weights in a packed layout, which cannot be overwritten in place.
+        self._packs_weights = self._device.type == "cpu" and not self._fused
         self._decode = decode
         self._id = secrets.token_hex(6)
         self._thread = ThreadPoolExecutor(1, "engine")
-        self._scheduler = Scheduler(slots)
-        self._store = KVStore(slots)
+        self._scheduler = Scheduler(0)
+        self._forward: Runner | None = None
+        self._note = ""
         self._model: Any = None
         self._mirror = Mirror()
         self._base: str | None = None
-        self._detach: list[Callable[[], None]] = []
+        self._adapter = Attached({}, self._device)
         self._label = ""
         self._passes = 0
         self._arrived: list[Job] = []
@@ -112,6 +128,8 @@ class EmbeddedEngine:
             max_context=self._max_context,
             progress=self._passes,
             open_requests=len(self._replies),
+            note=self._note,
+            warning=self._forward.warning if self._forward else "",
         )
 
     async def close(self) -> None:
@@ -120,7 +138,10 @@ class EmbeddedEngine:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _in_turn(self, function: Callable[..., T], *args: object) -> T:
-        return await asyncio.wrap_future(self._thread.submit(torch.no_grad()(function), *args))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(torch.no_grad()(function), *args))
+        except torch.OutOfMemoryError:
+            raise SaltstreamError(OUT_OF_MEMORY) from None
 
     async def _run(self) -> None:
         await asyncio.sleep(GATHER_SECONDS)
@@ -129,9 +150,11 @@ class EmbeddedEngine:
             try:
                 finished = await self._in_turn(self._pass, arrived)
             except Exception as error:
+                known = isinstance(error, SaltstreamError)
+                message = str(error) if known else f"The embedded engine failed: {error!r}"
                 for reply in self._replies.values():
                     if not reply.done():
-                        reply.set_exception(SaltstreamError(f"The embedded engine failed: {error!r}"))
+                        reply.set_exception(SaltstreamError(message))
                 return
             for job, completion in finished:
                 if job in self._replies and not self._replies[job].done():
@@ -141,22 +164,19 @@ class EmbeddedEngine:
         work, sampling = self._scheduler.plan(arrived)
         if not work:
             return []
+        assert self._forward is not None
         try:
-            hidden, rows = compute(self._model, self._store, work)
+            drawn = self._forward.step(work, sampling)
         except Exception:
             self._scheduler.flush()  # the cache lists slots that were never written
             raise
         self._passes += 1
-        drawn = sample(self._model, hidden, rows, sampling) if sampling else []
         replies = [job.append(*draw, self._label) for job, draw in zip(sampling, drawn, strict=True)]
         return [(job, reply) for job, reply in zip(sampling, replies, strict=True) if reply]
 
     def _score(self, tokens: list[int]) -> tuple[list[float], str]:
-        job = Job(Request(tokens=tokens[:-1], max_tokens=0))
-        job.slots = array("q", range(len(job.tokens)))
-        hidden, _ = compute(self._model, KVStore(len(job.slots)), [Work(job, len(job.slots))])
-        logprobs = head_logits(self._model, hidden).log_softmax(-1)
-        return logprobs[range(len(job.slots)), tokens[1:]].tolist(), self._label
+        assert self._forward is not None
+        return self._forward.score(tokens), self._label
 
     def _stage(self, location: str) -> _Staged:
         """Fetch, read and check a version while generation goes on."""
@@ -174,21 +194,58 @@ class EmbeddedEngine:
     def _read(self, path: str) -> Any:
         check_servable(transformers.AutoConfig.from_pretrained(path))
         model = load_model(path, self._dtype, flat=True)
-        if self._device.type == "cpu":
+        if self._packs_weights:
             speed_up_inference(model)
         return model
 
     def _swap(self, staged: _Staged, label: str, flush: bool) -> Synced:
         began = time.monotonic()
         self._label = ""
-        for detach in self._detach:
-            detach()
-        if self._model is None or self._device.type == "cpu" or staged.adapter:
-            self._model = staged.model.to(self._device)
+        if self._model is None:
+            self._replace(staged)
+        elif staged.model is self._model:
+            if not self._adapter.overwrite(staged.adapter):
+                self._replace(staged)
+        elif self._packs_weights or staged.base or self._base:
+            self._replace(staged)
         else:
-            self._model.load_state_dict(staged.model.state_dict())  # in place: a GPU may not hold two
-        self._base, self._detach = staged.base, attach(staged.adapter, self._device)
+            self._overwrite(staged.model)
         if flush:
             self._scheduler.flush()
         self._label = label
         return Synced(label, time.monotonic() - began, flush)
+
+    def _overwrite(self, source: Any) -> None:
+        """In place: a GPU may not hold two models, and CUDA graphs read the weights where they were."""
+        weights = source.state_dict()
+        for name, weight in self._model.named_parameters():  # tied weights appear once
+            weight.copy_(weights[name])
+
+    def _replace(self, staged: _Staged) -> None:
+        if self._memory_share and self._device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(self._memory_share)
+        self._adapter.detach()
+        self._model, self._base = staged.model.to(self._device), staged.base
+        self._adapter = Attached(staged.adapter, self._device)
+        self._forward = self._forward or self._first_runner()
+        self._forward.use(self._model)
+
+    def _first_runner(self) -> Runner:
+        """Size the cache and try the kernels, now that the model is on its device."""
+        survey, on_gpu, config = AttentionSurvey(), self._device.type == "cuda", self._model.config
+        survey.run(self._model)
+        slot_bytes = sum(2 * key[0].nbytes for _, _, key in survey.layers)
+        if self._cache_tokens or not on_gpu:
+            slots = max(self._cache_tokens or CPU_SLOTS, self._max_context)
+        else:
+            workspace = workspace_bytes(config.hidden_size, config.vocab_size)
+            spare = spare_gpu_bytes(self._device, self._memory_share) - workspace
+            slots = slots_that_fit(spare, slot_bytes, self._max_context)
+        self._scheduler = Scheduler(slots, GPU_LIMITS if on_gpu else CPU_LIMITS)
+        runner = Runner(survey, slots, self._max_context, fused=self._fused)
+        self._note = (
+            f"The embedded engine runs on {self._device.type} in {self._dtype}, with "
+            f"{'fused' if runner.fused else 'portable'} attention and a KV cache of {slots:,} tokens "
+            f"({slots * slot_bytes / GB:.1f} GB)"
+        )
+        return runner

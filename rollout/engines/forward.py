@@ -1,120 +1,109 @@
-"""One forward pass of the embedded engine, over KV that lives in numbered slots."""
+"""One forward pass of the embedded engine: it stores the new tokens' KV, and samples."""
 
+from array import array
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.devices import to_device
+from rollout.engines.base import Request
+from rollout.engines.graphs import Capture, DecodeGraphs, cuda_capture
+from rollout.engines.kv_store import KVStore
+from rollout.engines.paged import PagedPlan, check_paged
 from rollout.engines.scheduler import Job, Work
-from rollout.models import Layer, attention, head_logits, hidden_states
-
-TILE_QUERIES = 64
-SMALL_TILE_KEYS = 384
+from rollout.engines.tiles import TiledPlan
+from rollout.models import AttentionSurvey, Plan, head_logits, hidden_states
 
 
-class KVStore:
-    """Keys and values for each layer, as [slots, heads, head size]."""
+def capture_for(device: torch.device) -> Capture | None:
+    return cuda_capture() if device.type == "cuda" else None
 
-    def __init__(self, slots: int) -> None:
+
+class Runner:
+    """A KV store of `slots` tokens, and the fastest way to run a model over it that passes its self-checks."""
+
+    def __init__(self, survey: AttentionSurvey, slots: int, max_context: int, *, fused: bool) -> None:
+        failures = (check_paged(*kind) for kind in survey.kinds() if fused)
+        self.warning = next(filter(None, failures), "")
+        self.fused = fused and not self.warning
         self._slots = slots
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._max_context = max_context
+        self._store = KVStore(slots + 1)  # the last one is for a graph's padding
+        self._model: Any = None
+        self._graphs: DecodeGraphs | None = None
 
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if layer not in self._layers:
-            self._layers[layer] = (
-                key.new_empty(self._slots, *key.shape[1:]),
-                value.new_empty(self._slots, *value.shape[1:]),
-            )
-        keys, values = self._layers[layer]
-        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+    def use(self, model: Any) -> None:
+        """Call it whenever the model or its adapter is replaced, and not merely overwritten in place."""
+        self._model, self._graphs = model, None
+        if self.fused and (capture := capture_for(model.device)):
+            self._graphs = DecodeGraphs(model, self._store, self._slots, self._max_context, capture)
 
+    def step(self, work: list[Work], sampling: list[Job]) -> list[tuple[int, float]]:
+        """The next token of each job in `sampling`, with its logprob."""
+        hidden, rows = self._compute(work, self._store)
+        return _sample(self._model, hidden, rows, sampling) if sampling else []
 
-class _Tile:
-    """Neighbouring requests that attend together, so that their shared prefix is read once."""
+    def score(self, tokens: list[int]) -> list[float]:
+        """The logprob of each token after the first, from a KV store of its own."""
+        job = Job(Request(tokens=tokens[:-1], max_tokens=0))
+        job.slots = array("q", range(len(job.tokens)))
+        hidden, _ = self._compute([Work(job, len(job.slots))], KVStore(len(job.slots)))
+        logprobs = head_logits(self._model, hidden).float().log_softmax(-1)
+        return logprobs[range(len(job.slots)), tokens[1:]].tolist()
 
-    def __init__(self, work: list[Work], device: torch.device) -> None:
-        paths = [np.array(item.job.slots) for item in work]
-        slots, columns = np.unique(np.concatenate(paths), return_inverse=True)
-        self.size = sum(item.count for item in work)
-        visible = np.zeros((self.size, len(slots)), bool)
-        key_at, query_at = np.empty(len(slots), np.int64), np.empty(self.size, np.int64)
-        row = 0
-        for item, own in zip(work, np.split(columns, np.cumsum([len(p) for p in paths])), strict=False):
-            rows = slice(row, row := row + item.count)
-            key_at[own] = np.arange(len(own))
-            query_at[rows] = np.arange(len(own) - item.count, len(own))
-            visible[rows, own] = np.tri(item.count, len(own), len(own) - item.count, dtype=bool)
-        self.slots, self._key_at, self._query_at, self._visible = (
-            torch.from_numpy(array).to(device) for array in (slots, key_at, query_at, visible)
-        )
+    def _compute(self, work: list[Work], store: KVStore) -> tuple[Tensor, dict[int, int]]:
+        """Returns [new tokens, hidden size], and the row of each new slot in that."""
+        if not self.fused:
+            work = sorted(work, key=lambda item: item.job.slots.tobytes())  # shared prefixes side by side
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        for item in work:
+            new = range(len(item.job.slots) - item.count, len(item.job.slots))
+            tokens += item.job.tokens[new.start : new.stop]
+            positions += new
+            slots += item.job.slots[new.start :]
+        inputs, rows = np.array([tokens, positions, slots]), {slot: row for row, slot in enumerate(slots)}
+        paths = [(item.job.slots, item.count) for item in work]
 
-    def visible(self, window: int | None) -> Tensor:
-        if window is None:
-            return self._visible
-        return self._visible & (self._key_at > self._query_at[:, None] - window)
-
-
-def _tiles(work: list[Work]) -> list[list[Work]]:
-    """Join a request to the tile before it if it shares half its context, or the tile is small."""
-    tiles: list[list[Work]] = []
-    queries = keys = 0
-    for item in work:
-        slots, last = item.job.slots, tiles[-1][-1].job.slots if tiles else ()
-        half = len(slots) // 2
-        related = half < len(last) and last[half] == slots[half]
-        if not tiles or queries + item.count > TILE_QUERIES or not (related or keys < SMALL_TILE_KEYS):
-            tiles.append([])
-            queries = keys = 0
-        tiles[-1].append(item)
-        queries += item.count
-        keys += len(slots)
-    return tiles
+        if self._graphs and store is self._store and len(tokens) == len(work):
+            hidden = self._graphs.run(inputs, paths)
+            if self._graphs.failure:
+                self.warning, self._graphs = self._graphs.failure, None
+            return hidden, rows
+        given = to_device(inputs, self._model.device)
+        plan: Plan = PagedPlan.of(paths, given[2], store) if self.fused else TiledPlan(work, given[2], store)
+        return hidden_states(self._model, given[0], given[1], plan), rows
 
 
-class _SlotPlan:
-    def __init__(self, work: list[Work], slots: Tensor, store: KVStore) -> None:
-        self._tiles = [_Tile(tile, slots.device) for tile in _tiles(work)]
-        self._slots = slots
-        self._store = store
+def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -> list[tuple[int, float]]:
+    """Each job draws with its own random numbers. One copy brings all the results back from the device."""
+    # Jobs at one prefix and temperature share a distribution. Their draws go side by side in its row.
+    shared: dict[tuple[int, float], int] = {}
+    drawn: Counter[int] = Counter()
+    places = []
+    for job in jobs:
+        row = shared.setdefault((rows[job.slots[-1]], job.request.temperature), len(shared))
+        places.append((row, drawn[row]))
+        drawn[row] += 1
+    at = tuple(np.array(places).T)
+    uniform = np.zeros((len(shared), max(drawn.values())))
+    uniform[at] = [job.random.random() for job in jobs]
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._store.write(layer.index, self._slots, key, value)
-        queries = query.split([tile.size for tile in self._tiles])
-        return torch.cat([
-            attention(layer, q, keys.index_select(0, t.slots), values.index_select(0, t.slots), t.visible(layer.window))
-            for t, q in zip(self._tiles, queries, strict=True)
-        ])  # fmt: skip
-
-
-def compute(model: Any, store: KVStore, work: list[Work]) -> tuple[Tensor, dict[int, int]]:
-    """Write the work's KV. Returns its hidden states, and the row of each slot in them."""
-    work = sorted(work, key=lambda item: item.job.slots.tobytes())  # shared prefixes side by side
-    tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    for item in work:
-        new = range(len(item.job.slots) - item.count, len(item.job.slots))
-        tokens += item.job.tokens[new.start : new.stop]
-        positions += new
-        slots += item.job.slots[new.start :]
-    table = torch.tensor([tokens, positions, slots], device=model.device)
-    hidden = hidden_states(model, table[0], table[1], _SlotPlan(work, table[2], store))
-    return hidden, {slot: row for row, slot in enumerate(slots)}
-
-
-def sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -> list[tuple[int, float]]:
-    """Each job's next token and its logprob, drawn with the job's own random numbers."""
-    shared: dict[tuple[int, float], int] = {}  # jobs at one prefix and temperature share a distribution
-    which = [shared.setdefault((rows[job.slots[-1]], job.request.temperature), len(shared)) for job in jobs]
-    logits = head_logits(model, hidden[[row for row, _ in shared]])
-    logprobs = logits.div_(logits.new_tensor([[temperature] for _, temperature in shared])).log_softmax(-1)
+    states = hidden.index_select(0, to_device(np.array([row for row, _ in shared]), hidden.device))
+    temperatures = to_device(
+        np.array([[temperature] for _, temperature in shared], np.float32), hidden.device
+    )
+    logprobs = (head_logits(model, states) / temperatures).log_softmax(
+        -1
+    )  # float32 [distributions, vocabulary]
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    draws = cumulative.new_tensor([job.random.random() for job in jobs]) * cumulative[which, -1]
-    tokens = torch.stack(
-        [
-            torch.searchsorted(cumulative[row], draw, right=True)
-            for row, draw in zip(which, draws, strict=True)
-        ]
-    ).clamp_(max=logprobs.shape[1] - 1)
-    return list(zip(tokens.tolist(), logprobs[which, tokens].tolist(), strict=True))
+    tokens = torch.searchsorted(
+        cumulative, to_device(uniform, hidden.device) * cumulative[:, -1:], right=True
+    )
+    tokens.clamp_(max=logprobs.shape[1] - 1)
+    chosen, their_logprobs = torch.stack([tokens.double(), logprobs.gather(1, tokens).double()]).cpu().numpy()
+    return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), strict=True))

@@ -3,7 +3,6 @@
 They are applied beside the base weights. Merged into bfloat16, a small update would be rounded away.
 """
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,12 +30,34 @@ def read_adapter(folder: str, config: dict[str, Any], model: Any) -> Adapter:
     return adapter
 
 
-def attach(adapter: Adapter, device: Any) -> list[Callable[[], None]]:
-    """Returns the functions that take it off again."""
-    return [
-        module.register_forward_hook(partial(_add, down.to(device), up.to(device), scale)).remove
-        for module, (down, up, scale) in adapter.items()
-    ]
+class Attached:
+    """An adapter at work on its model."""
+
+    def __init__(self, adapter: Adapter, device: Any) -> None:
+        self._adapter = {
+            module: (down.to(device), up.to(device), scale) for module, (down, up, scale) in adapter.items()
+        }
+        self._hooks = [
+            module.register_forward_hook(partial(_add, *parts)) for module, parts in self._adapter.items()
+        ]
+
+    def overwrite(self, adapter: Adapter) -> bool:
+        """Take the values of `adapter` in place. False, with nothing changed, if it has another shape."""
+        if _shape(adapter) != _shape(self._adapter):
+            return False
+        for module, (down, up, _) in self._adapter.items():
+            down.copy_(adapter[module][0])
+            up.copy_(adapter[module][1])
+        return True
+
+    def detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _shape(adapter: Adapter) -> dict[nn.Module, tuple[int, float]]:
+    """Each layer's rank and scale."""
+    return {module: (len(down), scale) for module, (down, _, scale) in adapter.items()}
 
 
 def _add(

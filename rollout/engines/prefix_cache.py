@@ -24,7 +24,7 @@ class PrefixCache:
     def __init__(self, slots: int) -> None:
         self._top = Node(None, None, -1)
         self._top.pins = 1
-        self._free = list(range(slots - 1, -1, -1))
+        self._unused = iter(range(slots))
         self._evictable: OrderedDict[Node, None] = OrderedDict()  # unpinned leaves, next victim first
 
     def open(self, salt: str | None) -> Node:
@@ -46,9 +46,9 @@ class PrefixCache:
 
     def grow(self, tip: Node, token: int) -> Node | None:
         """Move a pin from `tip` to a new child, whose KV the caller computes. None if all is pinned."""
-        if not self._free and not self._evict():
+        if (slot := next(self._unused, None)) is None and (slot := self._evict()) is None:
             return None
-        tip.children[token] = Node(tip, token, self._free.pop())
+        tip.children[token] = Node(tip, token, slot)
         return self.follow(tip, token)
 
     def release(self, tip: Node) -> None:
@@ -64,13 +64,13 @@ class PrefixCache:
         self._evictable[node] = None
         return True
 
-    def _evict(self) -> bool:
+    def _evict(self) -> int | None:
+        """Returns the slot that it freed."""
         if not self._evictable:
-            return False
+            return None
         node, _ = self._evictable.popitem(last=False)
         assert node.parent is not None
         del node.parent.children[node.key]
-        self._free.append(node.slot)
         if self._retire(node.parent):
             self._evictable.move_to_end(node.parent, last=False)
-        return True
+        return node.slot

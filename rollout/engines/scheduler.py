@@ -12,8 +12,16 @@ from dataclasses import dataclass
 from rollout.engines.base import Completion, Request
 from rollout.engines.prefix_cache import Node, PrefixCache
 
-STEP_TOKENS = 1024  # bounds activation memory, and how long a sync can be kept waiting
-STEP_REQUESTS = 256
+
+@dataclass(frozen=True)
+class PassLimits:
+    """The most that one forward pass takes. They bound its memory, and how long a sync can be kept waiting."""
+
+    tokens: int
+    requests: int
+
+
+CPU_LIMITS, GPU_LIMITS = PassLimits(1024, 256), PassLimits(8192, 512)
 
 
 class Job:
@@ -66,7 +74,8 @@ class Work:
 
 
 class Scheduler:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, limits: PassLimits = CPU_LIMITS) -> None:
+        self._limits = limits
         self._slots = slots
         self._cache = PrefixCache(slots)
         self._jobs: list[Job] = []
@@ -86,7 +95,7 @@ class Scheduler:
         work: list[Work] = []
         sampling: list[Job] = []
         computing: set[int] = set()
-        for index, job in enumerate(self._jobs[:STEP_REQUESTS]):
+        for index, job in enumerate(self._jobs[: self._limits.requests]):
             count = self._advance(job, index, computing)
             if count:
                 work.append(Work(job, count))
@@ -106,7 +115,7 @@ class Scheduler:
             compute = node is None or (last and node.slot not in computing)
             if compute or last:
                 job.note_cached()
-            if node is None and len(computing) < STEP_TOKENS:
+            if node is None and len(computing) < self._limits.tokens:
                 node = self._grow(job.tip, token, index)
             if node is None:
                 break

@@ -10,7 +10,7 @@ import psutil
 from msgspec.structs import replace
 
 from tests.trainer.test_learner import random_groups
-from trainer import parts, tree_forward
+from trainer import parts, tiled_attention
 from trainer.config import build
 from trainer.ranks import join
 from trainer.team import Team
@@ -56,7 +56,7 @@ def private_memory():
 def main():
     cases, team = json.loads(Path(sys.argv[1]).read_text()), Team(join())
     parts.PART_BYTES = cases[0].get("part_bytes", 2**17)
-    tree_forward.STORED_TILES = 0  # recomputed inside recomputed blocks, as in a large tree
+    tiled_attention.STORED_TILES = 0  # recomputed inside recomputed blocks, as in a large tree
     start = peak = private_memory()
 
     def watch():

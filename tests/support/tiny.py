@@ -29,6 +29,21 @@ QUIRKS = {
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
 }
 
+# Shapes in which a mistake in a fused path shows: with one key head, or all experts chosen, many would not.
+_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+_EXPERTS = {"num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
+REVEALING = {
+    "tied head": ("qwen2", _HEADS),
+    "untied head": ("qwen3", _HEADS | {"tie_word_embeddings": False}),
+    "2 of 8 experts": ("qwen3_moe", _HEADS | _EXPERTS),
+    "one sliding layer": ("qwen2", _HEADS | QUIRKS["qwen2"]),
+}
+
+
+def save_revealing(folder, name):
+    model_type, changes = REVEALING[name]
+    return save_model(folder, model_type, **changes)
+
 
 @functools.cache
 def tokenizer():

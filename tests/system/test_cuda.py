@@ -7,15 +7,19 @@ import torch
 
 from rollout.engines.base import Request, Update
 from rollout.engines.embedded import EmbeddedEngine
+from rollout.models import load_model
 from rollout.salt import Label
 from tests.support import tiny
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, run_here, tiny_settings
 from tests.support.servers import torchrun
 from tests.support.sharded import take_steps
 from tests.support.tasks import ROWS
+from tests.trainer.test_learner import gradient, learner_for, random_groups
 from tests.trainer.test_sharding import flat
 from trainer.audit import audit
+from trainer.learner import Learner
 from trainer.ranks import Ranks
+from trainer.settings import TrainerSettings
 from trainer.team import Team
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -32,6 +36,25 @@ def test_the_gradient_on_cuda_equals_the_one_on_the_cpu(model, tmp_path, changes
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
+@pytest.mark.parametrize("name", tiny.REVEALING)
+def test_flash_attention_and_compiled_layers_pass_their_checks_and_never_wait_for_the_gpu(tmp_path, name):
+    path, groups = tiny.save_revealing(tmp_path, name), random_groups(0, longest=300)
+    exact = learner_for(path)
+    exact.backward(exact.deal(groups)[0])
+    settings, ranks = TrainerSettings(compute_dtype="bfloat16"), Ranks(torch.device("cuda"))
+    learner = Learner(load_model(path, "float32", flat=True), settings, 1.0, ranks=ranks)
+    assert learner.network.fused and learner.network.compiled
+    packed = learner.deal(groups)[0]
+    learner.backward(packed)
+    assert (gradient(learner.model).cpu() - gradient(exact.model)).norm() < 0.3 * gradient(exact.model).norm()
+    if "experts" not in name:  # before Hopper, PyTorch's grouped product reads the experts' loads back
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            learner.network.logprobs(packed.trees[0], 1.0).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
 @pytest.mark.parametrize(("dtype", "noise"), [("float32", 1e-4), ("bfloat16", 0.15)])
 async def test_the_embedded_engine_on_cuda_follows_versions_and_reuses_kv(versions, dtype, noise):
     engine, prompt, before = (
@@ -45,6 +68,8 @@ async def test_the_embedded_engine_on_cuda_follows_versions_and_reuses_kv(versio
             reply = await engine.generate(Request(tokens=prompt, max_tokens=16, salt=f"v{version}"))
             assert reply.cached_tokens == cached and tiny.gaps(path, prompt, reply).mean() < noise
     assert torch.cuda.memory_allocated() > before
+    status = await engine.status()
+    assert "fused attention" in status.note and not status.warning
     await engine.close()
 
 

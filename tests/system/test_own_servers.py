@@ -14,7 +14,7 @@ from tests.support.servers import VLLM_PYTHON, wait_until
 from tests.support.tasks import ROWS
 from trainer.children import Restarts
 from trainer.config import build
-from trainer.run import run
+from trainer.run import check, run
 from trainer.servers import OwnServer, physical, server_command
 
 
@@ -52,6 +52,12 @@ async def test_a_server_that_cannot_start_ends_the_run_with_its_error(
     changes = {"engine.devices": ["cpu"], "engine.vllm_python": str(python), "redis.url": redis.url}
     with pytest.raises(ConfigError, match=message):
         await anyio.to_thread.run_sync(run, build(tiny_settings(model, tmp_path, changes)))
+
+
+def test_a_flag_that_vllm_would_ignore_is_refused_before_anything_starts(model, tmp_path):
+    changes = {"engine.devices": ["cpu"], "engine.vllm_args": ["--headless"]}
+    with pytest.raises(ConfigError, match="--headless has no effect"):
+        check(build(tiny_settings(model, tmp_path, changes)))
 
 
 ANSWERS_ONCE = """

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from buffer.messages import Group, Span, TokenSequence, Trajectory
 from rollout.models import SUPPORTED, load_model, why_unsupported
 from tests.support import tiny
-from trainer import tree_forward
+from trainer import head, tiled_attention
 from trainer.learner import Learner
 from trainer.settings import TrainerSettings
 
@@ -60,19 +60,25 @@ def gradient(model):
 def assert_same_as_plain(path, groups, temperature=1.0, **changes):
     """The reference takes every sample, whole and alone, through the unmodified model."""
     learner, model, losses = learner_for(path, temperature, **changes), tiny.plain_model(path), []
+    log_ratios = {}
     for group in groups:
         rewards = torch.tensor([t.reward for t in group.trajectories], dtype=torch.float64)
         for sequence, advantage in zip(
             group.sequences, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True
         ):
             logprobs = tiny.plain_logprobs(model, sequence.tokens, temperature)[sequence.sampled() - 1]
+            log_ratios[id(sequence)] = logprobs.detach().numpy() - sequence.logprobs
             ratio = (logprobs - torch.tensor(sequence.logprobs)).exp()
             objective = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
             losses.append(-(objective.clamp(min=3 * advantage) if advantage < 0 else objective))
     loss = torch.cat(losses).mean()
     loss.backward()
-    assert learner.backward(learner.deal(groups)[0]).loss == pytest.approx(loss.item(), abs=1e-5)
+    seen = learner.backward(learner.deal(groups)[0])
+    assert seen.loss == pytest.approx(loss.item(), abs=1e-5)
     assert (gradient(learner.model) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
+    expected = [log_ratios[id(sample.sequence)] for tree in seen.trees for sample in tree.samples]
+    assert np.concatenate(seen.log_ratios) == pytest.approx(np.concatenate(expected), abs=1e-4)
+    return learner
 
 
 @pytest.fixture(scope="module")
@@ -92,20 +98,33 @@ def architectures(tmp_path_factory):
 )
 def test_random_trees_give_the_plain_gradient(architectures, name, seed, budget, tile, chain, logit_rows):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tree_forward, "TILE", tile)
-        patch.setattr(tree_forward, "SHORTEST_CHAIN", chain)
-        patch.setattr(tree_forward, "LOGITS_AT_ONCE", logit_rows * tiny.VOCABULARY)
+        patch.setattr(tiled_attention, "TILE", tile)
+        patch.setattr(tiled_attention, "SHORTEST_CHAIN", chain)
+        patch.setattr(head, "FEW_LOGITS", logit_rows * tiny.VOCABULARY)
         assert_same_as_plain(architectures[name], random_groups(seed), micro_batch_tokens=budget)
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_every_supported_architecture_gives_the_plain_gradient(architectures, name, monkeypatch):
-    monkeypatch.setattr(tree_forward, "STORED_TILES", 2)  # so that the other three are recomputed
+    monkeypatch.setattr(tiled_attention, "STORED_TILES", 2)  # so that the other three are recomputed
     assert_same_as_plain(architectures[name], random_groups(0, groups=2, longest=200), temperature=0.7)
 
 
 def test_a_recurrent_model_falls_back_to_its_own_forward_pass(tmp_path):
     assert_same_as_plain(tiny.save_model(tmp_path, "mamba"), random_groups(0, groups=1, longest=8))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("granite", {"logits_scaling": 4.0}), ("cohere", {"logit_scale": 0.3}), ("opt", {"enable_bias": False})],
+)
+def test_a_models_own_forward_pass_gives_its_logits_in_chunks(tmp_path, monkeypatch, name, changes):
+    monkeypatch.setattr(head, "FEW_LOGITS", 3 * tiny.VOCABULARY)
+    path, groups = tiny.save_model(tmp_path, name, **changes), random_groups(0, groups=1)
+    learner, rows = assert_same_as_plain(path, groups, temperature=0.7), []
+    learner.model.lm_head.register_forward_hook(lambda _, given, __: rows.append(given[0].shape[-2]))
+    learner.backward(learner.deal(groups)[0])
+    assert not learner.network.shares_prefixes and max(rows) == 3
 
 
 def test_a_shared_prompt_is_packed_once_and_zero_advantages_not_at_all(model):

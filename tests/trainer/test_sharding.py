@@ -28,6 +28,15 @@ CASES = {
     "kl and recomputation": ("full", {"trainer.kl_coef": 0.3, "trainer.activation_checkpointing": True}),
     "lora": ("full", {"trainer.lora.rank": 3, "trainer.activation_checkpointing": True}),
     "experts": ("full", {"model.name": "mixtral"}),
+    "fused, with lora as its own reference": (
+        "full",
+        {
+            "trainer.kernels": "fused",
+            "trainer.micro_batch_tokens": 40,
+            "trainer.lora.rank": 3,
+            "trainer.kl_coef": 0.3,
+        },
+    ),
     "no prefix tree": ("full", {"model.name": "opt"}),
     "bfloat16": ("full", {"trainer.compute_dtype": "bfloat16"}),
     "bfloat16 lora": ("full", {"trainer.compute_dtype": "bfloat16", "trainer.lora.rank": 3}),
