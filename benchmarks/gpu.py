@@ -4,6 +4,7 @@ Training is a forward and backward pass over groups of 8, with the settings that
 baseline is a padded batch in bfloat16 with SDPA, with logits for the replies alone, at the best micro-batch
 size that fits. All rows are equally long, so it wastes nothing on padding. Sampling is beside Hugging Face's
 `generate`, and the whole step beside TRL's GRPOTrainer. Each contestant has a process of its own.
+Training needs a card of 48 GB or more. On a smaller one, give --only decode.
 """
 
 import argparse
@@ -101,6 +102,8 @@ def train_padded(sizes: Sizes, groups: int, prompt: int, reply: int) -> float:
     with suppress(torch.OutOfMemoryError):
         for rows in (rows for rows in (1, 2, 4, 8, 16, 32) if rows <= len(tokens)):
             times.append(seconds(partial(step, rows), sizes.rounds))
+    if not times:
+        raise ConfigError("Even one padded row does not fit in this GPU's memory.")
     return min(times)
 
 

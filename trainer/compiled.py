@@ -1,6 +1,6 @@
 """Compiles the parts of a pass that are bound by memory traffic: norms, gated MLPs and the log-softmax.
 
-Each is compiled once for all layers and all lengths. Attention stays outside, so no plan is ever traced.
+The compiled code serves all layers and all lengths. Attention stays outside, so no plan is ever traced.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,10 @@ ROWS = 67  # in a self-check. A length that equals another dimension would be co
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=True)
+    # Mixed-order reductions are chosen by length, so a long pass would get a new kernel that was never checked.
+    compiled = torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
+    # One norm's code has variants by width, by rank, and with and without gradients. The default limit is 8.
+    return torch._dynamo.config.patch(recompile_limit=32)(compiled)  # type: ignore[no-any-return]
 
 
 class Compiler:
@@ -27,16 +30,18 @@ class Compiler:
         self.failed = False
         self._like = torch.empty(0, device=device, dtype=dtype)
         self._config = model_config
-        self._checked: set[type] = set()
+        self._checked: set[tuple[type, int]] = set()
 
     def compile_block(self, block: nn.Module) -> None:
         """Call it before the block is sharded."""
         for module in block.modules():
-            kind = type(module)
-            if kind.__name__.endswith(("RMSNorm", "MLP")):
-                if kind not in self._checked:
-                    self._checked.add(kind)
-                    self._check_module(module)
+            if type(module).__name__.endswith(("RMSNorm", "MLP")):
+                width = (
+                    len(getattr(module, "weight", ())) or self._config.hidden_size
+                )  # a norm may be for one head
+                if (type(module), width) not in self._checked:
+                    self._checked.add((type(module), width))
+                    self._check_module(module, width)
                 if not self.failed:
                     module.forward = _compile(module.forward)
 
@@ -54,9 +59,8 @@ class Compiler:
         )
         return pick if self.failed else compiled
 
-    def _check_module(self, original: nn.Module) -> None:
+    def _check_module(self, original: nn.Module, width: int) -> None:
         module = deepcopy(original).to(self._like)
-        width = len(getattr(module, "weight", ())) or self._config.hidden_size  # a norm may be for one head
         weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
         self._check(
             type(module).__name__, (1, ROWS, width), _compile(module.forward), module.forward, weights

@@ -58,12 +58,12 @@ def footprint(model: Any, config: Config, ranks: int) -> Footprint:
         held += (trained + 2 * min(trained, largest)) * computed
 
     hidden, layers = shape.hidden_size, shape.num_hidden_layers
-    heads = getattr(shape, "num_attention_heads", 1)
-    size = getattr(shape, "head_dim", None) or hidden // heads
-    queries, keys = heads * size, (getattr(shape, "num_key_value_heads", None) or heads) * size
-    inner = getattr(shape, "intermediate_size", None) or 4 * hidden
-    if experts := getattr(shape, "num_experts_per_tok", None):
-        inner = experts * (getattr(shape, "moe_intermediate_size", inner) + hidden)
+    heads = _size(shape, "num_attention_heads", 1)
+    size = _size(shape, "head_dim", hidden // heads)
+    queries, keys = heads * size, _size(shape, "num_key_value_heads", heads) * size
+    inner = _size(shape, "intermediate_size", 4 * hidden)
+    if experts := _size(shape, "num_experts_per_tok", 0):
+        inner = experts * (_size(shape, "moe_intermediate_size", inner) + hidden)
     # Norms keep float32 copies. A branch repeats its prefix's keys, which is put at four times the tree.
     block = (2 * hidden + queries + keys) * (4 + 2 * computed) + (queries + 8 * keys + 4 * inner) * computed
     return Footprint(
@@ -77,3 +77,12 @@ def footprint(model: Any, config: Config, ranks: int) -> Footprint:
         largest_layer=largest * served,
         kv_token=2 * layers * keys * served,
     )
+
+
+def _size(model_config: Any, name: str, default: int) -> int:
+    """Some models give each layer its own, in a list or in a way that transformers refuses to sum up."""
+    try:
+        value = getattr(model_config, name, None)
+    except RuntimeError:
+        value = None
+    return (max(value) if isinstance(value, list) else value) or default

@@ -72,10 +72,13 @@ def plain_logprobs(
     Models do various things around their head, such as scaling or capping the logits. So the model itself
     computes each chunk, while its body is made to answer with hidden states that it computed beforehand.
     """
-    body, ids = model.get_decoder(), to_device(tokens, model.device)[None]
+    bodies = (model.get_decoder(), model.base_model, getattr(model, "model", None))
+    body = next((b for b in bodies if b not in (None, model, model.get_output_embeddings())), None)
+    ids = to_device(tokens, model.device)[None]
+    if body is None:  # nothing separates the head from the rest, so all the logits are computed at once
+        logits = model(input_ids=ids, use_cache=False).logits[0]
+        return chunked_logprobs(model, lambda rows: rows, logits, predictors, targets, temperature)
     outputs: list[Any] = []
-    if body is model or body is model.get_output_embeddings():
-        body = model.base_model
 
     def with_states(states: Tensor) -> Any:
         output = copy(outputs[0])

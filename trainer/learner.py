@@ -89,7 +89,7 @@ class Learner:
         If memory runs out, it starts again with smaller passes, which add up to the same gradient.
         """
         while True:
-            if packed.budget > self.micro_batch_tokens:  # it was packed before memory ran out
+            if packed.budget not in (0, self.micro_batch_tokens):  # it was packed before memory ran out
                 packed = self._repack(packed)
             try:
                 return self._backward(packed)
@@ -187,7 +187,10 @@ class Learner:
         if _largest(self._repack(failed)) < largest:
             change = f"trainer.micro_batch_tokens = {self.micro_batch_tokens}"
         elif not self.network.recomputes:
-            self.micro_batch_tokens, self.network.recomputes = min(was, largest), True
+            self.micro_batch_tokens = (
+                self._settings.micro_batch_tokens or CPU_MICRO_BATCH
+            )  # which may fit now
+            self.network.recomputes = True
             change = "trainer.activation_checkpointing = true"
         else:
             raise SaltstreamError(

@@ -20,6 +20,7 @@ from trainer.learner import MORE_MEMORY
 from trainer.settings import CPU_MICRO_BATCH, Config
 
 PROCESS_BYTES = int(0.7 * GB)  # what CUDA takes for each process, outside its budget
+LIBRARY_BYTES = GB // 4  # what cuBLAS and the like take inside it, before an engine sizes its cache
 SHORTEST_PASS, LONGEST_PASS = (
     2048,
     32768,
@@ -153,7 +154,7 @@ def _engine_bytes(
         settings.batch_size * (settings.fully_async.max_staleness_steps + 1), config.generator.max_groups
     )
     wanted = groups * config.generator.n_samples_per_prompt * context * size.kv_token / split
-    fixed = size.engine_weights / split + size.engine_workspace / USABLE
+    fixed = size.engine_weights / split + size.engine_workspace / USABLE + LIBRARY_BYTES
     spare = (available - size.trainer - size.recomputed_head) / crowd - fixed
     cache = min(wanted, USABLE * spare / 2)
     if config.engine.cache_tokens and not config.engine.devices:

@@ -18,8 +18,12 @@ from rollout.engines.tiles import TiledPlan
 from rollout.models import AttentionSurvey, Plan, head_logits, hidden_states
 
 
-def capture_for(device: torch.device) -> Capture | None:
-    return cuda_capture() if device.type == "cuda" else None
+def capture_for(model: Any) -> Capture | None:
+    """None where graphs cannot be recorded. Experts read their loads back, except in bfloat16 from Hopper on."""
+    if model.device.type != "cuda":
+        return None
+    on_device = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device) >= (9, 0)
+    return cuda_capture() if on_device or not hasattr(model.config, "num_experts_per_tok") else None
 
 
 class Runner:
@@ -38,7 +42,7 @@ class Runner:
     def use(self, model: Any) -> None:
         """Call it whenever the model or its adapter is replaced, and not merely overwritten in place."""
         self._model, self._graphs = model, None
-        if self.fused and (capture := capture_for(model.device)):
+        if self.fused and (capture := capture_for(model)):
             self._graphs = DecodeGraphs(model, self._store, self._slots, self._max_context, capture)
 
     def step(self, work: list[Work], sampling: list[Job]) -> list[tuple[int, float]]:

@@ -26,15 +26,16 @@ Capture = Callable[[Step], Step]
 
 
 def cuda_capture() -> Capture:
-    pool = torch.cuda.graph_pool_handle()  # only one graph runs at a time, so they can share memory
+    # Only one graph runs at a time, so they can share memory. For that they must be recorded on one stream.
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(step: Step) -> Step:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):  # which also restores the usual stream if recording fails
             step()  # compiles kernels and allocates the KV store, neither of which can be recorded
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            output = step()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                output = step()
 
         def replay() -> Tensor:
             graph.replay()

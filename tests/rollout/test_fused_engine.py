@@ -24,8 +24,8 @@ def recorded(monkeypatch):
     """The graphs that have been recorded. A GPU records real ones."""
     steps, real = [], forward.capture_for
 
-    def capture_for(device):
-        capture = real(device) or replay.capture
+    def capture_for(model):
+        capture = real(model) or replay.capture
         return lambda step: steps.append(step) or capture(step)
 
     monkeypatch.setattr(forward, "capture_for", capture_for)

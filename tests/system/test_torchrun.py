@@ -17,7 +17,7 @@ async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model,
     settings = tiny_settings(model, tmp_path, changes | {"run.audit": True, "redis.url": redis.url})
     folder = Path(settings["run.dir"])
 
-    job = start(*torchrun(2, "trainer.main", *as_arguments(settings), restarts=1))
+    job = start(*torchrun(2, "trainer.main", *as_arguments(settings), restarts=1), CUDA_VISIBLE_DEVICES="")
     wait_until(lambda: "step   3/500" in job.output or not job.running)
     processes = psutil.Process(job.popen.pid).children(recursive=True)
     next(p for p in processes if p.environ().get("RANK") == "1").kill()
@@ -38,4 +38,5 @@ async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model,
     result = audit(folder)
     assert result["ok"] and result["fresh"]["tokens"]
 
-    assert "This run finished" in start(*torchrun(2, "trainer.main", *as_arguments(settings))).wait()
+    job = start(*torchrun(2, "trainer.main", *as_arguments(settings)), CUDA_VISIBLE_DEVICES="")
+    assert "This run finished" in job.wait()

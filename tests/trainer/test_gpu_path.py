@@ -95,7 +95,7 @@ def test_layers_are_compiled_once_for_all_lengths(revealing, monkeypatch):
     """Inductor itself needs a C++ compiler and a minute, so the acceptance run in tests/system has that."""
     graphs, real = [], torch.compile
 
-    def backend(graph, _inputs):
+    def backend(graph, _inputs, **_):
         graphs.append(graph)
         return graph
 
@@ -192,6 +192,7 @@ def test_recomputation_is_the_last_resort_and_then_the_error_names_settings(mode
     for learner in (roomy, cramped):
         learner.backward(learner.deal(random_groups(0))[0])
     assert (gradient(cramped.model) - gradient(roomy.model)).norm() < 1e-4 * gradient(roomy.model).norm()
+    assert cramped.micro_batch_tokens == roomy.micro_batch_tokens
     with pytest.raises(SaltstreamError, match="Lower generator.max_context_tokens, or train an adapter"):
         hopeless.backward(hopeless.deal(random_groups(0))[0])
     assert all(weight.grad is None for weight in hopeless.model.parameters())

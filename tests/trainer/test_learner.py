@@ -116,7 +116,12 @@ def test_a_recurrent_model_falls_back_to_its_own_forward_pass(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("granite", {"logits_scaling": 4.0}), ("cohere", {"logit_scale": 0.3}), ("opt", {"enable_bias": False})],
+    [
+        ("granite", {"logits_scaling": 4.0}),
+        ("cohere", {"logit_scale": 0.3}),
+        ("opt", {"enable_bias": False}),
+        ("llama4_text", {"intermediate_size_mlp": 64, "num_local_experts": 2}),
+    ],
 )
 def test_a_models_own_forward_pass_gives_its_logits_in_chunks(tmp_path, monkeypatch, name, changes):
     monkeypatch.setattr(head, "FEW_LOGITS", 3 * tiny.VOCABULARY)

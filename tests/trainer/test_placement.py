@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.gpu_shapes import QWEN_1_5B, as_samples, random_model, random_tokens
+from benchmarks.gpu_shapes import QWEN_1_5B, TINY, as_samples, random_model, random_tokens
 from buffer.errors import ConfigError
 from rollout import allocator
 from rollout.devices import GB
@@ -87,6 +87,19 @@ def test_on_one_gpu_the_budgets_add_up_and_each_side_fits_in_its_own(engine, gb,
     per_token, head = (size.recomputed_token, size.recomputed_head) if recompute else (size.token, size.head)
     assert size.trainer + head + config.trainer.micro_batch_tokens * per_token < trainer
     assert config.trainer.micro_batch_tokens >= 4096
+
+
+def test_a_tiny_models_engine_has_room_beside_what_cublas_allocates():
+    _, placement, size = placed(cards(), TINY, {"generator.max_context_tokens": 64})
+    spare = USABLE * (placement.engines[0].share * 80 * GB - size.engine_weights - 64 * 2**20)
+    assert slots_that_fit(spare - size.engine_workspace, size.kv_token, 64) >= 8 * 8 * 64
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "gemma3n_text", "qwen3_5_text", "mamba", "gpt2", "gpt_oss"])
+def test_models_with_unusual_configs_have_a_footprint(name):
+    config = with_precision(build({"model.name": "m"}), cards())
+    size = footprint(empty_model(transformers.AutoConfig.for_model(name), config.trainer.lora), config, 1)
+    assert 0 < size.recomputed_token < size.token < size.engine_weights < size.trainer
 
 
 def test_recomputation_is_chosen_only_when_memory_is_short():
