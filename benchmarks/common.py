@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.servers import ROOT, RedisServer, VllmServer
-from trainer.threads import usable_cores
+from trainer.launch.cpu_threads import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES = str(usable_cores())

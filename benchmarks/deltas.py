@@ -14,14 +14,14 @@ import anyio
 
 from benchmarks.common import CORES, MODEL, report, scratch, vllm_server
 from rollout.engines.base import Update
-from rollout.engines.vllm import VllmEngine
-from rollout.engines.vllm_api import Caller
-from rollout.salt import Label
+from rollout.engines.vllm.api import ServerUser
+from rollout.engines.vllm.client import VllmEngine
+from rollout.salt import WeightVersion
 from rollout.weights.mirror import Mirror
 from tests.support.runs import as_arguments
 from tests.support.servers import Process
-from trainer import versions
-from trainer.uploads import Uploads
+from trainer.weights import versions
+from trainer.weights.uploads import Uploads
 
 
 def train(folder: Path, steps: int) -> list[Path]:
@@ -44,12 +44,12 @@ def train(folder: Path, steps: int) -> list[Path]:
 
 async def syncs(url: str, paths: list[Path], store: str) -> dict[str, list[tuple[float, float]]]:
     """The pause and the whole call, for each version after the first."""
-    engine, count = VllmEngine(url, Caller("bench", "bench", "w", 60)), iter(range(10**6))
+    engine, count = VllmEngine(url, ServerUser("bench", "bench", "w", 60)), iter(range(10**6))
     seconds: dict[str, list[tuple[float, float]]] = {"delta": [], "full reload": []}
     for path in paths:
         for name, location in zip(seconds, (f"{store}/{path.name}", str(path)), strict=True):
             began = time.perf_counter()
-            synced = await engine.sync(Update(Label("bench", "a", next(count)), location))
+            synced = await engine.sync(Update(WeightVersion("bench", "a", next(count)), location))
             seconds[name].append((synced.paused_seconds, time.perf_counter() - began))
     await engine.close()
     return {name: values[1:] for name, values in seconds.items()}

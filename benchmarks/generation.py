@@ -16,14 +16,14 @@ import msgspec
 
 from benchmarks.common import MODEL, medians, redis_server, report, scratch, vllm_server
 from buffer.messages import Prompt, Weights
-from rollout.allocator import keep_freed_memory
-from rollout.engines.embedded import EmbeddedEngine
-from rollout.engines.vllm import GENERATE, VllmEngine, encode_json
-from rollout.engines.vllm_api import Caller
-from rollout.models import load_model
+from rollout.engines.embedded.engine import EmbeddedEngine
+from rollout.engines.vllm.api import ServerUser
+from rollout.engines.vllm.client import GENERATE, VllmEngine, encode_json
+from rollout.modeling.allocator import keep_freed_memory
+from rollout.modeling.models import load_model
 from rollout.tasks.stock import Stock
 from tests.support.rig import open_rig, rules
-from trainer.description import load_description
+from trainer.model.tokenizer import load_tokenizer
 
 ROUNDS = 5
 ROWS = Stock.prompts(turns=3, entries=6)
@@ -95,9 +95,12 @@ async def bare_round(url: str) -> float:
 
 
 async def contest(folder, url: str) -> dict[str, list[float]]:
-    path, chat = str(folder / "weights"), load_description(MODEL)[2]
-    load_model(MODEL, "float32", flat=False).save_pretrained(path)
-    engines = {"embedded": Embedded("float32", 512, 32768), "vLLM": Vllm(url, Caller("run", "rig", "w", 10))}
+    path, chat = str(folder / "weights"), load_tokenizer(MODEL)[2]
+    load_model(MODEL, "float32", packed=False).save_pretrained(path)
+    engines = {
+        "embedded": Embedded("float32", 512, 32768),
+        "vLLM": Vllm(url, ServerUser("run", "rig", "w", 10)),
+    }
     rates, rigs = defaultdict(list), {}
     async with AsyncExitStack() as stack:
         for name, engine in engines.items():

@@ -3,17 +3,17 @@
 import anyio
 import numpy as np
 import torch
+from trainer.outputs import PROBE_TEXT, PROBE_TOKENS
 
 from benchmarks.common import MODEL, report, scratch, vllm_server
 from rollout.engines.base import Update
-from rollout.engines.embedded import EmbeddedEngine
-from rollout.engines.vllm import VllmEngine
-from rollout.engines.vllm_api import Caller
-from rollout.models import load_model
-from rollout.salt import Label
-from trainer.description import load_description
-from trainer.learner import Learner
-from trainer.outputs import PROBE_TEXT, PROBE_TOKENS
+from rollout.engines.embedded.engine import EmbeddedEngine
+from rollout.engines.vllm.api import ServerUser
+from rollout.engines.vllm.client import VllmEngine
+from rollout.modeling.models import load_model
+from rollout.salt import WeightVersion
+from trainer.learning.learner import Learner
+from trainer.model.tokenizer import load_tokenizer
 from trainer.settings import TrainerSettings
 
 
@@ -23,7 +23,7 @@ def gap(first, second) -> float:
 
 def after_one_step(lr: float, tokens: list[int], text: list[int]) -> dict[str, float]:
     """How far the probe moves if an engine misses one real AdamW step, or only its output head."""
-    learner = Learner(load_model(MODEL, "float32", flat=False), TrainerSettings(lr=lr), 1.0)
+    learner = Learner(load_model(MODEL, "float32", packed=False), TrainerSettings(lr=lr), 1.0)
     model, ids = learner.model, torch.tensor([text])
     before, old_head = learner.probe(tokens).logprobs, model.lm_head.weight.detach().clone()
     model(ids, labels=ids).loss.backward()
@@ -38,17 +38,17 @@ def after_one_step(lr: float, tokens: list[int], text: list[int]) -> dict[str, f
 
 async def scored(make_engine, path: str, tokens: list[int]) -> list[float]:
     engine = make_engine()
-    await engine.sync(Update(Label("bench", "a", 0), path))
+    await engine.sync(Update(WeightVersion("bench", "a", 0), path))
     logprobs, _ = await engine.score(tokens)
     await engine.close()
     return logprobs
 
 
 def main() -> None:
-    chat = load_description(MODEL)[2]
+    chat = load_tokenizer(MODEL)[2]
     tokens = list(chat.encode(PROBE_TEXT))[:PROBE_TOKENS]
     text = list(chat.opening([{"role": "user", "content": "Ada has 4 maps. How many maps does Ada have?"}]))
-    learner = Learner(load_model(MODEL, "float32", flat=True), TrainerSettings(), 1.0)
+    learner = Learner(load_model(MODEL, "float32", packed=True), TrainerSettings(), 1.0)
     with torch.no_grad():  # published checkpoints are exact in bfloat16, and trained masters are not
         for weight in learner.model.parameters():
             weight += 1e-4 * torch.randn_like(weight)
@@ -59,7 +59,9 @@ def main() -> None:
             with vllm_server(MODEL, folder, "--dtype", dtype) as server:
                 engines = {
                     "embedded": lambda dtype=dtype: EmbeddedEngine(dtype, 64, 64),
-                    "vLLM": lambda server=server: VllmEngine(server.url, Caller("bench", "bench", "w", 10)),
+                    "vLLM": lambda server=server: VllmEngine(
+                        server.url, ServerUser("bench", "bench", "w", 10)
+                    ),
                 }
                 for name, make in engines.items():
                     gaps[f"noise, {name}, {dtype}"] = gap(

@@ -12,7 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from benchmarks.common import alternate, medians, redis_server, report, scratch
-from buffer.producer import Producer
+from buffer.client.producer import Producer
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import RUN, group_for, open_rig, rules
 
@@ -50,7 +50,7 @@ class Fleet:
                     held.remove(lease)
                 await producer.wait(view)
         finally:
-            await producer.link.close()
+            await producer.connection.close()
 
 
 async def run(folder, redis, workers: int, in_flight: int) -> dict[str, float]:

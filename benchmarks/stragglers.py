@@ -18,7 +18,7 @@ import anyio
 from benchmarks.common import redis_server, report, scratch
 from buffer.messages import Weights
 from tests.support.rig import FakeEngine, open_rig, rules
-from trainer.learner import Pass
+from trainer.learning.learner import ForwardStats
 from trainer.loop import train
 
 STEPS, SEEDS = 60, 4
@@ -33,12 +33,12 @@ class TimedOptimizer:
     def __init__(self, rig):
         self.rig = rig
 
-    def pack(self, groups):
+    def pack_for_ranks(self, groups):
         return None
 
     def backward(self, _):
         time.sleep(0.5)
-        return Pass([])
+        return ForwardStats([])
 
     def update(self, step):
         return 0.0

@@ -12,7 +12,7 @@ import time
 from functools import partial
 
 from benchmarks.common import MODEL, alternate, in_new_process, medians, report
-from rollout.allocator import keep_freed_memory
+from rollout.modeling.allocator import keep_freed_memory
 
 SAMPLES = 8
 
@@ -26,11 +26,11 @@ def measure(
     import transformers
 
     from buffer.messages import Span, TokenSequence
-    from rollout.cpu_linear import speed_up_training
-    from rollout.models import ATTENTION
-    from trainer.learner import Learner, Packed
+    from rollout.modeling.cpu_linear import speed_up_training
+    from rollout.modeling.models import ATTENTION
+    from trainer.learning.learner import Learner, RankBatch
     from trainer.losses import LossInputs, ppo
-    from trainer.packing import Sample, pack
+    from trainer.prefix_tree.packing import Sample, pack_trees
     from trainer.settings import TrainerSettings
 
     rng, settings, length = np.random.default_rng(0), TrainerSettings(), shared + own + reply
@@ -59,7 +59,7 @@ def measure(
     def tree() -> None:
         sequences = (TokenSequence(row, sampled, [Span(length - reply, length, 0)]) for row in tokens)
         samples = [Sample(sequence, a) for sequence, a in zip(sequences, advantages, strict=True)]
-        learner.backward(Packed(pack(samples, budget), len(tokens) * reply))
+        learner.backward(RankBatch(pack_trees(samples, budget), len(tokens) * reply))
 
     if side == "tree":
         learner = Learner(model, settings, 1.0)

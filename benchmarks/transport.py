@@ -15,10 +15,10 @@ import redis as redis_py
 from msgspec.structs import replace
 
 from benchmarks.common import alternate, medians, redis_server, report, scratch
-from buffer.consumer import Consumer
+from buffer.client.consumer import Consumer
+from buffer.client.producer import Producer
 from buffer.messages import Position, Span, TokenSequence, Trajectory, Weights
-from buffer.producer import Producer
-from rollout.allocator import keep_freed_memory
+from rollout.modeling.allocator import keep_freed_memory
 from tests.support.rig import RUN, group_for, prompt_at, rules
 
 SAMPLES, LENGTH, BATCH, STEPS = 8, 4096, 16, 20
@@ -95,7 +95,7 @@ async def ours(client, url, together: bool) -> dict[str, float]:
         await consumer.publish(Weights("a", version + 1, "path"))
     seconds, tokens = time.perf_counter() - began, BATCH * TOKENS.size
     await consumer.close()
-    await producer.link.close()
+    await producer.connection.close()
     return {"rate": STEPS * tokens / seconds / 1e6, "bytes": (full - empty) / tokens}
 
 

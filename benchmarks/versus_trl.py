@@ -15,7 +15,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.common import CORES, MODEL, alternate, in_new_process, report, scratch
-from rollout.allocator import keep_freed_memory
+from rollout.modeling.allocator import keep_freed_memory
 from rollout.tasks.stock import Stock
 
 SAMPLES, TIMED_STEPS, GOAL = 8, 10, 0.6

@@ -17,10 +17,10 @@ from benchmarks.common import MODEL, redis_server, report, scratch
 from buffer.messages import Lease, Prompt
 from rollout import Step
 from rollout.engines.base import Completion, Status
-from rollout.engines.vllm import GENERATE, encode_json
-from rollout.engines.vllm_api import CONTROL, ServerStatus
-from rollout.episode import Episodes
-from rollout.task import Tasks
+from rollout.engines.vllm.api import CONTROL, ServerStatus
+from rollout.engines.vllm.client import GENERATE, encode_json
+from rollout.envs.registry import Tasks
+from rollout.episodes import Episodes
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import RUN, open_rig, rules, worker_spec
 from tests.support.servers import Process, free_port
@@ -105,12 +105,12 @@ async def turn_costs(folder, chat) -> dict[int, float]:
 
 
 def main() -> None:
-    from trainer.description import (
-        load_description,
+    from trainer.model.tokenizer import (
+        load_tokenizer,
     )  # the worker imports this module, and must not load torch
 
     raise_open_file_limit()
-    chat = load_description(MODEL)[2]
+    chat = load_tokenizer(MODEL)[2]
     with scratch() as folder, redis_server(folder) as redis:
         megabytes, costs = anyio.run(memory, folder, redis.url, chat), anyio.run(turn_costs, folder, chat)
     rows = [

@@ -77,6 +77,7 @@ class TokenSequence(Struct, frozen=True):
     tokens: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     spans: list[Span]
+    arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens] like `logprobs`
 
     def sampled(self) -> NDArray[np.int64]:
         """The index in `tokens` of each sampled token."""
@@ -85,6 +86,15 @@ class TokenSequence(Struct, frozen=True):
     def versions(self) -> NDArray[np.int64]:
         """The version behind each sampled token."""
         return np.repeat([s.version for s in self.spans], [s.end - s.start for s in self.spans])
+
+
+class Transition(Struct, frozen=True, array_like=True):
+    """One turn: the reply is `tokens[start:end]` of one of the trajectory's sequences."""
+
+    sequence: int
+    start: int
+    end: int
+    reward: float = 0.0
 
 
 class Trajectory(Struct, frozen=True, kw_only=True):
@@ -97,6 +107,10 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     cut_turns: int = 0  # turns that ran out of tokens
     prompt_tokens: int = 0  # summed over the turns' requests
     cached_tokens: int = 0  # the part of them that the engine did not compute again
+    transitions: list[Transition] = []  # these four are empty unless the worker recorded them
+    messages: list[dict[str, Any]] = []
+    rewards: dict[str, float] = {}  # the parts of `reward`, by name
+    metrics: dict[str, float] = {}
 
     @property
     def truncated(self) -> bool:

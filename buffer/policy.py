@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from buffer.settings import FullyAsyncSettings, Rules
+from buffer.settings import BufferConfig, FullyAsyncSettings
 
 
 class Cohort(Struct, frozen=True, array_like=True):
@@ -25,7 +25,7 @@ def staleness(step: int, start_version: int) -> int:
     return trained_version(step) - start_version
 
 
-def oldest_allowed(step: int, rules: Rules) -> int:
+def oldest_allowed(step: int, rules: BufferConfig) -> int:
     """The lowest start version that `step` may train on."""
     return staleness(step, 0) - rules.fully_async.max_staleness_steps
 
@@ -35,7 +35,7 @@ def flushes_on_sync(settings: FullyAsyncSettings) -> bool:
 
 
 def choose_batch(
-    ready: list[Cohort], running: list[Cohort], step: int, rules: Rules, *, early: bool = False
+    ready: list[Cohort], running: list[Cohort], step: int, rules: BufferConfig, *, early: bool = False
 ) -> list[Cohort] | None:
     """The groups to take for `step`, or None to wait for more.
 
@@ -75,7 +75,7 @@ def _split(cohorts: Iterable[Cohort], wanted: int) -> tuple[list[Cohort], list[C
     return first, rest
 
 
-def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
+def _fit(cohorts: list[Cohort], step: int, rules: BufferConfig) -> bool:
     """Whether steps from `step` on have room for every group by its deadline."""
     cohorts = sorted(cohorts, key=lambda cohort: cohort.start_version)
     oldest = oldest_allowed(step, rules)
@@ -85,7 +85,7 @@ def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
     )
 
 
-def prompts_wanted(step: int, rules: Rules) -> int:
+def prompts_wanted(step: int, rules: BufferConfig) -> int:
     """How many prompts should be open once `step` has its batch.
 
     It is one batch more than admission can use, so that workers never wait for prompts, and no
@@ -94,7 +94,7 @@ def prompts_wanted(step: int, rules: Rules) -> int:
     return min(rules.steps - step, rules.fully_async.max_staleness_steps + 2) * rules.batch_size
 
 
-def too_many_errors(errors: int, rules: Rules) -> bool:
+def too_many_errors(errors: int, rules: BufferConfig) -> bool:
     """Whether `errors` failed prompts since the last batch mean that nearly everything fails.
 
     That is nine failures for each group of a batch. Failures can come back long before the first

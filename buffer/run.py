@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import anyio
-
 from buffer.errors import ConfigError, SaltstreamError, first_error
 from buffer.messages import Batch, Position, Probe, Prompt, Weights, new_lineage
-from buffer.settings import CONNECT_SECONDS, Rules
+from buffer.settings import CONNECT_SECONDS, BufferConfig
+from buffer.waiting import in_background
 
 if TYPE_CHECKING:
-    from buffer.consumer import Consumer
+    from buffer.client.consumer import Consumer
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Plan:
 
     redis_url: str
     name: str
-    rules: Rules
+    rules: BufferConfig
     prompt_at: Callable[[int], Prompt]
     worker_spec: str  # JSON
 
@@ -68,19 +67,19 @@ class Run:
 @asynccontextmanager
 async def open_run(plan: Plan, folder: Path | str, probe: Probe | None = None) -> AsyncIterator[Run]:
     """Start a new run from the weights in `folder`. Leaving without an error tells workers to exit."""
-    from buffer.consumer import Consumer  # not above: a vLLM server imports this package, and needs no Redis
+    from buffer.client.consumer import (
+        Consumer,  # not above: a vLLM server imports this package, and needs no Redis
+    )
 
     consumer, lineage = Consumer(plan.redis_url, plan.name, plan.rules, plan.prompt_at), new_lineage()
     try:
-        await consumer.link.connect(CONNECT_SECONDS)
+        await consumer.connection.connect(CONNECT_SECONDS)
         await consumer.acquire(f"{socket.gethostname()}, pid {os.getpid()}")
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(consumer.keep_alive)
+        async with in_background(consumer.keep_alive):
             weights = Weights(lineage, 0, _existing(folder), probe)
             await consumer.start(secrets.token_hex(6), plan.worker_spec, weights, Position())
             yield Run(consumer, plan.rules.steps, lineage)
             await consumer.finish()
-            tasks.cancel_scope.cancel()
     except ExceptionGroup as errors:
         raise first_error(errors)  # noqa: B904 - it keeps a cause of its own
     finally:

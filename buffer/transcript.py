@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from buffer.console import shortened
+from buffer.cli import shortened
 from buffer.messages import Batch, TokenSequence, Trajectory
 
 PIECE_CHARS = 2000

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import anyio
 
@@ -63,3 +64,13 @@ async def keep_trying(
             remind(f"Retrying for up to {deadline - time.monotonic():.0f} s more: {error}")
         await anyio.sleep(pause)
         pause = min(2 * pause, 1.0)
+
+
+@asynccontextmanager
+async def in_background(*jobs: Callable[[], Coroutine[Any, Any, object]]) -> AsyncIterator[None]:
+    """Run `jobs` while the body runs, and cancel them when it ends. A job that fails cancels the body."""
+    async with anyio.create_task_group() as tasks:
+        for job in jobs:
+            tasks.start_soon(job)
+        yield
+        tasks.cancel_scope.cancel()

@@ -1,6 +1,6 @@
 """Workers, episodes, environments and engines."""
 
-from rollout.step import Step
-from rollout.tools import Tools
+from rollout.envs.step import Step
+from rollout.envs.tools import Tools
 
 __all__ = ["Step", "Tools"]

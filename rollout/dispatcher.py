@@ -2,22 +2,22 @@
 
 import anyio
 
+from buffer.client.producer import Producer
 from buffer.errors import SaltstreamError
 from buffer.messages import Lease
-from buffer.producer import Producer
 from buffer.waiting import Signal
-from rollout.episode import Episodes
+from rollout.episodes import Episodes
 from rollout.errors import BadSample, EpisodeError, HeldUp
-from rollout.keeper import Keeper
-from rollout.salt import Label
+from rollout.salt import WeightVersion
+from rollout.weight_sync import WeightSyncer
 
 VOID_ROUNDS = 10  # one restart of an engine voids all that was in flight, which is a single round
 
 
 class Dispatcher:
-    def __init__(self, episodes: Episodes, keeper: Keeper, producer: Producer, changed: Signal) -> None:
+    def __init__(self, episodes: Episodes, syncer: WeightSyncer, producer: Producer, changed: Signal) -> None:
         self._episodes = episodes
-        self._keeper = keeper
+        self._syncer = syncer
         self._producer = producer
         self._changed = changed
         self._void_rounds = 0  # since the last commit
@@ -27,25 +27,25 @@ class Dispatcher:
         async with anyio.create_task_group() as groups:
             while True:
                 change, retry_s = self._changed.next(), None
-                live = self._keeper.live
+                live = self._syncer.live
                 if live and (room := self._room()) > 0:
                     claim = await self._producer.claim(live.lineage, live.version, room)
                     retry_s = claim.retry_s
                     for lease in claim.leases:
-                        groups.start_soon(self._see_through, lease, self._producer.held[lease.id])
+                        groups.start_soon(self._play_lease, lease, self._producer.held[lease.id])
                 with anyio.move_on_after(retry_s):
                     await change.wait()
 
     def _room(self) -> int:
         return self._episodes.spec.generator.max_groups - len(self._producer.held)
 
-    async def _see_through(self, lease: Lease, while_leased: anyio.CancelScope) -> None:
-        producer, keeper, round_begun = self._producer, self._keeper, self._void_rounds
+    async def _play_lease(self, lease: Lease, while_leased: anyio.CancelScope) -> None:
+        producer, syncer, round_begun = self._producer, self._syncer, self._void_rounds
         try:
             with while_leased, producer.activity.generating():
-                group = await self._episodes.play_group(lease, producer.report.name, keeper.dtype)
-                newest = Label(self._episodes.run_id, lease.lineage, group.end_version)
-                await self._changed.until(lambda: keeper.verified and keeper.verified.continues(newest))
+                group = await self._episodes.play_group(lease, producer.report.name, syncer.dtype)
+                newest = WeightVersion(self._episodes.run_id, lease.lineage, group.end_version)
+                await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
             if not while_leased.cancel_called and await producer.commit(
                 lease, group, self._episodes.preview(group)
             ):
@@ -57,7 +57,7 @@ class Dispatcher:
         except HeldUp as error:
             await producer.give_back(lease.id, "returned", str(error))
         except BadSample as error:
-            keeper.doubt()
+            syncer.recheck()
             await producer.give_back(lease.id, "rejected", str(error))
             self._void_rounds += round_begun == self._void_rounds
             self._voided.add(lease.prompt.ticket)

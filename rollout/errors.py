@@ -43,3 +43,5 @@ class StoreUnavailable(Unavailable):
 
 class WrongWeights(SaltstreamError):
     """The engine does not compute what the trainer's weights do."""
+
+    permanent = True

@@ -8,8 +8,6 @@ from rollout.errors import WrongWeights
 TOLERANCE = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.15}
 """The largest mean gap in logprob that counts as numerical noise."""
 
-FAILED = "failed the probe"
-
 
 def tolerance(dtype: str) -> float:
     return TOLERANCE.get(dtype, TOLERANCE["bfloat16"])
@@ -39,6 +37,6 @@ def check_probe(weights: Weights, scored: list[float], allowed: float, engine: s
             "a model with tied embeddings. Start vLLM with python -m rollout.vllm_server, which corrects that."
         )
     raise WrongWeights(
-        f"The engine ({engine}) {FAILED} for version {weights.version}: its logprobs are {gap:.2g} "
+        f"The engine ({engine}) failed the probe for version {weights.version}: its logprobs are {gap:.2g} "
         f"from the trainer's on average, and {allowed:g} is allowed. {cause}"
     )

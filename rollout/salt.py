@@ -7,7 +7,7 @@ from msgspec import Struct
 from buffer.messages import Lease
 
 
-class Label(Struct, frozen=True):
+class WeightVersion(Struct, frozen=True):
     """Which weights an engine is serving. It reports one with every token."""
 
     run_id: str
@@ -18,14 +18,14 @@ class Label(Struct, frozen=True):
         return f"{self.run_id}:{self.lineage}:{self.version}"
 
     @classmethod
-    def parse(cls, text: str) -> "Label | None":
+    def parse(cls, text: str) -> "WeightVersion | None":
         """None for a label that no run gave, such as that of a server just started."""
         match text.split(":"):
             case [run_id, lineage, version] if version.isdecimal():
                 return cls(run_id, lineage, int(version))
         return None
 
-    def continues(self, earlier: "Label") -> bool:
+    def continues(self, earlier: "WeightVersion") -> bool:
         """Whether these weights are `earlier`, or were trained from them."""
         same_history = (self.run_id, self.lineage) == (earlier.run_id, earlier.lineage)
         return same_history and self.version >= earlier.version
@@ -36,8 +36,8 @@ def salt_for(run_name: str, lease: Lease) -> str:
     return f"{run_name}:{lease.lineage}:v{lease.start_version}"
 
 
-def plan_sync(
-    current: Label | None, target: Label, last_flush: int, *, repair: bool = False
+def sync_action(
+    current: WeightVersion | None, target: WeightVersion, last_flush: int, *, repair: bool = False
 ) -> Literal["keep", "load", "load_and_flush"]:
     """What an engine at `current` does when asked to serve `target`.
 

@@ -3,24 +3,25 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
 import msgspec
 from anyio.lowlevel import checkpoint
 
+from buffer.client.producer import Producer, RunView
 from buffer.errors import SaltstreamError, first_error
-from buffer.producer import Producer, RunView
-from buffer.waiting import Reminder, Signal, keep_trying
-from rollout.chat import Chat
+from buffer.waiting import Reminder, Signal, in_background, keep_trying
+from rollout.chat.template import Chat
 from rollout.dispatcher import Dispatcher
 from rollout.engines.base import Engine
-from rollout.episode import Episodes
+from rollout.envs.adapters.openai_server import agent_server
+from rollout.envs.registry import Tasks
+from rollout.episodes import Episodes
 from rollout.errors import EngineTaken, EngineUnavailable
-from rollout.keeper import Keeper
-from rollout.openai_server import agent_server
 from rollout.settings import WorkerSpec
-from rollout.task import Tasks
+from rollout.weight_sync import WeightSyncer
 from rollout.weights.mirror import Mirror
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,8 @@ class Worker:
         """Returns on a run_finished that is newer than `joined`. Cancel it to leave sooner."""
         reason = ""
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._serve_runs, warm_up)
+            async with in_background(partial(self._serve_runs, warm_up)):
                 await self._watch(joined)
-                tasks.cancel_scope.cancel()
         except ExceptionGroup as errors:
             error = first_error(errors)
             reason = str(error) if isinstance(error, SaltstreamError) else repr(error)
@@ -71,11 +70,9 @@ class Worker:
         while True:
             await self._changed.until(lambda: producer.view.trainer_live and not producer.view.finished)
             view = producer.view
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._serve, view)
+            async with in_background(partial(self._serve, view)):
                 while (producer.view.run_id, producer.view.spec) in ((view.run_id, view.spec), ("", "")):
                     await self._changed.next().wait()
-                tasks.cancel_scope.cancel()
             await producer.leave()
 
     async def _serve(self, view: RunView) -> None:
@@ -102,11 +99,10 @@ class Worker:
 
     async def _generate(self, episodes: Episodes, engine: Engine) -> EngineUnavailable:
         """Runs until the engine is lost, and returns how."""
-        keeper = Keeper(engine, self._producer, episodes.spec, self._changed)
+        syncer = WeightSyncer(engine, self._producer, episodes.spec, self._changed)
         try:
-            async with agent_server(), anyio.create_task_group() as tasks:
-                tasks.start_soon(keeper.run)
-                await Dispatcher(episodes, keeper, self._producer, self._changed).run()
+            async with agent_server(), in_background(syncer.run):
+                await Dispatcher(episodes, syncer, self._producer, self._changed).run()
         except ExceptionGroup as errors:
             if isinstance(error := first_error(errors), EngineUnavailable):
                 return error

@@ -14,14 +14,14 @@ from importlib import metadata, util
 from itertools import pairwise
 from pathlib import Path
 
-from buffer.console import python_path, run_command, version
+from buffer.cli import python_path, run_command, version
 from buffer.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 USAGE = "python -m rollout.vllm_server MODEL [vLLM's flags]"
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
-MIDDLEWARE = ["--middleware", "rollout.engines.vllm_control.Routes"]  # the user's own are added to it
+MIDDLEWARE = ["--middleware", "rollout.engines.vllm.control.Routes"]  # the user's own are added to it
 
 FLAGS = [
     *("--host", "127.0.0.1"),
@@ -33,7 +33,7 @@ FLAGS = [
     # We publish Hugging Face's format. Left to choose, vLLM prefers Mistral's where a model has both.
     *("--config-format", "hf"),
     *("--load-format", "hf"),
-    *("--worker-extension-cls", "rollout.engines.vllm_extension.Extension"),
+    *("--worker-extension-cls", "rollout.engines.vllm.extension.Extension"),
     "--disable-uvicorn-access-log",
 ]
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}

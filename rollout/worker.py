@@ -11,14 +11,14 @@ from contextlib import suppress
 
 import anyio
 
-from buffer.console import add_run_arguments, command_parser, run_command
-from buffer.producer import Producer, RunView
+from buffer.cli import add_run_arguments, command_parser, run_command
+from buffer.client.producer import Producer, RunView
 from buffer.settings import CONNECT_SECONDS
-from rollout.allocator import keep_freed_memory
-from rollout.chat import Chat
+from rollout.chat.template import Chat
 from rollout.engines.base import Engine
-from rollout.engines.vllm import VllmEngine, preflight
-from rollout.engines.vllm_api import Caller
+from rollout.engines.vllm.api import ServerUser
+from rollout.engines.vllm.client import VllmEngine, preflight
+from rollout.modeling.allocator import keep_freed_memory
 from rollout.service import Worker
 from rollout.settings import WorkerSpec
 
@@ -52,9 +52,9 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
     def make_engine(spec: WorkerSpec, view: RunView, chat: Chat) -> Engine:
         if arguments.engine:
             return VllmEngine(
-                arguments.engine, Caller(view.run_id, spec.run_name, producer.report.name, view.lease_s)
+                arguments.engine, ServerUser(view.run_id, spec.run_name, producer.report.name, view.lease_s)
             )
-        from rollout.engines.embedded import EmbeddedEngine
+        from rollout.engines.embedded.engine import EmbeddedEngine
 
         return EmbeddedEngine(
             spec.dtype,
@@ -69,9 +69,9 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
         if arguments.engine:
             await preflight(arguments.engine, arguments.wait)
         else:  # takes seconds, best spent while the trainer is loading too
-            await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded")
+            await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded.engine")
 
-    await producer.link.connect(arguments.wait)
+    await producer.connection.connect(arguments.wait)
     await Worker(producer, make_engine).run(await producer.beat(), warm_up)
 
 
@@ -91,7 +91,7 @@ async def _main(arguments: argparse.Namespace) -> None:
             await _work(arguments, producer)
             tasks.cancel_scope.cancel()
     finally:
-        await producer.link.close()
+        await producer.connection.close()
 
 
 def raise_open_file_limit() -> None:

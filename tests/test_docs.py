@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.servers import ROOT
-from trainer.schema import SETTINGS
+from trainer.config.schema import SETTINGS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SETTINGS_PAGE = ROOT / "docs" / "settings.md"

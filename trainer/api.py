@@ -14,8 +14,8 @@ import tomli_w
 from msgspec.structs import replace
 
 from buffer import ConfigError, Plan
-from buffer.console import start_logging
-from trainer.config import build, read_file, value_of
+from buffer.cli import start_logging
+from trainer.config.parse import build, read_file, value_of
 from trainer.settings import Config
 
 _inside = ContextVar("inside", default=False)
@@ -27,7 +27,7 @@ def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | Non
 
     `settings` override those in the file `config`. A function or class may stand for its import path.
     """
-    from trainer.run import run
+    from trainer.launch.run import run
 
     with _resolved(settings, config) as resolved:
         if not run(resolved):
@@ -37,7 +37,7 @@ def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | Non
 
 def plan(settings: Mapping[str, Any] | None = None, *, config: Path | str | None = None) -> Plan:
     """Check the settings for a trainer of your own, which passes the result to `buffer.open_run`."""
-    from trainer.run import check
+    from trainer.launch.run import check
 
     with _resolved(settings, config) as resolved:
         if resolved.redis.url is None:

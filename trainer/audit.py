@@ -15,15 +15,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from buffer.console import command_parser, run_command
+from buffer.cli import command_parser, run_command
 from buffer.errors import ConfigError
 from buffer.messages import Group, TokenSequence, unpack_groups
 from buffer.waiting import Reminder
-from rollout.allocator import keep_freed_memory
+from rollout.modeling.allocator import keep_freed_memory
 from rollout.probe import coarsest, tolerance
 from rollout.weights.files import is_adapter
-from trainer.identity import AUDIT, CONFIG, existing_run
-from trainer.versions import version_path
+from trainer.storage.identity import AUDIT, CONFIG, existing_run
+from trainer.weights.versions import version_path
 
 KINDS = ("fresh", "carried")
 WORST_TOKEN = 10  # times the tolerance, which is for a mean
@@ -118,7 +118,7 @@ def _load(path: Path) -> Any:
 
 
 def _gaps(model: Any, sequence: TokenSequence, version: int, temperature: float) -> NDArray[np.float32]:
-    from trainer.head import plain_logprobs
+    from trainer.prefix_tree.head import plain_logprobs
 
     own = sequence.versions() == version
     at, tokens = sequence.sampled()[own], sequence.tokens.astype(np.int64)

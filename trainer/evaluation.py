@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from buffer.consumer import Consumer
+from buffer.client.consumer import Consumer
+from buffer.client.evaluation import Score
 from buffer.errors import SaltstreamError
-from buffer.evaluation import Score
-from trainer.data import Dataset
+from trainer.data.dataset import Dataset
 from trainer.settings import TrainerSettings
 
 

@@ -1,55 +1,95 @@
-"""The trainer's loop. The next batch is fetched, and the last step written, during the backward pass."""
+"""The training loop: take a batch, update, publish, log, checkpoint.
+
+Two things go on during each backward pass. The next batch is fetched and packed, and the previous step is
+published, logged and checkpointed. That reads the weights in place, so the next update waits for it.
+"""
 
 import time
+from dataclasses import dataclass
 
 import anyio
+from anyio.streams.memory import MemoryObjectSendStream
 from anyio.to_thread import run_sync
 
-from buffer.consumer import Consumer
-from buffer.messages import Batch
-from trainer.learner import Packed
-from trainer.metrics import batch_metrics, mismatch_metrics
-from trainer.outputs import Outputs
-from trainer.team import Team
+from buffer.client.consumer import Consumer
+from buffer.messages import Batch, Position
+from trainer import evaluation
+from trainer.data.dataset import Dataset
+from trainer.learning.learner import RankBatch
+from trainer.learning.learner_group import LearnerGroup
+from trainer.monitoring.metrics import Metrics, step_metrics
+from trainer.monitoring.run_log import RunLog
+from trainer.settings import TrainerSettings
+from trainer.storage.checkpoints import Checkpointer
+from trainer.weights.publisher import Publisher
 
 
-async def train(consumer: Consumer, team: Team, outputs: Outputs, steps: int) -> None:
-    send, receive = anyio.create_memory_object_stream[tuple[Batch, list[Packed]]]()
-    weights_in_use = anyio.Semaphore(0)
+@dataclass
+class Trainer:
+    settings: TrainerSettings
+    consumer: Consumer
+    learners: LearnerGroup
+    publisher: Publisher
+    log: RunLog
+    checkpoints: Checkpointer
+    eval_set: Dataset | None
+    position: Position  # after the last completed update
+    updating: bool = False  # the weights are between two steps, and must not be saved
 
-    async def fetch() -> None:
+    async def train(self) -> None:
+        send, batches = anyio.create_memory_object_stream[tuple[Batch, list[RankBatch]]]()
+        may_update = anyio.Semaphore(0)
+        async with anyio.create_task_group() as background, batches:
+            background.start_soon(self._fetch_batches, send)
+            background.start_soon(self._evaluate, may_update)
+            ended = time.monotonic()
+            async for batch, rank_batches in batches:
+                began = time.monotonic()
+                stats = await run_sync(self.learners.backward, rank_batches)
+                await may_update.acquire()
+                metrics = await self._update(batch) | step_metrics(
+                    batch, stats, waited_from=ended, began=began
+                )
+                ended = time.monotonic()
+                self.log.add_step(batch, metrics)
+                background.start_soon(self._after_update, metrics, may_update)
+
+    def save(self) -> None:
+        """Log and checkpoint the last completed step, unless that is done. It needs no Redis."""
+        self.log.flush()
+        if not self.updating:
+            self.checkpoints.save(self.position)
+
+    async def _fetch_batches(self, send: MemoryObjectSendStream[tuple[Batch, list[RankBatch]]]) -> None:
         with send:
-            while consumer.taken < steps:
-                batch = await consumer.next_batch()
-                await send.send((batch, await run_sync(team.pack, batch.groups)))
+            while self.consumer.taken < self.settings.steps:
+                batch = await self.consumer.next_batch()
+                await send.send((batch, await run_sync(self.learners.pack_for_ranks, batch.groups)))
 
-    async def write() -> None:
-        await outputs.write_step()
-        await outputs.evaluate()  # the next version waits, so that one version produces all of it
-        weights_in_use.release()
+    async def _update(self, batch: Batch) -> Metrics:
+        if self.learners.interrupted.is_set():  # Ctrl-C cut the backward pass short, so wait to be cancelled
+            await anyio.sleep_forever()
+        with anyio.CancelScope(shield=True):
+            self.updating = True
+            grad_norm = await run_sync(self.learners.update, batch.step)
+            probe_seconds = await run_sync(self.publisher.take_probe)
+        self.position, self.updating = batch.position, False
+        return {"step": batch.step, "grad_norm": grad_norm, "trainer_probe_seconds": probe_seconds}
 
-    async with anyio.create_task_group() as tasks, receive:
-        tasks.start_soon(fetch)
-        tasks.start_soon(write)  # no step yet, but perhaps an evaluation
-        last_end = time.monotonic()
-        async for batch, packed in receive:
-            began = time.monotonic()
-            seen = await run_sync(team.backward, packed)
-            await weights_in_use.acquire()
-            if team.interrupted.is_set():  # the gradient is partial, and cancellation is on its way
-                await anyio.sleep_forever()
-            with anyio.CancelScope(shield=True):
-                outputs.updating = True
-                grad_norm = await run_sync(team.update, batch.step)
-                probe_seconds = await run_sync(outputs.take_probe)
-            end = time.monotonic()
-            timing = {
-                "step_seconds": end - last_end,
-                "wait_seconds": began - last_end,
-                "train_seconds": end - began,
-                "trainer_probe_seconds": probe_seconds,
-            }
-            metrics = {"step": batch.step, **batch_metrics(batch), **mismatch_metrics(batch, seen), **timing}
-            outputs.note_step(batch, metrics | {"grad_norm": grad_norm, "time": time.time()})
-            tasks.start_soon(write)
-            last_end = end
+    async def _after_update(self, metrics: Metrics, may_update: anyio.Semaphore) -> None:
+        step, every = self.position.step, self.settings.checkpoint_every
+        metrics |= await self.publisher.publish(step)
+        await self.log.write_step()  # before the checkpoint, which notes how long the logs are
+        if step == self.settings.steps or (every and step % every == 0):
+            await run_sync(self.checkpoints.save, self.position)
+            await self.consumer.checkpointed(step)
+        await self._evaluate(may_update)
+
+    async def _evaluate(self, may_update: anyio.Semaphore) -> None:
+        """The next update waits for this, so that a single version produces the whole evaluation."""
+        step = self.position.step
+        if self.eval_set and evaluation.is_due(step, self.settings) and not self.log.has_evaluation(step):
+            await self.log.write_evaluation(
+                await evaluation.evaluate(self.consumer, self.eval_set, step, self.settings)
+            )
+        may_update.release()

@@ -3,7 +3,8 @@
 A loss returns each token's loss, and perhaps also whether it was clipped.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -36,6 +37,10 @@ class LossInputs:
     advantages: Tensor
     sequences: Tensor  # which sequence each token is from, counted from 0
     settings: TrainerSettings
+    tokens: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))  # the sampled ids
+    arrays: Mapping[str, Tensor] = field(
+        default_factory=dict
+    )  # `TokenSequence.arrays`; 0 where a sequence lacks one
 
     @property
     def log_ratio(self) -> Tensor:

@@ -5,10 +5,10 @@ With no arguments it runs the demo. A value is read as TOML, or else as plain te
 
 import argparse
 
-from buffer.console import command_parser, run_command
-from rollout.allocator import keep_freed_memory
-from trainer.config import from_arguments
-from trainer.schema import SETTINGS
+from buffer.cli import command_parser, run_command
+from rollout.modeling.allocator import keep_freed_memory
+from trainer.config.parse import from_arguments
+from trainer.config.schema import SETTINGS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,12 +29,12 @@ def main() -> None:
     config = from_arguments(arguments.settings)
     keep_freed_memory()
     if arguments.check:
-        from trainer.rehearsal import rehearse
-        from trainer.run import check
+        from trainer.launch.dry_run import dry_run
+        from trainer.launch.run import check
 
-        print(*rehearse(check(config)), sep="\n")
+        print(*dry_run(check(config)), sep="\n")
     else:
-        from trainer.run import run
+        from trainer.launch.run import run
 
         run(config)
 

@@ -4,7 +4,16 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from buffer.settings import CONNECT_SECONDS, MAX_SECONDS, FullyAsyncSettings, RedisSettings, Rules, Settings
+from buffer.settings import (
+    CONNECT_SECONDS,
+    MAX_SECONDS,
+    BufferConfig,
+    FullyAsyncSettings,
+    Natural,
+    Positive,
+    RedisSettings,
+    Settings,
+)
 from rollout.settings import Dtype, EngineSettings, EnvSettings, GeneratorSettings, Kernels
 from rollout.weights.mirror import LONGEST_CHAIN
 
@@ -12,121 +21,92 @@ CPU_MICRO_BATCH = 2048
 
 
 class RunSettings(Settings, frozen=True, kw_only=True):
-    name: Annotated[str, Meta(description="Names the run in Redis. Default: the config file's stem.")] = "run"
-    dir: Annotated[str, Meta(description="The run folder. Default: runs/<name>.")] = ""
-    seed: Annotated[int, Meta(ge=0, lt=2**32, description="Seeds the order of prompts and all sampling.")] = 0
-    audit: Annotated[bool, Meta(description="Keep every version's weights and every trained group.")] = False
+    name: Annotated[str, "Names the run in Redis. Default: the config file's stem."] = "run"
+    dir: Annotated[str, "The run folder. Default: runs/<name>."] = ""
+    seed: Annotated[int, Meta(ge=0, lt=2**32), "Seeds the order of prompts and all sampling."] = 0
+    audit: Annotated[bool, "Keep every version's weights and every trained group."] = False
     connect_s: Annotated[
-        float, Meta(ge=0, le=MAX_SECONDS, description="How long to wait at start for Redis and engines.")
+        float, Meta(ge=0, le=MAX_SECONDS), "How long to wait at start for Redis and engines."
     ] = CONNECT_SECONDS
 
 
 class ModelSettings(Settings, frozen=True, kw_only=True):
-    name: Annotated[str, Meta(description="A Hugging Face Hub id, or a folder. Required.")] = ""
+    name: Annotated[str, "A Hugging Face Hub id, or a folder. Required."] = ""
     dtype: Annotated[
-        Dtype | None,
-        Meta(
-            description="Format of published weights. Unset: bfloat16 on a GPU that has it, else as computed."
-        ),
+        Dtype | None, "Format of published weights. Unset: bfloat16 on a GPU that has it, else as computed."
     ] = None
 
 
 class DataSettings(Settings, frozen=True, kw_only=True):
-    train: Annotated[
-        str | None, Meta(description="A prompt file, or a Hub dataset. Unset: the task's own prompts.")
-    ] = None
-    eval: Annotated[str | None, Meta(description="The same, for evaluation. Unset: none.")] = None
+    train: Annotated[str | None, "A prompt file, or a Hub dataset. Unset: the task's own prompts."] = None
+    eval: Annotated[str | None, "The same, for evaluation. Unset: none."] = None
     prompt_column: Annotated[
-        str | None, Meta(description="The column with the prompt. Unset: prompt, messages or question.")
+        str | None, "The column with the prompt. Unset: prompt, messages or question."
     ] = None
 
 
 class WeightsSettings(Settings, frozen=True, kw_only=True):
     url: Annotated[
-        str | None,
-        Meta(description="A folder or fsspec URL to publish at. Unset: engines read the run folder."),
+        str | None, "A folder or fsspec URL to publish at. Unset: engines read the run folder."
     ] = None
     full_every: Annotated[
-        int, Meta(ge=1, le=LONGEST_CHAIN, description="Most versions from one full copy there to the next.")
+        int, Meta(ge=1, le=LONGEST_CHAIN), "Most versions from one full copy there to the next."
     ] = 16
 
 
 class LoraSettings(Settings, frozen=True, kw_only=True):
-    rank: Annotated[
-        int, Meta(ge=0, le=512, description="Train a LoRA adapter of this rank. 0: all weights.")
-    ] = 0
-    alpha: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
-        Meta(description="It is scaled by alpha / rank. Unset: twice the rank."),
-    ] = None
+    rank: Annotated[int, Meta(ge=0, le=512), "Train a LoRA adapter of this rank. 0: all weights."] = 0
+    alpha: Annotated[Positive | None, "It is scaled by alpha / rank. Unset: twice the rank."] = None
     target_modules: Annotated[
-        list[str], Meta(description="The layers to adapt. Empty: every linear layer but the output head.")
+        list[str], "The layers to adapt. Empty: every linear layer but the output head."
     ] = []
 
 
 class TrainerSettings(Settings, frozen=True, kw_only=True):
-    steps: Annotated[int, Meta(ge=1, le=10**8, description="Optimizer steps. Epochs repeat until then.")] = (
-        100
-    )
-    batch_size: Annotated[int, Meta(ge=1, le=10**5, description="Groups in a step.")] = 8
-    lr: Annotated[float, Meta(ge=0, le=1, description="AdamW's learning rate.")] = 1e-6
-    warmup_steps: Annotated[int, Meta(ge=0, description="Steps over which the rate rises to `lr`.")] = 0
-    loss: Annotated[str, Meta(description="ppo, gspo, cispo, or a function's import path.")] = "ppo"
-    advantage: Annotated[
-        str, Meta(description="grpo, centred (no standard deviation), or a function's import path.")
-    ] = "grpo"
-    kl_coef: Annotated[float, Meta(ge=0, le=1e3, description="Weight of a KL term to the initial model.")] = (
-        0.0
-    )
-    mask_truncated: Annotated[bool, Meta(description="Give no loss to episodes that ran out of tokens.")] = (
-        False
-    )
+    steps: Annotated[int, Meta(ge=1, le=10**8), "Optimizer steps. Epochs repeat until then."] = 100
+    batch_size: Annotated[int, Meta(ge=1, le=10**5), "Groups in a step."] = 8
+    lr: Annotated[float, Meta(ge=0, le=1), "AdamW's learning rate."] = 1e-6
+    warmup_steps: Annotated[Natural, "Steps over which the rate rises to `lr`."] = 0
+    loss: Annotated[str, "ppo, gspo, cispo, or a function's import path."] = "ppo"
+    advantage: Annotated[str, "grpo, centred (no standard deviation), or a function's import path."] = "grpo"
+    kl_coef: Annotated[float, Meta(ge=0, le=1e3), "Weight of a KL term to the initial model."] = 0.0
+    mask_truncated: Annotated[bool, "Give no loss to episodes that ran out of tokens."] = False
     max_replacements: Annotated[
-        int, Meta(ge=0, description="Groups with equal rewards that a step may skip for new prompts.")
+        Natural, "Groups with equal rewards that a step may skip for new prompts."
     ] = 0
-    weight_decay: Annotated[float, Meta(ge=0, le=1, description="AdamW's weight decay.")] = 0.0
-    max_grad_norm: Annotated[float, Meta(gt=0, description="The gradient's norm is clipped to this.")] = 1.0
-    clip_low: Annotated[float, Meta(ge=0, le=1, description="The ratio is clipped at 1 less this.")] = 0.2
-    clip_high: Annotated[float, Meta(ge=0, description="The ratio is clipped at 1 plus this.")] = 0.2
-    ratio_cap: Annotated[float, Meta(gt=1, description="Largest ratio that a negative advantage gets.")] = 3.0
+    weight_decay: Annotated[float, Meta(ge=0, le=1), "AdamW's weight decay."] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0), "The gradient's norm is clipped to this."] = 1.0
+    clip_low: Annotated[float, Meta(ge=0, le=1), "The ratio is clipped at 1 less this."] = 0.2
+    clip_high: Annotated[float, Meta(ge=0), "The ratio is clipped at 1 plus this."] = 0.2
+    ratio_cap: Annotated[float, Meta(gt=1), "Largest ratio that a negative advantage gets."] = 3.0
     micro_batch_tokens: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
-        Meta(description="Distinct tokens in one pass. Unset: what fits on a GPU, else 2048."),
+        Positive | None, "Distinct tokens in one pass. Unset: what fits on a GPU, else 2048."
     ] = None
     compute_dtype: Annotated[
-        Dtype | None,
-        Meta(description="Precision of the passes. Unset: bfloat16 on a GPU that has it, else float32."),
+        Dtype | None, "Precision of the passes. Unset: bfloat16 on a GPU that has it, else float32."
     ] = None
     activation_checkpointing: Annotated[
-        bool | None,
-        Meta(description="Compute each block again in the backward pass. Unset: if memory is short."),
+        bool | None, "Compute each block again in the backward pass. Unset: if memory is short."
     ] = None
-    kernels: Annotated[
-        Kernels, Meta(description="The trainer's attention. auto is fused on a GPU, else portable.")
-    ] = "auto"
+    kernels: Annotated[Kernels, "The trainer's attention. auto is fused on a GPU, else portable."] = "auto"
     compile: Annotated[
-        bool | None, Meta(description="Compile norms, MLPs and the log-softmax. Unset: when fused on a GPU.")
+        bool | None, "Compile norms, MLPs and the log-softmax. Unset: when fused on a GPU."
     ] = None
-    checkpoint_every: Annotated[
-        int, Meta(ge=0, description="Steps between checkpoints. 0: only on stopping.")
-    ] = 25
-    keep_checkpoints: Annotated[int, Meta(ge=1, description="Checkpoints kept on disk.")] = 2
-    eval_every: Annotated[
-        int, Meta(ge=0, description="Steps between evaluations. 0: only before and after training.")
-    ] = 25
-    pass_reward: Annotated[float, Meta(description="The reward from which a sample counts for pass@k.")] = 1.0
+    checkpoint_every: Annotated[Natural, "Steps between checkpoints. 0: only on stopping."] = 25
+    keep_checkpoints: Annotated[Positive, "Checkpoints kept on disk."] = 2
+    eval_every: Annotated[Natural, "Steps between evaluations. 0: only before and after training."] = 25
+    pass_reward: Annotated[float, "The reward from which a sample counts for pass@k."] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     lora: LoraSettings = LoraSettings()
 
 
 class TrackSettings(Settings, frozen=True, kw_only=True):
-    tensorboard: Annotated[bool, Meta(description="Write events to tensorboard/ in the run folder.")] = False
-    wandb: Annotated[str | None, Meta(description="A Weights & Biases project to log to.")] = None
+    tensorboard: Annotated[bool, "Write events to tensorboard/ in the run folder."] = False
+    wandb: Annotated[str | None, "A Weights & Biases project to log to."] = None
     prometheus_port: Annotated[
-        Annotated[int, Meta(ge=1, le=65535)] | None,
-        Meta(description="A port to serve Prometheus metrics on."),
+        Annotated[int, Meta(ge=1, le=65535)] | None, "A port to serve Prometheus metrics on."
     ] = None
-    prometheus_host: Annotated[str, Meta(description="The address that it listens on.")] = "127.0.0.1"
+    prometheus_host: Annotated[str, "The address that it listens on."] = "127.0.0.1"
 
 
 class Config(Settings, frozen=True, kw_only=True):
@@ -142,8 +122,8 @@ class Config(Settings, frozen=True, kw_only=True):
     track: TrackSettings = TrackSettings()
 
     @property
-    def rules(self) -> Rules:
-        return Rules(
+    def rules(self) -> BufferConfig:
+        return BufferConfig(
             steps=self.trainer.steps,
             batch_size=self.trainer.batch_size,
             fully_async=self.trainer.fully_async,

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from rollout.salt import Label
+from rollout.salt import WeightVersion
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -26,7 +26,7 @@ class Completion(Struct, frozen=True, kw_only=True):
 
 
 class Update(Struct, frozen=True):
-    label: Label
+    label: WeightVersion
     path: str  # a folder or a URL, with a model or a LoRA adapter
     last_flush: int = -1  # flush if the engine's version is below this
 
@@ -62,7 +62,7 @@ class Engine(Sampler, Protocol):
         """The logprob of each token after the first, using no cached KV, and the label."""
 
     async def sync(self, update: Update) -> Synced:
-        """Do what `plan_sync` says in one pause. Running requests carry on afterwards."""
+        """Call `sync_weights`, which takes one pause. Running requests carry on afterwards."""
 
     async def status(self) -> Status: ...
 

@@ -3,7 +3,8 @@
 import re
 from decimal import Decimal
 
-from rollout.step import Row, Step
+from rollout.chat.messages import Row
+from rollout.envs.step import Step
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 

@@ -3,7 +3,8 @@
 import random
 import re
 
-from rollout.step import Row, Step
+from rollout.chat.messages import Row
+from rollout.envs.step import Step
 
 SYSTEM = "You keep the stock list of a small shop. Answer each question with one number, in digits."
 PEOPLE = ("Ada", "Ben", "Cora", "Dev", "Emma", "Fred", "Gina", "Hugo", "Iris", "Jon", "Kim", "Leo")

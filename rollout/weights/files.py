@@ -1,4 +1,4 @@
-"""A folder of published weights, and the checks on it that come before an engine is paused."""
+"""The manifest of a folder of weights or a checkpoint, and the checks that come before one is loaded."""
 
 import hashlib
 import json
@@ -18,7 +18,9 @@ MANIFEST = "manifest.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
-Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*\Z")]  # so that a manifest cannot point elsewhere
+Name = Annotated[
+    str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")
+]  # so that a manifest cannot point elsewhere
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -37,13 +39,24 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def seal(folder: Path) -> None:
-    files = {path.name: Entry(checksum(path)) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
-    (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(files)))
+def write_manifest(folder: Path, **further_fields: object) -> None:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST)
+    files = {str(path.relative_to(folder)): Entry(checksum(path)) for path in paths}
+    (folder / MANIFEST).write_bytes(msgspec.json.encode({"files": files, "previous": None, **further_fields}))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    fields = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict)
+    if fields.get("format") == 1:  # such a checkpoint has a bare checksum for each file
+        files = msgspec.convert(fields.get("files"), dict[str, str])
+        fields["files"] = {name: {"checksum": digest} for name, digest in files.items()}
+    return msgspec.convert(fields, Manifest)
+
+
+def verify_manifest(folder: Path) -> None:
+    for name, entry in read_manifest(folder).files.items():
+        if checksum(folder / name) != entry.checksum:
+            raise ValueError(f"{name} does not match its checksum")
 
 
 def is_adapter(folder: Path | str) -> bool:
@@ -64,9 +77,8 @@ def _reading(path: str) -> Iterator[Path]:
 def verify_checksums(path: str) -> None:
     """A folder straight from `save_pretrained` has none."""
     with _reading(path) as folder:
-        for name, entry in read_manifest(folder).files.items() if (folder / MANIFEST).exists() else ():
-            if checksum(folder / name) != entry.checksum:
-                raise ValueError(f"{name} does not match its checksum")
+        if (folder / MANIFEST).exists():
+            verify_manifest(folder)
 
 
 def check_folder(path: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 import pytest
 
-from buffer.consumer import Consumer
+from buffer.client.consumer import Consumer
+from buffer.client.producer import Producer
 from buffer.messages import Position, Weights
-from buffer.producer import Producer
 from tests.support.rig import RUN, prompt_at, rules
 
 
@@ -14,18 +14,18 @@ async def sides(redis):
     class Sides:
         async def trainer(self, lineage="a", position=Position(), home="here", run_id="run", **settings):  # noqa: B008
             consumer = Consumer(redis.url, RUN, rules(**settings), prompt_at)
-            links.append(consumer.link)
+            links.append(consumer.connection)
             await consumer.acquire(home)
             await consumer.start(run_id, "{}", Weights(lineage, position.step, "path"), position)
             return consumer
 
         async def worker(self, name="w", engine=None):
             producer = Producer(redis.url, RUN, name)
-            links.append(producer.link)
+            links.append(producer.connection)
             producer.engine_id = engine or name
             await producer.beat()
             return producer
 
     yield Sides()
-    for link in links:
-        await link.close()
+    for connection in links:
+        await connection.close()

@@ -3,7 +3,7 @@ import pickle
 import msgspec
 import pytest
 
-from buffer.console import printable, without_password
+from buffer.cli import printable, without_password
 from buffer.messages import Lease, new_lineage, pack_groups, unpack_groups
 from tests.support.rig import group_for, prompt_at
 

@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from buffer.consumer import Consumer
+from buffer.client.consumer import Consumer
+from buffer.client.producer import Producer
 from buffer.errors import first_error
 from buffer.messages import Group, Position, Prompt, Span, TokenSequence, Trajectory, Weights
-from buffer.producer import Producer
-from buffer.settings import FullyAsyncSettings, RedisSettings, Rules
-from rollout.chat import PLAIN_TEMPLATE, Chat, ChatFormat
+from buffer.settings import BufferConfig, FullyAsyncSettings, RedisSettings
+from rollout.chat.template import PLAIN_TEMPLATE, Chat, ChatFormat
 from rollout.engines.base import Completion, Status, Synced
-from rollout.salt import Label, plan_sync
+from rollout.salt import WeightVersion, sync_action
 from rollout.service import Worker
 from rollout.settings import EngineSettings, EnvSettings, GeneratorSettings, WorkerSpec
 
@@ -27,7 +27,7 @@ RUN = "rig"
 def rules(steps=10, batch_size=2, bound=0, on_stale="wait", lease_s=10.0, retries=2, replacements=0, **more):
     fully_async = FullyAsyncSettings(max_staleness_steps=bound, on_stale=on_stale, **more)
     redis = RedisSettings(lease_s=lease_s, timeout_s=20)
-    return Rules(
+    return BufferConfig(
         steps=steps,
         batch_size=batch_size,
         fully_async=fully_async,
@@ -83,7 +83,7 @@ class FakeEngine:
         return Completion(tokens=[1], logprobs=[-1.0], labels=[(self.label, 1)])
 
     async def sync(self, update):
-        plan = plan_sync(Label.parse(self.label), update.label, update.last_flush)
+        plan = sync_action(WeightVersion.parse(self.label), update.label, update.last_flush)
         if plan != "keep":
             await asyncio.sleep(self.load_seconds)
             self.label = str(update.label)
@@ -125,7 +125,7 @@ class Rig:
             except Exception as error:
                 self.failures[name] = error
             finally:
-                await producer.link.close()
+                await producer.connection.close()
 
         self.tasks.start_soon(work)
         return producer, scope
@@ -195,7 +195,7 @@ async def open_rig(url, folder, rules, seconds=60, prompts=prompt_at, weights=No
                     yield rig
                 finally:
                     tasks.cancel_scope.cancel()
-                    await rig.consumer.link.close()
+                    await rig.consumer.connection.close()
     except ExceptionGroup as errors:
         raise first_error(errors) from None
 

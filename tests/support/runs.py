@@ -9,14 +9,14 @@ from pathlib import Path
 
 import anyio
 
+from buffer.client.producer import Producer
 from buffer.errors import first_error
-from buffer.producer import Producer
-from rollout.engines.embedded import EmbeddedEngine
-from rollout.engines.vllm import VllmEngine
-from rollout.engines.vllm_api import Caller
+from rollout.engines.embedded.engine import EmbeddedEngine
+from rollout.engines.vllm.api import ServerUser
+from rollout.engines.vllm.client import VllmEngine
 from rollout.service import Worker
-from trainer.config import build
-from trainer.run import run
+from trainer.config.parse import build
+from trainer.launch.run import run
 
 ASYNC = "trainer.fully_async"
 
@@ -99,7 +99,7 @@ async def run_here(settings, redis, make_engine=Recorded, workers=1):
         try:
             await Worker(producer, remember).run(joined)
         finally:
-            await producer.link.close()
+            await producer.connection.close()
 
     try:
         async with anyio.create_task_group() as tasks:
@@ -117,7 +117,7 @@ async def run_here(settings, redis, make_engine=Recorded, workers=1):
 
 class RecordedVllm(VllmEngine):
     def __init__(self, url, view):
-        super().__init__(url, Caller(view.run_id, "run", secrets.token_hex(4), view.lease_s))
+        super().__init__(url, ServerUser(view.run_id, "run", secrets.token_hex(4), view.lease_s))
         self.loads = []
 
     async def sync(self, update):

@@ -6,9 +6,9 @@ import anyio
 
 from buffer.messages import Lease, Prompt
 from rollout.engines.base import Completion
-from rollout.episode import Episodes
-from rollout.openai_server import agent_server
-from rollout.task import Tasks
+from rollout.envs.adapters.openai_server import agent_server
+from rollout.envs.registry import Tasks
+from rollout.episodes import Episodes
 from tests.support.rig import worker_spec
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import redis
 
-from trainer.redis_server import find_server
+from trainer.launch.redis_server import find_server
 
 ROOT = Path(__file__).resolve().parents[2]
 VLLM_PYTHON = Path(os.environ.get("SALTSTREAM_VLLM_PYTHON", ROOT / ".venv-vllm/bin/python"))

@@ -9,11 +9,12 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from tests.trainer.test_learner import random_groups
-from trainer import parts, tiled_attention
-from trainer.config import build
-from trainer.ranks import join
-from trainer.team import Team
+from tests.trainer.learning.test_learner import random_groups
+from trainer.config.parse import build
+from trainer.distributed import tensor_files
+from trainer.distributed.ranks import join
+from trainer.learning.learner_group import LearnerGroup
+from trainer.prefix_tree import tiled_attention
 
 
 def batch(kind, step):
@@ -27,24 +28,24 @@ def _first_only(group):
     return replace(group, trajectories=[first, *(replace(t, cut_turns=1) for t in others)])
 
 
-def take_steps(team, case):
+def take_steps(learners, case):
     """Leaves a checkpoint and `seen.json` in the case's `folder`."""
-    team.load(build(case["settings"]), case.get("resume") and Path(case["resume"]))
+    learners.load(build(case["settings"]), case.get("resume") and Path(case["resume"]))
     seen = []
     for step in case["steps"]:
-        shares = team.pack(batch(case["batch"], step))
-        result = team.backward(shares)
+        shares = learners.pack_for_ranks(batch(case["batch"], step))
+        result = learners.backward(shares)
         seen.append(
             {
                 "loss": result.loss,
                 "kl": result.kl,
                 "tokens": sum(map(len, result.log_ratios)),
                 "loads": [sum(len(tree.tokens) for tree in share.trees) for share in shares],
-                "norm": team.update(step),
-                "probe": team.probe([3, 4, 5, 6, 7]).logprobs,
+                "norm": learners.update(step),
+                "probe": learners.probe([3, 4, 5, 6, 7]).logprobs,
             }
         )
-    team.save_state(Path(case["folder"]))
+    learners.save_state(Path(case["folder"]))
     (Path(case["folder"]) / "seen.json").write_text(json.dumps(seen))
 
 
@@ -54,8 +55,8 @@ def private_memory():
 
 
 def main():
-    cases, team = json.loads(Path(sys.argv[1]).read_text()), Team(join())
-    parts.PART_BYTES = cases[0].get("part_bytes", 2**17)
+    cases, learners = json.loads(Path(sys.argv[1]).read_text()), LearnerGroup(join())
+    tensor_files.FILE_BYTES = cases[0].get("part_bytes", 2**17)
     tiled_attention.STORED_TILES = 0  # recomputed inside recomputed blocks, as in a large tree
     start = peak = private_memory()
 
@@ -66,13 +67,13 @@ def main():
             time.sleep(0.002)
 
     threading.Thread(target=watch, daemon=True).start()
-    if team.ranks.rank:
-        team.follow()
+    if learners.ranks.rank:
+        learners.follow()
     else:
         for case in cases:
-            take_steps(team, case)
-        team.dismiss()
-    Path(f"{sys.argv[1]}.memory-{team.ranks.rank}").write_text(str(peak - start))
+            take_steps(learners, case)
+        learners.dismiss()
+    Path(f"{sys.argv[1]}.memory-{learners.ranks.rank}").write_text(str(peak - start))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from importlib import metadata
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rollout.chat import Chat, ChatFormat
+from rollout.chat.template import Chat, ChatFormat
 
 QWEN = {"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]}
 LLAMA = {

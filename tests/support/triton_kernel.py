@@ -11,8 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rollout.engines import paged, paged_kernel
-from rollout.models import Layer
+from rollout.engines.embedded import paged_attention, paged_kernel
+from rollout.modeling.models import Layer
 
 CASES = [  # query heads, key heads, head size, window, softcap, dtype
     (12, 2, 128, None, None, torch.bfloat16),
@@ -26,10 +26,10 @@ SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}  # for a block, on an H100 and on
 
 
 def interpret(heads, key_heads, size, window, softcap, dtype):
-    paged.paged_attention = paged_kernel.launch
+    paged_attention.paged_attention = paged_kernel.launch
     dtype = torch.float16 if dtype == torch.bfloat16 else dtype  # the interpreter computes with NumPy
     query, key = (torch.empty(1, count, size, dtype=dtype) for count in (heads, key_heads))
-    assert paged.check_paged(Layer(0, None, window, softcap), query, key) is None
+    assert paged_attention.check_paged(Layer(0, None, window, softcap), query, key) is None
 
 
 def compile_(heads, key_heads, size, window, softcap, dtype):
@@ -44,7 +44,7 @@ def compile_(heads, key_heads, size, window, softcap, dtype):
                 get_current_target=lambda target=target: target,
             )
         )
-        for queries in (1, paged.PREFILL_QUERIES):
+        for queries in (1, paged_attention.PREFILL_QUERIES):
             fixed = paged_kernel.constants(query, keys, queries, window or 0, softcap or 0.0)
             built = paged_kernel.kernel.warmup(
                 query, keys, keys, query, table, table, 0.1, **fixed, grid=(1,)

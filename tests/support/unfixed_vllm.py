@@ -1,7 +1,7 @@
 """`rollout.vllm_server` without the fix for tied output heads."""
 
 from rollout import vllm_server
-from rollout.engines.vllm_extension import Extension
+from rollout.engines.vllm.extension import Extension
 
 
 class Unfixed(Extension):

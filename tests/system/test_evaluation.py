@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from buffer import evaluation
-from buffer.link import Link
+from buffer.client import evaluation
+from buffer.client.connection import RedisConnection
 from buffer.messages import Prompt
 from rollout import Step
 from tests.support.rig import RUN, FakeEngine, eventually, open_rig, rules
@@ -85,13 +85,13 @@ async def test_groups_with_equal_rewards_are_replaced_until_the_batch_is_full(re
 async def test_equal_rewards_that_arrive_just_before_a_batch_is_taken_stay_out_of_it(
     redis, tmp_path, monkeypatch
 ):
-    rng, call = random.Random(0), Link.call
+    rng, call = random.Random(0), RedisConnection.call
 
-    async def slow_take(link, op, *rest, **options):
+    async def slow_take(connection, op, *rest, **options):
         await asyncio.sleep(0.1 if op == "take" else 0)
-        return await call(link, op, *rest, **options)
+        return await call(connection, op, *rest, **options)
 
-    monkeypatch.setattr(Link, "call", slow_take)
+    monkeypatch.setattr(RedisConnection, "call", slow_take)
     settings = rules(steps=6, batch_size=3, bound=4, replacements=50)
     async with open_rig(redis.url, tmp_path, settings, env=PICKY) as rig:
         await rig.add_worker(FakeEngine(lambda _: rng.uniform(0, 0.1)))

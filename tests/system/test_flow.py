@@ -142,7 +142,7 @@ async def test_a_silent_workers_prompts_go_to_others_and_its_late_results_are_re
         engine = FakeEngine(lambda _: 0.6)
         frozen, _ = await rig.add_worker(engine, "frozen")
         await eventually(lambda: engine.open)
-        async with frozen._books:  # no heartbeat gets out, while its episodes run on
+        async with frozen._lease_lock:  # no heartbeat gets out, while its episodes run on
             await rig.add_worker(FakeEngine(), "healthy")
             await rig.train()
             await eventually(lambda: not frozen.held)

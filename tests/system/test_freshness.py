@@ -88,10 +88,10 @@ async def test_the_audit_names_what_it_lacks(model, tmp_path, redis):
 
 async def test_a_reload_that_keeps_some_old_weights_adds_nothing_to_the_buffer(model, tmp_path, redis):
     class KeepsALayer(Recorded):
-        def _swap(self, staged, label, flush):
+        def _load(self, staged):
             if self._model is not None:
                 staged.model.model.layers[1].mlp = self._model.model.layers[1].mlp
-            return super()._swap(staged, label, flush)
+            return super()._load(staged)
 
         async def score(self, tokens):
             await anyio.sleep(0.5)  # groups finish meanwhile, and must be held back

@@ -11,10 +11,10 @@ import torch
 
 from buffer.errors import ConfigError
 from rollout.engines.base import Request, Update
-from rollout.engines.embedded import EmbeddedEngine
-from rollout.engines.vllm import VllmEngine
-from rollout.engines.vllm_api import Caller, lora_flags
-from rollout.salt import Label
+from rollout.engines.embedded.engine import EmbeddedEngine
+from rollout.engines.vllm.api import ServerUser, lora_flags
+from rollout.engines.vllm.client import VllmEngine
+from rollout.salt import WeightVersion
 from tests.support import tiny
 from tests.support.runs import ASYNC, Recorded, assert_accounted, on_vllm, run_here, tiny_settings
 from tests.support.servers import VllmServer
@@ -56,7 +56,7 @@ def adapters(model, tmp_path_factory):
 
 def connect(server, run_id):
     if server:
-        return VllmEngine(server.url, Caller(run_id, "r", "w", 5))
+        return VllmEngine(server.url, ServerUser(run_id, "r", "w", 5))
     return EmbeddedEngine("float32", 2048, 8192)
 
 
@@ -70,7 +70,7 @@ async def test_an_adapter_replaced_under_one_name_keeps_old_salts_and_serves_new
     engine = connect(server, run_id)
 
     async def sync(version, last_flush=-1):
-        await engine.sync(Update(Label(run_id, "a", version), adapters[version % 2][0], last_flush))
+        await engine.sync(Update(WeightVersion(run_id, "a", version), adapters[version % 2][0], last_flush))
 
     def generate(salt, tokens=PROMPT, max_tokens=12):
         return engine.generate(Request(tokens=tokens, max_tokens=max_tokens, salt=salt))
@@ -96,7 +96,7 @@ async def test_a_probe_beside_running_requests_scores_the_adapter(server, adapte
     run_id, (folder, adapted) = secrets.token_hex(4), adapters[0]
     engine = connect(server, run_id)
     try:
-        await engine.sync(Update(Label(run_id, "a", 0), folder))
+        await engine.sync(Update(WeightVersion(run_id, "a", 0), folder))
         running = asyncio.gather(*(engine.generate(Request(tokens=PROMPT, max_tokens=200)) for _ in range(3)))
         await engine.generate(Request(tokens=PROMPT[:8], max_tokens=5))
         scores, _ = await engine.score(PROMPT[:24])
@@ -149,9 +149,9 @@ async def test_targets_that_engines_cannot_serve_are_refused_at_start(
 
 @pytest.mark.vllm
 async def test_a_server_without_room_for_the_adapter_names_the_flags(vllm, adapters):
-    engine = VllmEngine(vllm.url, Caller("lora", "r", "w", 5))
+    engine = VllmEngine(vllm.url, ServerUser("lora", "r", "w", 5))
     try:
         with pytest.raises(ConfigError, match="--enable-lora --max-lora-rank 8"):
-            await engine.sync(Update(Label("lora", "a", 0), adapters[0][0]))
+            await engine.sync(Update(WeightVersion("lora", "a", 0), adapters[0][0]))
     finally:
         await engine.close()

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from buffer.console import command_parser, printable, run_command
+from buffer.cli import command_parser, printable, run_command
 from buffer.errors import SaltstreamError
-from trainer.identity import REPORT
 from trainer.report.page import render
+from trainer.storage.identity import REPORT
 
 
 def main() -> None:

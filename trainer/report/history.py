@@ -11,14 +11,14 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError
 from buffer.transcript import Transcript
-from trainer.identity import CONFIG, EVAL, LEDGER, METRICS, SAMPLES, existing_run
+from trainer.storage.identity import CONFIG, EVAL, LEDGER, METRICS, SAMPLES, existing_run
 
 T = TypeVar("T")
 
 TIMELINE_GROUPS = 400
 
 
-class Step(Struct, frozen=True):
+class StepRecord(Struct, frozen=True):
     step: int
     time: float
     reward_mean: float
@@ -55,7 +55,7 @@ class History:
         self._run_dir = run_dir
         self.finished = existing_run(run_dir).finished_step is not None
         self.unreadable: Counter[str] = Counter()
-        self.steps = list(self._lines(METRICS, Step))
+        self.steps = list(self._lines(METRICS, StepRecord))
         if not self.steps and self.unreadable:
             raise ConfigError(
                 f"No line of {run_dir / METRICS} is as the trainer writes it. Restore the file."

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import jinja2
 
-from buffer.console import printable
+from buffer.cli import printable
 from trainer.report import charts, timeline
 from trainer.report.history import History
 

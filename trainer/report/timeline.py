@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.report.charts import RIGHT, Scale, Ticks, round_steps
-from trainer.report.history import Outcome, Step
+from trainer.report.history import Outcome, StepRecord
 
 WIDTH, LEFT, STEPS = 1000, 84, 12
 LABEL_WIDTH = 34
@@ -30,7 +30,7 @@ class Timeline:
     x_ticks: Ticks
 
 
-def timeline(steps: Sequence[Step], groups: Sequence[Outcome]) -> Timeline:
+def timeline(steps: Sequence[StepRecord], groups: Sequence[Outcome]) -> Timeline:
     """The last steps of the last stint. Groups that overlap in time go on separate tracks."""
     first = max(0, len(steps) - STEPS)
     for index in range(first + 1, len(steps)):

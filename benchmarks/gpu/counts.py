@@ -1,0 +1,94 @@
+"""Counts what a GPU would be asked to do, by running the GPU's code on PyTorch's `meta` device.
+
+Tensors there have no values, so every read-back has to pass through the counter, which answers with zeros.
+Views count as operators. Compiled layers and CUDA graphs, which a GPU adds, only lower the numbers.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.gpu.shapes import SAMPLES, as_samples, random_model, random_tokens
+from rollout.engines.base import Request
+from rollout.engines.embedded.model_runner import ModelRunner
+from rollout.engines.embedded.scheduler import GPU_LIMITS, Job, Scheduler
+from rollout.modeling.models import ATTENTION, AttentionSurvey
+from trainer.distributed.ranks import Ranks
+from trainer.learning.learner import Learner, RankBatch
+from trainer.prefix_tree.packing import pack_trees
+from trainer.settings import TrainerSettings
+
+META = torch.device("meta")
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: Counter[str] = Counter()
+        self.read_backs = 0
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), options: Any = None) -> Any:
+        name, options = operator.overloadpacket.__name__, options or {}
+        self.calls[name] += 1
+        if args and getattr(args[0], "is_meta", False):
+            if name == "_local_scalar_dense":
+                self.read_backs += 1
+                return 0
+            if name == "_to_copy" and options.get("device", META) != META:
+                self.read_backs += 1
+                return torch.zeros(args[0].shape, dtype=options.get("dtype", args[0].dtype))
+        return operator(
+            *args, **options
+        )  # one whose result's size depends on values, such as nonzero, raises
+
+    def summary(self, layers: int) -> dict[str, float]:
+        attention = sum(
+            count
+            for name, count in self.calls.items()
+            if any(word in name for word in ("attn", "attention", "bmm")) and "backward" not in name
+        )
+        return {
+            "operators": self.calls.total(),
+            "attention_calls_per_layer": attention / layers,
+            "read_backs": self.read_backs,
+        }
+
+
+def count_training(
+    shape: dict[str, Any], groups: int, prompt: int, reply: int, **settings: Any
+) -> dict[str, float]:
+    """One pass, forward and backward, over all the groups."""
+    model = random_model(shape, META, torch.float32, ATTENTION)
+    learner = Learner(model, TrainerSettings(compute_dtype="bfloat16", **settings), 1.0, ranks=Ranks(META))
+    samples = as_samples(
+        random_tokens(groups, prompt, reply, shape["vocab_size"]), reply, shape["vocab_size"]
+    )
+    packed = RankBatch(pack_trees(samples, 10**9), len(samples) * reply)
+    with Counting() as counting:
+        learner.backward(packed)
+    return counting.summary(shape["num_hidden_layers"])
+
+
+@torch.no_grad()
+def count_decoding(shape: dict[str, Any], requests: int, kernels: str = "auto") -> dict[str, float]:
+    """One step, with sampling, of groups of 8 that have parted ways after a 128-token prompt."""
+    model, survey = random_model(shape, META, torch.bfloat16, ATTENTION), AttentionSurvey()
+    survey.run(model)
+    runner, scheduler = (
+        ModelRunner(survey, 2**16, 256, fused=kernels != "portable"),
+        Scheduler(2**16, GPU_LIMITS),
+    )
+    runner.use(model)
+    rows = random_tokens(requests // SAMPLES, 128, 4, shape["vocab_size"])
+    jobs = [Job(Request(tokens=row.tolist(), max_tokens=9)) for row in rows]
+    with Counting():
+        runner.step(*scheduler.schedule(jobs))
+    for job in jobs:
+        job.append(3, 0.0, "")
+    work, sampling = scheduler.schedule([])
+    assert len(work) == len(sampling) == requests
+    with Counting() as counting:
+        runner.step(work, sampling)
+    return counting.summary(shape["num_hidden_layers"])

@@ -1,0 +1,255 @@
+"""The trainer's side of the buffer: prompts out, batches in, versions announced.
+
+The trainer is the authority. It knows which tickets are open and which version is current, so
+starting a run, resuming one and repairing a Redis that lost data are one operation: `restore`.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from buffer import policy
+from buffer.client.connection import RedisConnection
+from buffer.client.evaluation import Score, evaluate
+from buffer.client.session import RedisOutOfSync, Session
+from buffer.errors import SaltstreamError
+from buffer.messages import (
+    FORMAT,
+    Batch,
+    Position,
+    Prompt,
+    Skip,
+    SkipReason,
+    Weights,
+    WorkerState,
+    unpack_groups,
+)
+from buffer.policy import Cohort
+from buffer.settings import BufferConfig
+from buffer.transcript import Transcript
+from buffer.waiting import Reminder
+
+log = logging.getLogger(__name__)
+
+
+class Overview(Struct, frozen=True):
+    workers: list[WorkerState] = []
+    counts: dict[str, int] = {}  # attempts that ended without a trained group, by cause
+
+
+class _Survey(Struct):
+    pending: int
+    workers: int
+    cursors: dict[str, str]
+    ready: list[Cohort] = []
+    running: list[Cohort] = []
+    skipped: list[tuple[int, SkipReason, str]] = []
+    errors: list[tuple[str, str, str, str]] = []  # entry id, worker, prompt id, text
+
+    def __str__(self) -> str:
+        ready, running = _total(self.ready), _total(self.running)
+        oldest = f" (oldest from version {self.running[0].start_version})" if running else ""
+        return f"{ready} groups ready, {running} in flight{oldest}, {self.workers} live workers"
+
+
+class _Reply(Struct):
+    kept: int = 0
+    last_error: str = ""
+    keys: list[str] = []
+
+
+def _total(cohorts: list[Cohort]) -> int:
+    return sum(cohort.size for cohort in cohorts)
+
+
+class Consumer:
+    """Call `acquire`, keep `keep_alive` running, `start`, then `next_batch` and `publish` by turns.
+
+    `prompt_at` gives the prompt for each ticket from 0 up, and must always give the same one.
+    """
+
+    def __init__(self, url: str, run: str, rules: BufferConfig, prompt_at: Callable[[int], Prompt]) -> None:
+        self.connection = RedisConnection(url, run, "trainer")
+        self._rules = rules
+        self._prompt_at = prompt_at
+        self._session = Session(self.connection, rules.redis, self._restore)
+        self._weights: Weights | None = None
+        self._identity: dict[str, str] = {}
+        self._history: dict[str, int] = {}
+        self.taken = self._checkpoint = self._next_ticket = 0
+        self._open: set[int] = set()
+        self._skipped: list[Skip] = []
+        self._errors_after = ""
+        self._last_error = ""
+
+    async def acquire(self, home: str) -> None:
+        """Become the run's only trainer. `home` names the place where its checkpoints live."""
+        self._identity["home"] = home
+        await self._session.acquire(home)
+
+    async def keep_alive(self) -> None:
+        while True:
+            await anyio.sleep(self._rules.redis.lease_s / 5)
+            await self._do("beat", lease_ms=self._session.lease_ms)
+
+    async def start(self, run_id: str, spec: str, weights: Weights, position: Position) -> int:
+        """Open the run at `position`. Returns how many groups from before are still good."""
+        self._identity |= {"id": run_id, "spec": spec}
+        self._weights = weights
+        self._history = dict(position.history)
+        self.taken = self._checkpoint = position.step
+        self._next_ticket = position.next_ticket
+        self._open = set(position.open)
+        self._open_more()
+        return await self._session.do(self._restore)
+
+    async def next_batch(self) -> Batch:
+        """Wait for the next step's groups. It may be called while the step before is training."""
+        remind = Reminder()
+        while True:
+            survey, batch = await self._session.do(self._try_batch)
+            if batch:
+                return batch
+            remind(f"Step {self.taken + 1} is waiting for its batch: {survey}")
+            await self.connection.wait(survey.cursors, self._rules.redis.lease_s / 5)
+
+    async def try_batch(self) -> Batch | None:
+        """The next step's groups, if they can be taken without waiting."""
+        return (await self._session.do(self._try_batch))[1]
+
+    async def publish(self, weights: Weights) -> None:
+        """Announce a version, and in the same instant a flush if the policy asks for one."""
+        self._weights = weights
+        self._history[weights.lineage] = weights.version
+        await self._do("publish", checkpoint=self._checkpoint, **self._current())
+
+    async def evaluate(self, prompts: Iterable[Prompt]) -> list[Score]:
+        """Score prompts with negative tickets, on engines that have the version last published."""
+        assert self._weights is not None
+        return await evaluate(self._session, self.connection, prompts, self._weights.version)
+
+    async def checkpointed(self, step: int) -> None:
+        """Free the tokens that only a resume from before `step` could have used."""
+        self._checkpoint = step
+        await self._do("checkpointed", checkpoint=step)
+
+    async def show(self, sample: Transcript) -> None:
+        """Leave a trajectory for `buffer.status` to print."""
+        await self._do("show", sample=msgspec.json.encode(sample).decode())
+
+    async def overview(self) -> Overview:
+        return await self._session.do(lambda: self._session.call("overview", Overview))
+
+    async def finish(self) -> None:
+        """Tell the workers that the run is over, and give them a lease's time to read it."""
+        await self._do("finish")
+        with anyio.move_on_after(self._rules.redis.lease_s):
+            while (await self.overview()).workers:
+                await anyio.sleep(0.05)
+                await self._do("finish")  # a repair in between would have reopened the run
+
+    async def close(self) -> None:
+        await self._session.resign()
+        await self.connection.close()
+
+    async def _do(self, op: str, **args: object) -> None:
+        await self._session.do(lambda: self._session.call(op, _Reply, **args))
+
+    def _current(self) -> dict[str, object]:
+        assert self._weights is not None
+        flushes = policy.flushes_on_sync(self._rules.fully_async)
+        return {
+            "weights": msgspec.json.encode(self._weights).decode(),
+            "last_flush": self._weights.version if flushes else -1,
+        }
+
+    def _open_more(self) -> range:
+        missing = policy.prompts_wanted(self.taken, self._rules) - len(self._open)
+        tickets = range(self._next_ticket, self._next_ticket + missing)
+        self._open.update(tickets)
+        self._next_ticket += len(tickets)
+        return tickets
+
+    async def _restore(self) -> int:
+        if self._weights is None:  # not started: the lease is all that there is to lose
+            await self._session.acquire(self._identity["home"])
+            return 0
+        rules, lineage = self._rules, self._weights.lineage
+        fork_version, fork_origin = max((v, name) for name, v in self._history.items() if name != lineage)
+        run = self._identity | {
+            "format": FORMAT,
+            "taken": self.taken,
+            "steps": rules.steps,
+            "batch_size": rules.batch_size,
+            "bound": rules.fully_async.max_staleness_steps,
+            "retries": rules.retries,
+            "lease_ms": self._session.lease_ms,
+            "timeout_s": rules.redis.timeout_s,
+            "history": rules.redis.history,
+            "fork_version": fork_version,
+            "fork_origin": fork_origin,
+        }
+        prompts = [self._prompt_at(ticket) for ticket in sorted(self._open)]
+        args = {"run": run, "prompts": prompts, "lineages": self._history, **self._current()}
+        reply = await self._session.call("restore", _Reply, **args)
+        self._errors_after = self._errors_after or reply.last_error  # earlier trainers showed theirs
+        return reply.kept
+
+    async def _try_batch(self) -> tuple[_Survey, Batch | None]:
+        assert self._weights is not None
+        step = self.taken + 1
+        survey = await self._survey(step)
+        if tickets := self._open_more():
+            await self._session.call("issue", _Reply, prompts=[self._prompt_at(t) for t in tickets])
+        early = self._weights.version < self.taken
+        cohorts = policy.choose_batch(survey.ready, survey.running, step, self._rules, early=early)
+        if cohorts is None:
+            return survey, None
+
+        flat_last = self._rules.replacements > 0
+        keys = (
+            await self._session.call("take", _Reply, step=step, cohorts=cohorts, flat_last=flat_last)
+        ).keys
+        blobs = await self.connection.fetch(keys) if keys else []
+        groups = [group for blob in blobs if blob for group in unpack_groups(blob)]
+        if len(groups) != self._rules.batch_size:
+            raise RedisOutOfSync("Redis has lost the tokens of a buffered group.")
+        groups.sort(key=lambda group: group.ticket)
+        self.taken = step
+        self._open -= {group.ticket for group in groups}
+        history = self._history | {self._weights.lineage: step}
+        position = Position(step, self._next_ticket, tuple(sorted(self._open)), history)
+        skipped, self._skipped = self._skipped, []
+        return survey, Batch(groups, skipped, position)
+
+    async def _survey(self, step: int) -> _Survey:
+        """Apply the staleness filter for `step`, and account for every open ticket."""
+        survey = await self._session.call(
+            "survey",
+            _Survey,
+            oldest=policy.oldest_allowed(step, self._rules),
+            drop=self._rules.fully_async.on_stale == "drop",
+            replace=self._rules.replacements - sum(skip.reason == "zero_variance" for skip in self._skipped),
+            errors_after=self._errors_after,
+        )
+        for self._errors_after, worker, prompt_id, text in survey.errors:
+            summary = text.partition("\n")[0]
+            if summary != self._last_error:
+                log.warning(f"Worker {worker}{prompt_id and f', prompt {prompt_id}'}: {summary}")
+            self._last_error = summary
+        for ticket, reason, error in sorted(survey.skipped):
+            prompt = self._prompt_at(ticket)
+            self._open.discard(ticket)
+            self._skipped.append(Skip(ticket, prompt.prompt_id, prompt.epoch, reason, error))
+        failures = [skip for skip in self._skipped if skip.reason == "error"] if survey.skipped else []
+        if policy.too_many_errors(len(failures), self._rules):
+            raise SaltstreamError(
+                f"Nearly every episode fails: {len(failures)} prompts were skipped while waiting for one "
+                f"batch. The last was prompt {failures[-1].prompt_id}: {failures[-1].error}"
+            )
+        if survey.pending + _total(survey.running) + _total(survey.ready) != len(self._open):
+            raise RedisOutOfSync("Redis has lost some of the run's prompts.")
+        return survey

@@ -1,0 +1,58 @@
+"""Has the workers score prompts at the current version, outside admission and the ledger."""
+
+import itertools
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from buffer.client.connection import RedisConnection
+from buffer.client.session import Session
+from buffer.messages import Prompt
+from buffer.waiting import Reminder
+
+WINDOW = 512  # prompts in Redis at a time
+
+
+class Score(Struct, frozen=True):
+    """One prompt's rewards and the versions that really produced them, or why it has none."""
+
+    ticket: int
+    rewards: list[float] = []
+    start_version: int = 0
+    end_version: int = 0
+    error: str = ""
+
+
+class _Progress(Struct):
+    cursors: dict[str, str]
+    open: int
+    scores: list[Score] = []
+
+
+async def evaluate(
+    session: Session, connection: RedisConnection, prompts: Iterable[Prompt], version: int
+) -> list[Score]:
+    """Whatever Redis forgets, in a repair or a crash, is simply issued again."""
+    remaining = iter(prompts)
+    open_prompts: dict[int, Prompt] = {}
+    scores: dict[int, Score] = {}
+    remind = Reminder()
+
+    async def exchange() -> _Progress:
+        progress = await session.call("evaluate", _Progress, version=version)
+        for score in progress.scores:
+            if open_prompts.pop(score.ticket, None):
+                scores[score.ticket] = score
+        lost = list(open_prompts.values()) if progress.open != len(open_prompts) else []
+        new = list(itertools.islice(remaining, WINDOW - len(open_prompts)))
+        open_prompts.update((prompt.ticket, prompt) for prompt in new)
+        if lost or new:
+            await session.call("issue_evaluation", dict, prompts=lost + new)
+        return progress
+
+    while True:
+        progress = await session.do(exchange)
+        if not open_prompts:
+            return [scores[ticket] for ticket in sorted(scores, reverse=True)]
+        remind(f"Evaluating version {version}: {len(scores)} prompts done")
+        await connection.wait(progress.cursors, session.lease_ms / 5000)

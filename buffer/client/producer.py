@@ -1,0 +1,188 @@
+"""The worker's side of the buffer: heartbeats, claims and commits."""
+
+import secrets
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
+
+import anyio
+import msgspec
+from msgspec import Struct
+
+from buffer.cli import printable, shortened
+from buffer.client.activity import Activity
+from buffer.client.connection import RedisConnection, check_format
+from buffer.client.evaluation import Score
+from buffer.errors import SaltstreamError
+from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, pack_groups
+from buffer.settings import RedisSettings
+from buffer.waiting import keep_trying
+
+T = TypeVar("T")
+
+PREVIEW_CHARS = 240
+ERROR_CHARS = 4000
+COMMITS_AT_ONCE = 16
+
+
+class RunView(Struct, frozen=True):
+    """The run as one heartbeat saw it.
+
+    Workers act on this, and events only wake them. So one that joins late, lags or loses its
+    connection never has to replay a stream that may have been trimmed.
+    """
+
+    format: int = FORMAT
+    run_id: str = ""
+    spec: str = ""  # the workers' settings, as JSON
+    weights: Weights | None = None
+    last_flush: int = -1  # the newest version that came with a flush
+    finished: str = ""  # id of the run_finished event
+    trainer_live: bool = False
+    lease_s: float = RedisSettings().lease_s
+    timeout_s: float = RedisSettings().timeout_s
+    leases: frozenset[str] = frozenset()  # those that Redis credits to this worker
+    cursors: dict[str, str] = {}
+
+
+class Claim(Struct, frozen=True):
+    leases: list[Lease] = []
+    retry_s: float | None = None  # when slots that are being kept for others become anyone's
+
+
+class _Commit(Struct, eq=False):
+    key: str
+    tokens: bytes
+    args: dict[str, Any]
+    accepted: bool | None = None
+
+
+class Producer:
+    def __init__(self, url: str, run: str, name: str) -> None:
+        self.connection = RedisConnection(url, run, "worker")
+        self.report = WorkerReport(name=name)
+        self.activity = Activity()
+        self.engine_id = ""  # while this is set, the worker has a share of new slots
+        self.view = RunView()
+        self.held: dict[str, anyio.CancelScope] = {}
+        """A scope for the work under each lease. It is cancelled if Redis takes the lease away."""
+        self._loading = ""
+        self._lease_lock = anyio.Lock()  # a claim must not overtake the heartbeat that checks `held`
+        self._writers = anyio.Semaphore(8)  # leaves connections free for heartbeats
+        self._delivering = anyio.Lock()
+        self._outbox: list[_Commit] = []
+
+    async def beat(self, *, pin: bool = False) -> RunView:
+        """Renew every lease and refresh `view`. `pin` keeps the newest weights on disk until `unpin`."""
+        async with self._lease_lock:
+            held = dict(self.held)
+            self.activity.fill_in(self.report)
+            view = await self._call(
+                "beat",
+                RunView,
+                engine_id=self.engine_id,
+                loading="newest" if pin else self._loading,
+                report=msgspec.json.encode(self.report).decode(),
+            )
+            check_format(view.format)
+            if pin and view.weights:
+                self._loading = view.weights.path
+            self.view = view
+        for lost in held.keys() - view.leases:
+            held[lost].cancel()
+        for unknown in view.leases - held.keys():  # from a claim whose reply never arrived
+            await self.give_back(unknown)
+        return view
+
+    def unpin(self) -> None:
+        self._loading = ""
+
+    async def wait(self, view: RunView) -> None:
+        """Block until there is an event or a prompt that `view` has not seen, or a heartbeat is due."""
+        await self.connection.wait(view.cursors, view.lease_s / 5)
+
+    async def claim(self, lineage: str, version: int, want: int) -> Claim:
+        """Lease up to `want` prompts for an engine that is serving `version`."""
+
+        async def attempt() -> bytes:
+            args = {"lineage": lineage, "version": version, "want": want, "nonce": secrets.token_hex(6)}
+            return await self.connection.call("claim", {"worker": self.report.name, **args})
+
+        async with self._lease_lock:
+            claim = msgspec.json.decode(await keep_trying(attempt, self.view.timeout_s), type=Claim)
+            self.held |= {lease.id: anyio.CancelScope() for lease in claim.leases}
+        return claim
+
+    async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
+        """Add a group to the buffer, or report its score. False means that the lease is gone."""
+        rewards = [trajectory.reward for trajectory in group.trajectories]
+        names: dict[str, Any] = {"ticket": lease.prompt.ticket, "lease": lease.id}
+        if lease.prompt.is_evaluation:
+            score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
+            async with self._writers:
+                accepted = await self._call("score", bool, score=msgspec.json.encode(score).decode(), **names)
+        else:
+            args = names | {
+                "lineage": lease.lineage,
+                "end_version": group.end_version,
+                "flat": min(rewards) == max(rewards),
+                "fields": [str(part) for field in _entry(group, preview).items() for part in field],
+            }
+            accepted = await self._deliver(_Commit(f"tokens:{lease.id}", pack_groups([group]), args))
+        self.held.pop(lease.id, None)
+        return accepted
+
+    async def _deliver(self, commit: _Commit) -> bool:
+        """Groups that finish together, or while others are on their way, share one round trip."""
+        self._outbox.append(commit)
+        try:
+            async with self._delivering:
+                while commit.accepted is None:
+                    commits = [other for other in self._outbox if other.accepted is None][:COMMITS_AT_ONCE]
+                    blobs = {other.key: other.tokens for other in commits}
+                    verdicts = await self._call("commit", list[bool], blobs, groups=[p.args for p in commits])
+                    for other, accepted in zip(commits, verdicts, strict=True):
+                        other.accepted = accepted
+                return commit.accepted
+        finally:
+            self._outbox.remove(commit)
+
+    async def give_back(
+        self, lease_id: str, kind: Literal["returned", "rejected", "failed"] = "returned", error: str = ""
+    ) -> None:
+        """Have a prompt issued again. Only `failed` uses one of its retries."""
+        async with self._writers:
+            await self._call("give_back", dict, lease=lease_id, kind=kind, error=_clip(error))
+        self.held.pop(lease_id, None)
+
+    async def leave(self, error: str = "") -> None:
+        """Return every lease and the share of new slots. One try is enough: they expire anyway."""
+        self.engine_id = self._loading = ""
+        self.held.clear()
+        with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
+            await self.connection.call("leave", {"worker": self.report.name, "error": _clip(error)})
+
+    async def _call(self, op: str, reply: type[T], blobs: dict[str, bytes] | None = None, **args: Any) -> T:
+        args["worker"] = self.report.name
+        raw = await keep_trying(lambda: self.connection.call(op, args, blobs), self.view.timeout_s)
+        return msgspec.json.decode(raw, type=reply)
+
+
+def _entry(group: Group, preview: str) -> dict[str, object]:
+    """The fields of a group's stream entry, written for people."""
+    trajectories = group.trajectories
+    return {
+        "salt": group.salt_text,
+        "start_version": group.start_version,
+        "end_version": group.end_version,
+        "rewards": "[" + ", ".join(f"{t.reward:.6g}" for t in trajectories) + "]",
+        "turns": [t.turns for t in trajectories],
+        "tokens": sum(len(sequence.tokens) for sequence in group.sequences),
+        "prompt_tokens": sum(t.prompt_tokens for t in trajectories),
+        "cached_tokens": sum(t.cached_tokens for t in trajectories),
+        "worker": group.worker,
+        "preview": printable(" ".join(preview.split())[:PREVIEW_CHARS]),
+    }
+
+
+def _clip(error: str) -> str:
+    return printable(shortened(error, ERROR_CHARS))

@@ -1,0 +1,92 @@
+"""What limits a run right now, and which setting would help. It is a pure function of a snapshot."""
+
+from statistics import fmean, median
+from typing import Literal
+
+from msgspec import Struct
+
+from buffer.status.snapshot import Running, Snapshot
+
+IDLE = 0.2  # a side that is idle for less than this part of the time counts as busy
+SLOW = 4  # times a typical group
+SHORTEST_SLOW_SECONDS = 1.0
+ASYNC = "trainer.fully_async"
+
+Kind = Literal[
+    "generation", "training", "staleness_bound", "slow_group", "evaluation", "starting", "stopped", "finished"
+]
+
+
+class Bottleneck(Struct, frozen=True):
+    kind: Kind
+    sentence: str
+
+
+def diagnose(run: Snapshot) -> Bottleneck:
+    workers = [worker.report for worker in run.live_workers]
+    if run.finished:
+        return Bottleneck("finished", "The run has finished; raise trainer.steps to go on.")
+    if not run.trainer_live:
+        return Bottleneck("stopped", "No trainer is running; start it, and the same command resumes a run.")
+    if run.loading:
+        return Bottleneck("starting", "The trainer is loading its model.")
+    if not workers and run.waiting_s is not None:
+        return Bottleneck("generation", "No worker is alive; start one, or set generator.workers.")
+    if workers and all(worker.version is None for worker in workers):
+        return Bottleneck("starting", "The workers are loading their engines.")
+    if run.evaluating:
+        rarer = "" if run.version in (0, run.steps) else ", or raise trainer.eval_every"
+        return Bottleneck(
+            "evaluation", f"Evaluation holds training back; lower generator.eval_samples{rarer}."
+        )
+    if slow := _slow_group(run):
+        policy = f", or set {ASYNC}.on_stale to requeue or drop" if run.bound else ""
+        return Bottleneck(
+            "slow_group",
+            f"A slow group limits the run: prompt {slow.prompt_id} on worker {slow.worker} has run for "
+            f"{slow.seconds:.1f} s, where {_typical_seconds(run):.1f} s is typical; raise {ASYNC}.max_staleness_steps"
+            f"{policy}.",
+        )
+
+    steps = [step for step in run.recent_steps if step.step > run.opened_after + 1]  # the first is a start
+    if not steps:
+        return Bottleneck("starting", "It is too early to say what limits the run.")
+    now = run.waiting_s or 0.0
+    waits = (sum(step.wait_seconds for step in steps) + now) / (
+        sum(step.seconds for step in steps) + now + 1e-9
+    )
+    idles = 1 - fmean([worker.busy for worker in workers] or [1])
+    if now > sum(step.seconds for step in steps):  # a stall, on which the past has nothing to say
+        idles = fmean(not worker.running for worker in run.live_workers)
+    shares = f"the trainer waits {waits:.0%} of the time and workers {idles:.0%}"
+    if waits < IDLE:
+        return Bottleneck(
+            "training",
+            f"Training limits the run ({shares}); add ranks with torchrun, or on a GPU set trainer.compute_dtype = "
+            "bfloat16 and raise trainer.micro_batch_tokens.",
+        )
+    if idles >= IDLE:
+        return Bottleneck(
+            "staleness_bound",
+            f"The staleness bound limits the run ({shares}); raise {ASYNC}.max_staleness_steps from {run.bound}.",
+        )
+    return Bottleneck(
+        "generation",
+        f"Generation limits the run ({shares}); add engines (engine.devices, engine.urls), or if yours have room "
+        f"for more groups, raise generator.max_groups and {ASYNC}.max_staleness_steps.",
+    )
+
+
+def _typical_seconds(run: Snapshot) -> float:
+    return median(group.seconds for group in run.recent_groups)
+
+
+def _slow_group(run: Snapshot) -> Running | None:
+    """The oldest of a few stragglers that the trainer waits for. If most groups are slow, the engine is."""
+    if run.waiting_s is None or not run.recent_groups:
+        return None
+    limit = max(SHORTEST_SLOW_SECONDS, SLOW * _typical_seconds(run))
+    slow = [group for group in run.running if group.seconds > limit]
+    few = len(slow) <= max(1, run.batch_size // 4)
+    holds_up = run.buffered + len(slow) >= run.batch_size
+    return max(slow, key=lambda group: group.seconds) if slow and few and holds_up else None

@@ -1,0 +1,95 @@
+"""A run as Redis holds it at one instant, for people and for health checks."""
+
+import msgspec
+from msgspec import Struct
+
+from buffer.client.connection import RedisConnection, check_format
+from buffer.errors import ConfigError
+from buffer.messages import FORMAT, WorkerState
+from buffer.transcript import Transcript
+
+
+class Running(Struct, frozen=True):
+    prompt_id: str
+    worker: str
+    start_version: int
+    seconds: float
+
+
+class RecentGroup(Struct, frozen=True):
+    seconds: float
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class RecentStep(Struct, frozen=True):
+    step: int
+    staleness_max: int
+    seconds: float  # since the step before took its batch
+    wait_seconds: float
+
+
+class RecentError(Struct, frozen=True):
+    age_s: float
+    worker: str
+    kind: str
+    prompt_id: str
+    error: str
+
+
+class Snapshot(Struct, frozen=True):
+    """Lists have the newest first."""
+
+    format: int = FORMAT
+    id: str = ""  # empty until a trainer has opened the run
+    taken: int = 0
+    steps: int = 0
+    version: int = 0
+    lineage: str = ""
+    batch_size: int = 0
+    bound: int = 0
+    lease_s: float = 0.0
+    finished: bool = False
+    trainer_live: bool = False
+    loading: bool = False  # it holds the run, and has not opened it yet
+    opened_after: int = 0  # the step that it went on from
+    waiting_s: float | None = None  # how long the trainer has now been without a batch
+    pending: int = 0
+    in_flight: int = 0
+    buffered: int = 0
+    evaluating: int = 0
+    workers: list[WorkerState] = []
+    running: list[Running] = []  # those with the oldest start versions
+    recent_groups: list[RecentGroup] = []
+    recent_steps: list[RecentStep] = []
+    errors: list[RecentError] = []
+    sample: Transcript | None = None
+
+    @property
+    def step(self) -> int:
+        """The one in training, or else the last. The next may have its batch already."""
+        return min(self.taken, self.version + 1)
+
+    @property
+    def staleness(self) -> int | None:
+        """The greatest in the newest batch."""
+        return self.recent_steps[0].staleness_max if self.recent_steps else None
+
+    @property
+    def live_workers(self) -> list[WorkerState]:
+        return [worker for worker in self.workers if worker.silent_ms < 1000 * self.lease_s]
+
+    @property
+    def cache_hit_rate(self) -> float | None:
+        asked = sum(group.prompt_tokens for group in self.recent_groups)
+        return sum(group.cached_tokens for group in self.recent_groups) / asked if asked else None
+
+
+async def take_snapshot(connection: RedisConnection) -> Snapshot:
+    """`link` must have the script `status`."""
+    fields = msgspec.json.decode(await connection.call("", {}))
+    check_format(int(fields.get("format", FORMAT)))
+    try:
+        return msgspec.convert(fields, Snapshot, strict=False)  # Redis keeps numbers as text
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The keys {connection.prefix}* are not as a run leaves them: {error}") from None

@@ -1,0 +1,147 @@
+"""One trajectory's dealings with the engine: tokens in, tokens out, and one salt throughout."""
+
+import hashlib
+import math
+from array import array
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from buffer.messages import Span, TokenSequence, Trajectory
+from rollout.chat.messages import Message
+from rollout.chat.template import Chat
+from rollout.engines.base import Completion, Request, Sampler
+from rollout.errors import BadSample, EpisodeError
+from rollout.salt import WeightVersion
+from rollout.settings import WorkerSpec
+
+Finish = Literal["done", "max_turns", "length"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    context: "array[int]"
+    tokens: list[int]
+    text: str
+    stopped: bool  # by itself, and not for lack of tokens
+
+
+class _Branch:
+    """A history that has only ever grown, and which of its tokens each version sampled."""
+
+    def __init__(self) -> None:
+        self.tokens, self.logprobs = array("i"), array("f")
+        self.spans: list[Span] = []
+
+
+class Conversation:
+    """A reply whose context does not continue an earlier one starts a new sequence.
+
+    So each sampled token is recorded once, after exactly the tokens that it was sampled after.
+    """
+
+    def __init__(
+        self,
+        engine: Sampler,
+        chat: Chat,
+        spec: WorkerSpec,
+        start: WeightVersion,
+        salt: str | None,
+        seed: tuple[int, ...],
+    ) -> None:
+        self.chat = chat
+        self.max_turns = spec.generator.max_turns
+        self._engine = engine
+        self._settings = spec.generator
+        self._limit = spec.max_context_tokens
+        self._start = start
+        self._salt = salt
+        self._seed = seed
+        self._branches: list[_Branch] = []
+        self._finish: Finish = "done"
+        self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
+
+    def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> "array[int]":
+        return array("i", self.chat.opening(messages, tools))
+
+    def after(self, reply: Reply, observations: list[Message]) -> "array[int]":
+        return reply.context + array("i", [*reply.tokens, *self.chat.bridge(reply.tokens, observations)])
+
+    def has_turns(self) -> bool:
+        return self._turns < self.max_turns
+
+    def has_room(self, context: "array[int]") -> bool:
+        return len(context) < self._limit
+
+    def end(self, finish: Finish, reward: float) -> float:
+        """Note that a limit, and not the task, ended the episode."""
+        self._finish = finish
+        return reward
+
+    async def ask(
+        self, context: "array[int]", max_tokens: int | None = None, stop: tuple[str, ...] = ()
+    ) -> Reply:
+        if not self.has_room(context):
+            raise EpisodeError(
+                f"The prompt has {len(context)} tokens, and generator.max_context_tokens is {self._limit}"
+            )
+        seed = hashlib.blake2b(repr((*self._seed, self._turns)).encode(), digest_size=7).digest()
+        request = Request(
+            tokens=context,
+            max_tokens=min(
+                self._settings.max_new_tokens, max_tokens or self._limit, self._limit - len(context)
+            ),
+            temperature=self._settings.temperature,
+            stop_tokens=self.chat.stop_tokens,
+            stop_strings=(*self._settings.stop, *stop),
+            salt=self._salt,
+            seed=int.from_bytes(seed),  # the same draw for the same turn, whichever worker plays it
+        )
+        self._turns += 1
+        completion = await self._engine.generate(request)
+        self._record(context, completion)
+        text = self.chat.reply_text(completion.tokens)
+        stopped = completion.tokens[-1] in request.stop_tokens or any(s in text for s in request.stop_strings)
+        self._cut_turns += not stopped
+        return Reply(context, completion.tokens, text, stopped)
+
+    def trajectory(self, reward: float) -> Trajectory:
+        if not self._branches:
+            raise EpisodeError("The episode ended without a single reply from the model")
+        return Trajectory(
+            sequences=[
+                TokenSequence(np.asarray(b.tokens, np.int32), np.asarray(b.logprobs, np.float32), b.spans)
+                for b in self._branches
+            ],
+            reward=reward,
+            finish=self._finish,
+            turns=self._turns,
+            cut_turns=self._cut_turns,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+        )
+
+    def _record(self, context: "array[int]", reply: Completion) -> None:
+        if not 0 < len(reply.tokens) == len(reply.logprobs) == sum(count for _, count in reply.labels):
+            raise BadSample("The engine's reply lacks a logprob or a version for some token")
+        if not math.isfinite(sum(reply.logprobs)):
+            raise BadSample("The engine gave a logprob that is not a finite number")
+        spans, end = [], len(context)
+        for text, count in reply.labels:
+            label = WeightVersion.parse(text)
+            if label is None or not label.continues(self._start):
+                raise BadSample(
+                    f"The engine answered with weights {text!r} for a group begun at {self._start}"
+                )
+            spans.append(Span(end, end := end + count, label.version))
+
+        raw = context.tobytes()
+        branch = next((b for b in reversed(self._branches) if raw.startswith(b.tokens.tobytes())), None)
+        if branch is None:
+            self._branches.append(branch := _Branch())
+        branch.tokens = context + array("i", reply.tokens)
+        branch.logprobs.extend(reply.logprobs)
+        branch.spans += spans
+        self._prompt_tokens += len(context)
+        self._cached_tokens += reply.cached_tokens

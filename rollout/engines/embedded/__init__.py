@@ -1,0 +1,1 @@
+"""An engine inside the worker, on a Hugging Face model."""

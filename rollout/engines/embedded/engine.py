@@ -1,0 +1,266 @@
+"""An engine inside the worker, on a Hugging Face model, for machines without vLLM.
+
+Forward passes, syncs and probes take turns on one thread, so a sync falls between two passes and
+the scheduler needs no lock.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import anyio
+import torch
+import transformers
+
+from buffer.errors import ConfigError, SaltstreamError
+from rollout.engines.base import Completion, Request, Status, Synced, Update
+from rollout.engines.embedded.kv_store import CPU_SLOTS, slots_that_fit, spare_gpu_bytes, workspace_bytes
+from rollout.engines.embedded.lora import Adapter, Attached, read_adapter
+from rollout.engines.embedded.model_runner import ModelRunner
+from rollout.engines.embedded.scheduler import CPU_LIMITS, GPU_LIMITS, Job, Scheduler
+from rollout.engines.sync import sync_weights
+from rollout.errors import EpisodeError, WeightsUnreadable
+from rollout.modeling.cpu_linear import speed_up_inference
+from rollout.modeling.devices import GB, best_device, uses_fused_kernels
+from rollout.modeling.models import AttentionSurvey, load_model, why_unsupported
+from rollout.settings import Dtype, Kernels
+from rollout.weights.files import check_folder, is_adapter
+from rollout.weights.mirror import Mirror
+
+T = TypeVar("T")
+
+GATHER_SECONDS = 0.003  # lets a group's requests arrive together at an idle engine
+OUT_OF_MEMORY = (
+    "The embedded engine ran out of GPU memory. Lower engine.cache_tokens, raise engine.memory_share, "
+    "or give the engine a GPU of its own."
+)
+
+
+def check_servable(config: Any) -> None:
+    if reason := why_unsupported(config):
+        raise ConfigError(f"The embedded engine cannot serve this model: {reason}. Use vLLM (engine.urls).")
+
+
+@dataclass(frozen=True)
+class _Staged:
+    model: Any
+    adapter: Adapter
+    base: str | None = None  # the name of the model under the adapter
+
+
+class EmbeddedEngine:
+    """It has no model until its first sync. Stop strings need `decode`.
+
+    On a GPU it keeps within `memory_share` of the memory, and without `cache_tokens` the cache takes what is left.
+    """
+
+    name = "embedded"
+
+    def __init__(
+        self,
+        dtype: Dtype,
+        max_context: int,
+        cache_tokens: int | None,
+        decode: Callable[[list[int]], str] | None = None,
+        *,
+        kernels: Kernels = "auto",
+        memory_share: float | None = None,
+    ) -> None:
+        self._dtype = dtype
+        self._max_context = max_context
+        self._cache_tokens = cache_tokens
+        self._memory_share = memory_share
+        self._device = best_device()
+        self._fused = uses_fused_kernels(kernels, self._device)
+        # A CPU computes faster with weights in a packed layout, which cannot be overwritten in place.
+        self._packs_weights = self._device.type == "cpu" and not self._fused
+        self._decode = decode
+        self._id = secrets.token_hex(6)
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._scheduler = Scheduler(0)
+        self._runner: ModelRunner | None = None
+        self._note = ""
+        self._model: Any = None
+        self._mirror = Mirror()
+        self._base: str | None = None
+        self._adapter = Attached({}, self._device)
+        self._label = ""
+        self._syncing, self._unpaused = asyncio.Lock(), asyncio.Event()
+        self._passes = 0
+        self._arrived: list[Job] = []
+        self._replies: dict[Job, asyncio.Future[Completion]] = {}
+        self._loop_task: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        if len(request.tokens) + request.max_tokens > self._max_context:
+            raise EpisodeError(f"A request is longer than the engine's {self._max_context} tokens")
+        if not request.tokens or max(request.tokens) >= self._model.config.vocab_size:
+            raise EpisodeError("A request is empty, or holds a token outside the model's vocabulary")
+        job = Job(request, self._decode)
+        self._arrived.append(job)
+        self._replies[job] = asyncio.get_running_loop().create_future()
+        if self._loop_task is None or self._loop_task.done():
+            self._loop_task = asyncio.create_task(self._run())
+        try:
+            return await self._replies[job]
+        finally:
+            job.ended = True
+            del self._replies[job]
+
+    async def score(self, tokens: list[int]) -> tuple[list[float], str]:
+        await self._until_unpaused()
+        return await self._in_turn(self._score, tokens)
+
+    async def sync(self, update: Update) -> Synced:
+        async with self._syncing:
+            return await sync_weights(self, self._label, update)
+
+    async def stage(self, location: str) -> _Staged:
+        return await anyio.to_thread.run_sync(self._stage, location)
+
+    async def pause(self) -> None:
+        self._unpaused.clear()
+        await self._in_turn(int)  # returns once the pass that is under way has ended
+
+    async def load(self, staged: _Staged) -> None:
+        await self._in_turn(self._load, staged)
+
+    async def flush(self) -> None:
+        await self._in_turn(self._scheduler.flush)
+
+    async def set_label(self, label: str) -> None:
+        self._label = label
+
+    async def resume(self) -> None:
+        self._unpaused.set()
+
+    async def status(self) -> Status:
+        return Status(
+            id=self._id,
+            label=self._label,
+            dtype=self._dtype,
+            max_context=self._max_context,
+            progress=self._passes,
+            open_requests=len(self._replies),
+            note=self._note,
+            warning=self._runner.warning if self._runner else "",
+        )
+
+    async def close(self) -> None:
+        if self._loop_task:
+            self._loop_task.cancel()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _in_turn(self, function: Callable[..., T], *args: object) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(torch.no_grad()(function), *args))
+        except torch.OutOfMemoryError:
+            raise SaltstreamError(OUT_OF_MEMORY) from None
+
+    async def _until_unpaused(self) -> None:
+        while not self._unpaused.is_set():  # another sync may begin before this task wakes
+            await self._unpaused.wait()
+
+    async def _run(self) -> None:
+        await asyncio.sleep(GATHER_SECONDS)
+        while any(not reply.done() for reply in self._replies.values()):
+            await self._until_unpaused()
+            arrived, self._arrived = self._arrived, []
+            try:
+                finished = await self._in_turn(self._pass, arrived)
+            except Exception as error:
+                known = isinstance(error, SaltstreamError)
+                message = str(error) if known else f"The embedded engine failed: {error!r}"
+                for reply in self._replies.values():
+                    if not reply.done():
+                        reply.set_exception(SaltstreamError(message))
+                return
+            for job, completion in finished:
+                if job in self._replies and not self._replies[job].done():
+                    self._replies[job].set_result(completion)
+
+    def _pass(self, arrived: list[Job]) -> list[tuple[Job, Completion]]:
+        work, sampling = self._scheduler.schedule(arrived)
+        if not work:
+            return []
+        assert self._runner is not None
+        try:
+            drawn = self._runner.step(work, sampling)
+        except Exception:
+            self._scheduler.flush()  # the cache lists slots that were never written
+            raise
+        self._passes += 1
+        replies = [job.append(*draw, self._label) for job, draw in zip(sampling, drawn, strict=True)]
+        return [(job, reply) for job, reply in zip(sampling, replies, strict=True) if reply]
+
+    def _score(self, tokens: list[int]) -> tuple[list[float], str]:
+        assert self._runner is not None
+        return self._runner.score(tokens), self._label
+
+    def _stage(self, location: str) -> _Staged:
+        path = self._mirror.fetch(location)
+        config = check_folder(path)
+        try:
+            if not is_adapter(path):
+                return _Staged(self._read(path), {})
+            base = config["base_model_name_or_path"]
+            model = self._model if base == self._base else self._read(base)
+            return _Staged(model, read_adapter(path, config, model), base)
+        except (OSError, ValueError, RuntimeError, KeyError, AttributeError) as error:
+            raise WeightsUnreadable(f"The weights in {location} cannot be loaded: {error}") from None
+
+    def _read(self, path: str) -> Any:
+        check_servable(transformers.AutoConfig.from_pretrained(path))
+        model = load_model(path, self._dtype, packed=True)
+        if self._packs_weights:
+            speed_up_inference(model)
+        return model
+
+    def _load(self, staged: _Staged) -> None:
+        if self._model is None:
+            self._replace(staged)
+        elif staged.model is self._model:
+            if not self._adapter.overwrite(staged.adapter):
+                self._replace(staged)
+        elif self._packs_weights or staged.base or self._base:
+            self._replace(staged)
+        else:
+            self._overwrite(staged.model)
+
+    def _overwrite(self, source: Any) -> None:
+        """In place: a GPU may not hold two models, and CUDA graphs read the weights where they were."""
+        weights = source.state_dict()
+        for name, weight in self._model.named_parameters():  # tied weights appear once
+            weight.copy_(weights[name])
+
+    def _replace(self, staged: _Staged) -> None:
+        if self._memory_share and self._device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(self._memory_share)
+        self._adapter.detach()
+        self._model, self._base = staged.model.to(self._device), staged.base
+        self._adapter = Attached(staged.adapter, self._device)
+        self._runner = self._runner or self._first_runner()
+        self._runner.use(self._model)
+
+    def _first_runner(self) -> ModelRunner:
+        """Size the cache and try the kernels, now that the model is on its device."""
+        survey, on_gpu, config = AttentionSurvey(), self._device.type == "cuda", self._model.config
+        survey.run(self._model)
+        slot_bytes = sum(2 * key[0].nbytes for _, _, key in survey.layers)
+        if self._cache_tokens or not on_gpu:
+            slots = max(self._cache_tokens or CPU_SLOTS, self._max_context)
+        else:
+            workspace = workspace_bytes(config.hidden_size, config.vocab_size)
+            spare = spare_gpu_bytes(self._device, self._memory_share) - workspace
+            slots = slots_that_fit(spare, slot_bytes, self._max_context)
+        self._scheduler = Scheduler(slots, GPU_LIMITS if on_gpu else CPU_LIMITS)
+        runner = ModelRunner(survey, slots, self._max_context, fused=self._fused)
+        self._note = (
+            f"The embedded engine runs on {self._device.type} in {self._dtype}, with "
+            f"{'fused' if runner.fused else 'portable'} attention and a KV cache of {slots:,} tokens "
+            f"({slots * slot_bytes / GB:.1f} GB)"
+        )
+        return runner

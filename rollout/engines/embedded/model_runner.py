@@ -1,0 +1,117 @@
+"""One forward pass of the embedded engine: it stores the new tokens' KV, and samples."""
+
+from array import array
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.engines.base import Request
+from rollout.engines.embedded.cuda_graphs import Capture, DecodeGraphs, cuda_capture
+from rollout.engines.embedded.kv_store import KVStore
+from rollout.engines.embedded.paged_attention import PagedAttention, check_paged
+from rollout.engines.embedded.scheduler import Job, Work
+from rollout.engines.embedded.tiled_attention import TiledCacheAttention
+from rollout.modeling.devices import to_device
+from rollout.modeling.models import AttentionBackend, AttentionSurvey, head_logits, hidden_states
+
+
+def capture_for(model: Any) -> Capture | None:
+    """None where graphs cannot be recorded. Experts read their loads back, except in bfloat16 from Hopper on."""
+    if model.device.type != "cuda":
+        return None
+    on_device = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device) >= (9, 0)
+    return cuda_capture() if on_device or not hasattr(model.config, "num_experts_per_tok") else None
+
+
+class ModelRunner:
+    """A KV store of `slots` tokens, and the fastest way to run a model over it that passes its self-checks."""
+
+    def __init__(self, survey: AttentionSurvey, slots: int, max_context: int, *, fused: bool) -> None:
+        failures = (check_paged(*kind) for kind in survey.kinds() if fused)
+        self.warning = next(filter(None, failures), "")
+        self.fused = fused and not self.warning
+        self._slots = slots
+        self._max_context = max_context
+        self._store = KVStore(slots + 1)  # the last one is for a graph's padding
+        self._model: Any = None
+        self._graphs: DecodeGraphs | None = None
+
+    def use(self, model: Any) -> None:
+        """Call it whenever the model or its adapter is replaced, and not merely overwritten in place."""
+        self._model, self._graphs = model, None
+        if self.fused and (capture := capture_for(model)):
+            self._graphs = DecodeGraphs(model, self._store, self._slots, self._max_context, capture)
+
+    def step(self, work: list[Work], sampling: list[Job]) -> list[tuple[int, float]]:
+        """The next token of each job in `sampling`, with its logprob."""
+        hidden, rows = self._compute(work, self._store)
+        return _sample(self._model, hidden, rows, sampling) if sampling else []
+
+    def score(self, tokens: list[int]) -> list[float]:
+        """The logprob of each token after the first, from a KV store of its own."""
+        job = Job(Request(tokens=tokens[:-1], max_tokens=0))
+        job.slots = array("q", range(len(job.tokens)))
+        hidden, _ = self._compute([Work(job, len(job.slots))], KVStore(len(job.slots)))
+        logprobs = head_logits(self._model, hidden).float().log_softmax(-1)
+        return logprobs[range(len(job.slots)), tokens[1:]].tolist()
+
+    def _compute(self, work: list[Work], store: KVStore) -> tuple[Tensor, dict[int, int]]:
+        """Returns [new tokens, hidden size], and the row of each new slot in that."""
+        if not self.fused:
+            work = sorted(work, key=lambda item: item.job.slots.tobytes())  # shared prefixes side by side
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        for item in work:
+            new = range(len(item.job.slots) - item.count, len(item.job.slots))
+            tokens += item.job.tokens[new.start : new.stop]
+            positions += new
+            slots += item.job.slots[new.start :]
+        inputs, rows = np.array([tokens, positions, slots]), {slot: row for row, slot in enumerate(slots)}
+        paths = [(item.job.slots, item.count) for item in work]
+
+        if self._graphs and store is self._store and len(tokens) == len(work):
+            hidden = self._graphs.run(inputs, paths)
+            if self._graphs.failure:
+                self.warning, self._graphs = self._graphs.failure, None
+            return hidden, rows
+        given = to_device(inputs, self._model.device)
+        backend: AttentionBackend = (
+            PagedAttention.of(paths, given[2], store)
+            if self.fused
+            else TiledCacheAttention(work, given[2], store)
+        )
+        return hidden_states(self._model, given[0], given[1], backend), rows
+
+
+def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -> list[tuple[int, float]]:
+    """Each job draws with its own random numbers. One copy brings all the results back from the device."""
+    # Jobs at one prefix and temperature share a distribution. Their draws go side by side in its row.
+    shared: dict[tuple[int, float], int] = {}
+    drawn: Counter[int] = Counter()
+    places = []
+    for job in jobs:
+        row = shared.setdefault((rows[job.slots[-1]], job.request.temperature), len(shared))
+        places.append((row, drawn[row]))
+        drawn[row] += 1
+    at = tuple(np.array(places).T)
+    uniform = np.zeros((len(shared), max(drawn.values())))
+    uniform[at] = [job.random.random() for job in jobs]
+
+    states = hidden.index_select(0, to_device(np.array([row for row, _ in shared]), hidden.device))
+    temperatures = to_device(
+        np.array([[temperature] for _, temperature in shared], np.float32), hidden.device
+    )
+    logprobs = (head_logits(model, states) / temperatures).log_softmax(
+        -1
+    )  # float32 [distributions, vocabulary]
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    tokens = torch.searchsorted(
+        cumulative, to_device(uniform, hidden.device) * cumulative[:, -1:], right=True
+    )
+    tokens.clamp_(max=logprobs.shape[1] - 1)
+    chosen, their_logprobs = torch.stack([tokens.double(), logprobs.gather(1, tokens).double()]).cpu().numpy()
+    return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), strict=True))

@@ -1,0 +1,57 @@
+"""The messages of the routes that `rollout.vllm_server` adds to vLLM."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from buffer.errors import ConfigError, SaltstreamError
+from rollout.engines.base import Status, Update
+from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable
+
+CONTROL = "/inference/v1/saltstream"  # under /inference, so that --api-key guards it
+
+# vLLM hashes an adapter's name and path into its cache blocks. Requests therefore always give this
+# name and path, whatever the version, or a later turn would lose its prefix at each sync.
+ADAPTER, ADAPTER_ID = "saltstream", 2**20
+
+Reason = Literal["taken", "unreadable", "unreachable", "wrong_model", "failed"]
+_ERRORS: dict[Reason, type[SaltstreamError]] = {
+    "taken": EngineTaken,
+    "unreadable": WeightsUnreadable,
+    "unreachable": StoreUnavailable,
+    "wrong_model": ConfigError,
+    "failed": EngineUnavailable,
+}
+
+
+def lora_flags(rank: int) -> list[str]:
+    """vLLM reserves room for a few sizes of adapter only."""
+    room = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
+    return ["--enable-lora", "--max-lora-rank", str(room)]
+
+
+class ServerUser(Struct, frozen=True):
+    """Who is asking. A run holds a server until `lease_s` after its workers' last call."""
+
+    run_id: str
+    run_name: str
+    worker: str
+    lease_s: float
+
+
+class SyncCall(Struct, frozen=True):
+    caller: ServerUser
+    update: Update
+
+
+class ServerStatus(Struct, frozen=True):
+    status: Status
+    missing_flags: list[str] = []
+
+
+class Refusal(Struct, frozen=True):
+    refused: Reason
+    message: str
+
+    def as_error(self, where: str) -> SaltstreamError:
+        return _ERRORS[self.refused](f"{where} {self.message}")

@@ -1,0 +1,237 @@
+"""A vLLM server as an engine. This client loads no torch."""
+
+import math
+import os
+import secrets
+from array import array
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import anyio
+import msgspec
+from msgspec import Struct
+
+from buffer.cli import without_password
+from buffer.errors import ConfigError, SaltstreamError
+from buffer.waiting import keep_trying
+from rollout.engines.base import Completion, Request, Status, Synced, Update
+from rollout.engines.vllm.api import CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
+from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer, NotServing
+
+T = TypeVar("T")
+
+API_KEY = "VLLM_API_KEY"
+GENERATE = "/inference/v1/generate"
+NOT_A_NUMBER = -9999.0  # how vLLM writes NaN and -inf
+START_IT = "Start it with: python -m rollout.vllm_server MODEL"
+
+# Sent in full, or the server fills them in from the model's generation_config.json, and the
+# logprobs then belong to a distribution other than the one that the trainer computes.
+_PLAIN_SAMPLING = {
+    "n": 1,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_tokens": 0,
+    "ignore_eos": True,
+    "detokenize": False,
+    "logprobs": 0,
+}
+
+
+encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode  # contexts are held as packed arrays
+
+
+class _Logprob(Struct):
+    logprob: float | None
+
+
+class _Logprobs(Struct):
+    content: list[_Logprob] | None = None
+
+
+class _Span(Struct):
+    version: str
+    start: int
+    end: int
+
+
+class _Choice(Struct):
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    weight_versions: list[_Span] | None = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Generated(Struct):
+    choices: tuple[_Choice]
+    usage: _Usage
+    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
+
+
+def check_url(url: str) -> str:
+    """The server's root, from a URL as people write it."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(f"{without_password(url)!r} is not an engine URL. Write it as http://host:port.")
+    if parts.username or parts.query:
+        raise ConfigError(f"An engine URL may hold no credentials or query. Put an API key in ${API_KEY}.")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+class VllmEngine:
+    """A request that meets an outage is retried for `caller.lease_s`, then the engine counts as down."""
+
+    def __init__(self, url: str, caller: ServerUser) -> None:
+        self.name = check_url(url)
+        self._caller = caller
+        self._open = self._completed = self._outages = 0
+        self._server_id = self._adapter = ""
+        self._key = os.environ.get(API_KEY, "").strip()
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        self._http = aiohttp.ClientSession(
+            # No limit, so that a sync never queues behind requests. vLLM drops idle sockets at 5 s.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+            headers=headers,
+        )
+
+    async def generate(self, request: Request) -> Completion:
+        server_id, outages = self._server_id, self._outages
+        reply = await self._generate(request)
+        if outages != self._outages and server_id and server_id != (await self.status()).id:
+            raise BadSample("vLLM restarted while a request was being retried")
+        choice = reply.choices[0]
+        if choice.finish_reason not in ("stop", "length"):
+            raise BadSample(f"vLLM ended a request with {choice.finish_reason!r}")
+        details = reply.usage.prompt_tokens_details
+        return Completion(
+            tokens=choice.token_ids or [],
+            logprobs=[_number(entry) for entry in (choice.logprobs and choice.logprobs.content) or []],
+            labels=[(span.version, span.end - span.start) for span in choice.weight_versions or []],
+            cached_tokens=(details and details.cached_tokens) or 0,
+        )
+
+    async def score(self, tokens: list[int]) -> tuple[list[float], str]:
+        request = Request(tokens=tokens, max_tokens=1, salt=f"probe:{secrets.token_hex(8)}")
+        try:
+            reply = await self._generate(request, prompt_logprobs=0)
+        except BadSample:
+            return [], ""
+        scored = zip(tokens[1:], (reply.prompt_logprobs or [])[1:], strict=False)
+        spans = reply.choices[0].weight_versions
+        return [_number(entry[token]) for token, entry in scored if entry], spans[0].version if spans else ""
+
+    async def sync(self, update: Update) -> Synced:
+        synced = await self._post(f"{CONTROL}/sync", SyncCall(self._caller, update), Synced)
+        self._adapter = synced.adapter
+        return synced
+
+    async def status(self) -> Status:
+        server = await self._post(f"{CONTROL}/status", self._caller, ServerStatus)
+        if server.missing_flags:
+            raise ConfigError(f"vLLM at {self.name} needs {' '.join(server.missing_flags)}. {START_IT}")
+        self._server_id = server.status.id
+        progress = server.status.progress + self._completed
+        return msgspec.structs.replace(server.status, progress=progress, open_requests=self._open)
+
+    async def close(self) -> None:
+        with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
+            await self._post_once(f"{CONTROL}/leave", self._caller, dict)
+        with anyio.CancelScope(shield=True):
+            await self._http.close()
+
+    async def _generate(self, request: Request, **extra: int) -> _Generated:
+        sampling = _PLAIN_SAMPLING | {
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "stop_token_ids": request.stop_tokens,
+            "seed": request.seed,
+        }
+        if request.stop_strings:
+            text = {"detokenize": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
+            sampling |= text | {"stop": request.stop_strings}
+        body: dict[str, Any] = {"token_ids": request.tokens, "sampling_params": sampling | extra}
+        if request.salt is not None:
+            body["cache_salt"] = request.salt
+        if self._adapter:
+            body["model"] = self._adapter
+        self._open += 1
+        try:
+            reply = await self._post(GENERATE, body, _Generated)
+        finally:
+            self._open -= 1
+        self._completed += 1
+        return reply
+
+    async def _post(self, path: str, body: object, reply: type[T]) -> T:
+        return await keep_trying(lambda: self._post_once(path, body, reply), self._caller.lease_s)
+
+    async def _post_once(self, path: str, body: object, reply: type[T]) -> T:
+        try:
+            async with self._http.post(self.name + path, data=encode_json(body)) as response:
+                status, content = response.status, await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            self._outages += 1
+            reason = type(error).__name__  # its text can quote the request's headers
+            raise EngineUnavailable(f"Cannot reach vLLM at {self.name} ({reason}). {START_IT}") from None
+        if status == 200:
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(content, type=reply)
+        raise self._failure(path, status, content)
+
+    def _failure(self, path: str, status: int, content: bytes) -> SaltstreamError:
+        where = f"vLLM at {self.name}"
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(content, type=Refusal).as_error(where)
+        text = content.decode(errors="replace")
+        text = (text.replace(self._key, "***") if self._key else text)[:300]
+        if status == 401:
+            return ConfigError(f"{where} did not accept the API key. Put its key in ${API_KEY}.")
+        if status in (408, 429, 500, 502, 503, 504):
+            return EngineUnavailable(f"{where} answered {status}: {text}")
+        if path == GENERATE and status == 404 and self._adapter:
+            return BadSample(f"{where} restarted, and has lost the adapter")
+        if path == GENERATE and status in (400, 413, 422):
+            return EpisodeError(f"{where} refused a request: {text}")
+        return ConfigError(
+            f"The server at {self.name} answered {status} to {path}, so it is not vLLM with the flags that "
+            f"training needs (--enable-scale-out, --middleware, --worker-extension-cls). {START_IT}"
+        )
+
+
+async def preflight(url: str, seconds: float) -> Status:
+    """Wait for a server and check its flags, without laying claim to it."""
+    engine = VllmEngine(url, ServerUser("", "", "", lease_s=0))
+    try:
+        with anyio.fail_after(seconds + 60):
+            return await keep_trying(engine.status, seconds)
+    except EngineUnavailable as error:
+        raise NotServing(str(error)) from None
+    except TimeoutError:
+        raise NoAnswer(f"The server at {engine.name} does not answer. {START_IT}") from None
+    finally:
+        await engine.close()
+
+
+def _number(entry: _Logprob) -> float:
+    return math.nan if entry.logprob is None or entry.logprob <= NOT_A_NUMBER else entry.logprob

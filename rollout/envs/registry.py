@@ -1,0 +1,170 @@
+"""From a task's name to the kind of environment that plays it."""
+
+import difflib
+import inspect
+import math
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from buffer.errors import ConfigError
+from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.messages import Row
+from rollout.envs.adapters import rewards, skyrl
+from rollout.envs.adapters.agent import AgentEnvironment
+from rollout.envs.adapters.tools import ToolEnvironment
+from rollout.envs.base import ClassEnvironment, Environment
+from rollout.envs.loading import load_object
+from rollout.envs.tools import Tools
+from rollout.envs.user_code import TaskCaller, format_error
+from rollout.errors import EpisodeError
+from rollout.settings import EnvSettings
+
+BUILT_IN = {"stock": "rollout.tasks.stock:Stock", "gsm8k": "rollout.tasks.gsm8k:Gsm8k"}
+HURRIED_CLOSE_SECONDS = 5.0
+
+
+class Task:
+    def __init__(self, name: str, args: dict[str, Any], timeout_s: float, workdir: str) -> None:
+        if ":" not in name and name not in BUILT_IN:
+            near = difflib.get_close_matches(name, BUILT_IN, 1)
+            raise ConfigError(
+                f"A task's name must be {', '.join(BUILT_IN)}, module:attr, file.py:attr or skyrl:<id>, not {name!r}."
+                + (f" Did you mean {near[0]}?" if near else "")
+            )
+        self._name = name
+        self._args = args
+        self._timeout_s = timeout_s
+        self._kind: type[Environment] = skyrl.SkyrlEnvironment
+        if name.startswith("skyrl:"):
+            self._target: Any = skyrl.registered(name.removeprefix("skyrl:"))
+        else:
+            self._target = load_object("env.name", BUILT_IN.get(name, name), workdir)
+            self._kind = self._kind_of(self._target)
+        self._checked_columns: set[tuple[str, ...]] = set()
+        self.tools = self._target.schemas if self._kind is ToolEnvironment else None
+        self.opens_itself = self._kind is AgentEnvironment or (
+            self._kind is ClassEnvironment and hasattr(self._target, "reset")
+        )
+        """Whether an episode's first messages are known only once it runs."""
+
+    def own_rows(self) -> list[Row] | None:
+        """The rows that the task brings, through a static or class method `prompts(**args)`."""
+        prompts = self._hook("prompts")
+        try:
+            return list(prompts(**self._args)) if prompts else None
+        except Exception as error:
+            raise ConfigError(f"{self._name} could not make its prompts. {format_error(error)}") from None
+
+    def check_row(self, row: Row) -> None:
+        """Whether the reward functions can take the row, and a static `check_row(row)` accepts it."""
+        scorer = {
+            rewards.RewardEnvironment: self._target,
+            ToolEnvironment: getattr(self._target, "reward", ()),
+        }
+        if self._kind in scorer and tuple(row) not in self._checked_columns:
+            for function in rewards.functions_of(scorer[self._kind]):
+                try:
+                    rewards.bind(function, self._args, row, Reply(array("i"), [], "", True))
+                except (TypeError, ValueError) as error:
+                    raise EpisodeError(
+                        f"{self._name} cannot score this row ({error}). A reward function takes (completion, row), "
+                        "or TRL's (completions, **columns), and then env.args"
+                    ) from None
+            self._checked_columns.add(tuple(row))
+        try:
+            if check := self._hook("check_row"):
+                check(row)
+        except Exception as error:
+            raise EpisodeError(str(error) if isinstance(error, ValueError) else format_error(error)) from None
+
+    async def play(self, row: Row, conversation: Conversation, group: str) -> float:
+        """One episode. Its environment is closed however it ends."""
+        caller = TaskCaller(self._timeout_s, group)
+        environment = self._kind(self._target, self._args, row, caller)
+        patience = HURRIED_CLOSE_SECONDS
+        try:
+            reward = await environment.play(conversation)
+            patience = math.inf
+            return reward
+        except anyio.get_cancelled_exc_class():
+            caller.release_if_busy()
+            raise
+        finally:
+            with anyio.move_on_after(patience, shield=True):
+                await environment.close()
+            caller.release()
+
+    def _kind_of(self, target: Any) -> type[Environment]:
+        if isinstance(target, Tools):
+            return ToolEnvironment
+        if skyrl.is_skyrl_class(target):
+            return skyrl.SkyrlEnvironment
+        if inspect.isclass(target) and hasattr(target, "step"):
+            self._check_call("row")
+            return ClassEnvironment
+        functions = rewards.functions_of(target)
+        if inspect.isclass(target) or not functions or not all(map(callable, functions)):
+            raise ConfigError(
+                f"{self._name} must be a class with a step method, a reward function, an agent or Tools."
+            )
+        names = list(inspect.signature(target).parameters) if callable(target) else []
+        if names[1:] and "url" in names[1].lower() and not rewards.is_trl(target):
+            self._check_call("row", "base_url")
+            return AgentEnvironment
+        return rewards.RewardEnvironment
+
+    def _check_call(self, *positional: str) -> None:
+        try:
+            inspect.signature(self._target).bind(*positional, **self._args)
+        except TypeError as error:
+            call = ", ".join([*positional, *(f"{key}=..." for key in self._args)])
+            raise ConfigError(
+                f"Cannot call {self._name}({call}): {error}. Correct it, or env.args."
+            ) from None
+
+    def _hook(self, name: str) -> Callable[..., Any] | None:
+        """An ordinary method of that name is the environment's own business."""
+        found = inspect.getattr_static(self._target, name, None)
+        return getattr(self._target, name) if isinstance(found, staticmethod | classmethod) else None
+
+
+class Tasks:
+    """A run's tasks: the one in `env.name`, or else the one that each row names in `env_class`.
+
+    A row can choose among built-ins, SkyRL's ids and `env.routes`. It can never name code to import.
+    """
+
+    def __init__(self, settings: EnvSettings, workdir: str) -> None:
+        self._settings = settings
+        self._workdir = workdir
+        self._loaded: dict[tuple[str, str], Task] = {}
+        self.only = Task(settings.name, settings.args, settings.timeout_s, workdir) if settings.name else None
+        for key, value in settings.args.items():
+            if not self.only and not isinstance(value, dict):
+                raise ConfigError(
+                    f"env.args.{key} has no task. Set env.name, or write env.args.<env_class>.{key}."
+                )
+        for route, name in settings.routes.items():
+            self._load(route, name)
+
+    def of(self, row: Row) -> Task:
+        if self.only:
+            return self.only
+        route = row.get("env_class")
+        if not isinstance(route, str) or not route:
+            raise EpisodeError("It names no task. Set env.name, or give each row an env_class")
+        if route in self._settings.routes:
+            return self._load(route, self._settings.routes[route])
+        if ":" in route.removeprefix("skyrl:"):
+            raise EpisodeError(f"A row cannot name code to import. Give {route!r} a short name in env.routes")
+        built_in = route in BUILT_IN and not row.get("reward_spec")
+        return self._load(route, route if built_in else f"skyrl:{route.removeprefix('skyrl:')}")
+
+    def _load(self, route: str, name: str) -> Task:
+        if (route, name) not in self._loaded:
+            args = self._settings.args.get(route, {})
+            self._loaded[route, name] = Task(name, args, self._settings.timeout_s, self._workdir)
+        return self._loaded[route, name]

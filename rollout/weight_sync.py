@@ -1,0 +1,163 @@
+"""Keeps an engine on the run's newest weights, and knows what it is serving.
+
+`live` advances only after a load has ended, so a salt is never ahead of the engine. `verified`
+advances only after the probe has passed, and no group is committed ahead of it.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import anyio
+
+from buffer.client.producer import Producer
+from buffer.errors import ConfigError
+from buffer.messages import Weights
+from buffer.waiting import Signal, keep_trying
+from rollout.engines.base import Engine, Status, Update
+from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable
+from rollout.probe import check_probe, coarsest, tolerance
+from rollout.salt import WeightVersion, sync_action
+from rollout.settings import WorkerSpec
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class WeightSyncer:
+    def __init__(self, engine: Engine, producer: Producer, spec: WorkerSpec, changed: Signal) -> None:
+        self.live: WeightVersion | None = None
+        self.verified: WeightVersion | None = None
+        self.dtype: str = spec.dtype
+        self._engine = engine
+        self._producer = producer
+        self._spec = spec
+        self._changed = changed
+        self._run_id = producer.view.run_id
+        self._status: Status | None = None
+        self._inspect_at = 0.0
+        self._progressed_at = time.monotonic()
+        self._refused_since = math.inf
+
+    def recheck(self) -> None:
+        """Look at the engine before any more groups start."""
+        self.live, self._inspect_at = None, 0.0
+        self._changed.notify()
+
+    async def run(self) -> None:
+        while True:
+            change = self._changed.next()
+            try:
+                if time.monotonic() >= self._inspect_at:
+                    await self._inspect()
+                if self._target(self._producer.view.weights) != self.verified and await self._sync():
+                    continue
+                self._refused_since = math.inf
+            except (EngineTaken, WeightsUnreadable) as error:
+                await self._tolerate(error)
+                continue
+            with anyio.move_on_after(self._inspect_at - time.monotonic()):
+                await change.wait()
+
+    def _target(self, weights: Weights | None) -> WeightVersion | None:
+        """The label to move to. It stays put while Redis is empty, behind, or holds another run."""
+        if weights is None or self._producer.view.run_id != self._run_id:
+            return self.verified
+        target = WeightVersion(self._run_id, weights.lineage, weights.version)
+        behind = self.live and target != self.live and sync_action(self.live, target, -1) == "keep"
+        return self.verified if behind else target
+
+    async def _inspect(self) -> None:
+        """Notice an engine that restarted, was left paused, was changed by others or is stuck."""
+        before, status = self._status, await self._timed(self._engine.status(), "report its status")
+        now = time.monotonic()
+        self._status, self._producer.engine_id = status, status.id
+        self._producer.report.note, self._producer.report.warning = status.note, status.warning
+        self.dtype = coarsest(self._spec.dtype, status.dtype)
+        self._inspect_at = now + self._producer.view.lease_s / 5
+        if status.max_context < self._spec.max_context_tokens:
+            raise ConfigError(
+                f"The engine ({self._engine.name}) takes {status.max_context} tokens. Raise its --max-model-len, "
+                f"or lower generator.max_context_tokens from {self._spec.max_context_tokens}."
+            )
+        if before is None or status.progress != before.progress or not status.open_requests:
+            self._progressed_at = now
+        elif now - self._progressed_at > self._spec.engine.timeout_s:
+            raise self._stuck("make progress")
+
+        label = WeightVersion.parse(status.label)
+        intact = before is not None and status.id == before.id and not status.paused
+        if intact and label and self.verified and label.continues(self.verified):
+            self._advance(label, self.verified)
+        else:
+            if self.verified:
+                log.warning(
+                    f"The engine ({self._engine.name}) restarted, was left paused or changed. Repairing it."
+                )
+            self._advance(None, None)
+
+    async def _sync(self) -> bool:
+        """Load the newest version and probe it. False if the engine is already past that one."""
+        producer, report = self._producer, self._producer.report
+        try:
+            view = await producer.beat(pin=True)
+            target = self._target(view.weights)
+            if view.weights is None or target is None or target == self.verified:
+                return False
+            update = Update(target, view.weights.path, view.last_flush)
+            loading = keep_trying(
+                lambda: self._engine.sync(update), self._spec.engine.timeout_s, on=StoreUnavailable
+            )
+            synced = await self._timed(loading, f"load version {target.version}")
+        finally:
+            producer.unpin()
+        report.paused_seconds += synced.paused_seconds
+        self._progressed_at = time.monotonic()
+        self._advance(WeightVersion.parse(synced.label), self.verified)
+        if self.live != target:
+            return False
+        if await self._probe(view.weights, target):
+            report.version = target.version
+            self._advance(self.live, target)
+        return True
+
+    async def _probe(self, weights: Weights, target: WeightVersion) -> bool:
+        """False if another sync overlapped the probe, which must then be repeated."""
+        if weights.probe is None:
+            return True
+        began = time.monotonic()
+        scored, label = await self._timed(self._engine.score(weights.probe.tokens), "answer the probe")
+        self._producer.report.probe_seconds += time.monotonic() - began
+        if label != str(target):
+            return False
+        check_probe(weights, scored, tolerance(self.dtype), self._engine.name, first=self.verified is None)
+        return True
+
+    async def _tolerate(self, error: Exception) -> None:
+        """Give a refusal time to pass: a dead run's hold ends, and a trainer replaces lost weights."""
+        view = self._producer.view
+        if self._refused_since == math.inf:
+            log.info(f"Waiting to see whether this lasts: {error}")
+        if self._refused_since == math.inf or not view.trainer_live:
+            self._refused_since = time.monotonic()
+        if time.monotonic() - self._refused_since > 1.5 * view.lease_s:
+            raise error
+        await anyio.sleep(view.lease_s / 10)
+
+    def _advance(self, live: WeightVersion | None, verified: WeightVersion | None) -> None:
+        if (live, verified) != (self.live, self.verified):
+            self.live, self.verified = live, verified
+            self._changed.notify()
+
+    async def _timed(self, call: Awaitable[T], what: str) -> T:
+        with anyio.move_on_after(self._spec.engine.timeout_s):
+            return await call
+        raise self._stuck(what)
+
+    def _stuck(self, what: str) -> EngineUnavailable:
+        seconds = self._spec.engine.timeout_s
+        return EngineUnavailable(
+            f"The engine ({self._engine.name}) did not {what} in engine.timeout_s = {seconds:g}."
+        )

@@ -1,0 +1,201 @@
+"""From a TOML file and `key=value` overrides to a checked config, and back to TOML."""
+
+import copy
+import logging
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+
+from buffer.cli import without_password
+from buffer.errors import ConfigError
+from buffer.policy import flushes_on_sync
+from buffer.settings import REDIS_URL, RUN_NAME
+from rollout.weights.store import is_url
+from trainer.config.schema import SETTINGS, unknown_setting
+from trainer.config.text import text_lines
+from trainer.settings import Config
+
+log = logging.getLogger(__name__)
+
+DEMO = Path(__file__).parents[1] / "demo.toml"
+_SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.IGNORECASE)
+
+
+def from_arguments(arguments: Sequence[str]) -> Config:
+    """`[CONFIG.toml] [key=value ...]`, or the demo if there are none."""
+    arguments = list(arguments or [str(DEMO)])
+    values: dict[str, Any] = {}
+    if "=" not in arguments[0] or os.path.isfile(arguments[0]):
+        values = read_file(Path(arguments.pop(0)))
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals:
+            raise ConfigError(
+                f"{without_password(argument)!r} is not key=value. A config file must come first."
+            )
+        name = name.strip()
+        values.pop(name, None)  # the last one given is applied last
+        values[name] = _parse(name, text)
+    return build(values)
+
+
+def build(values: Mapping[str, Any]) -> Config:
+    """Check settings given by dotted name or as nested tables, and fill in those that follow."""
+    dotted = dict(_flatten(values))
+    for name, value in dotted.items():
+        SETTINGS[name].check(value)
+    dotted.setdefault("redis.url", os.environ.get(REDIS_URL) or None)
+    name = dotted.setdefault("run.name", "run")
+    if not re.match(RUN_NAME, name):
+        raise ConfigError(f"run.name = {name!r} is not valid. Use up to 64 letters, digits, '_', '.' or '-'.")
+    if not dotted.get("model.name"):
+        raise ConfigError("model.name is required. Give a Hugging Face Hub id or a folder.")
+    dotted["run.dir"] = _absolute(dotted.get("run.dir") or f"runs/{name}")
+    if os.path.isdir(_absolute(dotted["model.name"])):
+        dotted["model.name"] = _absolute(dotted["model.name"])
+    if dotted.get("generator.workers") is None:
+        dotted["generator.workers"] = (
+            len(dotted.get("engine.urls", []) + dotted.get("engine.devices", [])) or 1
+        )
+    if url := dotted.get("weights.url"):
+        dotted["weights.url"] = (url if is_url(url) else f"file://{_absolute(url)}").rstrip("/")
+    if dotted.get("trainer.compute_dtype") == "bfloat16" and dotted.get("model.dtype") == "float32":
+        raise ConfigError(
+            "With trainer.compute_dtype = bfloat16 the trainer cannot check engines to float32's precision. "
+            "Set model.dtype = bfloat16, or leave it out."
+        )
+    if not dotted.get("trainer.lora.rank") and (
+        dotted.get("trainer.lora.alpha") or dotted.get("trainer.lora.target_modules")
+    ):
+        raise ConfigError(
+            "trainer.lora.rank is 0, so all weights would be trained. Set it, to 16 for example."
+        )
+    if dotted.get("engine.devices") and dotted["generator.workers"] < len(
+        dotted.get("engine.urls", []) + dotted["engine.devices"]
+    ):
+        raise ConfigError("generator.workers is too low for each of engine.devices to get one. Leave it out.")
+
+    if dotted.get("env.name") and dotted.get("env.routes"):
+        raise ConfigError("env.name plays every row, so env.routes would go unused. Set only one of them.")
+
+    bound = dotted.get("trainer.fully_async.max_staleness_steps", 0)
+    if dotted.get("trainer.fully_async.enabled") is None:
+        dotted["trainer.fully_async.enabled"] = bound > 0
+    elif bound > 0 and not dotted["trainer.fully_async.enabled"]:
+        raise ConfigError(
+            f"trainer.fully_async.enabled = false contradicts trainer.fully_async.max_staleness_steps = {bound}. "
+            "Set the bound to 0 for synchronous training, or leave `enabled` out."
+        )
+    nested: dict[str, Any] = {}
+    for name, value in dotted.items():
+        _put(nested, name, value)
+    return msgspec.convert(nested, Config)
+
+
+def warn_of_risks(config: Config) -> None:
+    if not config.generator.use_cache_salt and not flushes_on_sync(config.trainer.fully_async):
+        log.warning(
+            "With neither salt nor flush the age of cached KV is unbounded: a shared prefix can be served from "
+            "step 0 for ever. Set generator.use_cache_salt or trainer.fully_async.clear_kv_cache_on_weight_sync."
+        )
+    for name in filter(_SECRET.search, config.env.args):
+        log.warning(
+            f"env.args.{name} will be stored in Redis. Have the task read a secret from the environment."
+        )
+    if config.engine.urls and (config.generator.workers or 0) < len(config.engine.urls):
+        log.warning(
+            "generator.workers is below the number of engine.urls, so the trainer leaves some unused."
+        )
+
+
+def value_of(config: Config, name: str) -> Any:
+    value: Any = config
+    for part in name.split("."):
+        value = getattr(value, part)
+    return value
+
+
+def to_toml(config: Config) -> str:
+    """The config without its secrets."""
+    return tomli_w.dumps(_public("", msgspec.to_builtins(config)))
+
+
+def _public(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _public(k, v) for k, v in value.items() if v is not None}
+    if isinstance(value, list):
+        return [
+            _public(before if _is_secret_flag(before) else key, item)
+            for before, item in pairwise(["", *value])
+        ]
+    if not isinstance(value, str):
+        return value
+    flag, equals, _ = value.partition("=")
+    if equals and _is_secret_flag(flag):
+        return f"{flag}=<secret>"
+    if _SECRET.search(key):
+        return "<secret>"
+    return without_password(value) if "://" in value else value
+
+
+def _is_secret_flag(item: Any) -> bool:
+    """As in `--api-key VALUE` or `--api-key=VALUE`."""
+    return isinstance(item, str) and item.startswith("-") and bool(_SECRET.search(item))
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads("".join(text_lines(path, "The config file")))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}. Correct it there.") from None
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-.")[:64]
+    return {"run.name": stem or "run"} | dict(_flatten(values))
+
+
+def _parse(name: str, text: str) -> Any:
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+    return text if name in SETTINGS and SETTINGS[name].is_text and not isinstance(value, str) else value
+
+
+def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each setting under its dotted name. A name such as `env.args.x` adds to a free-form table."""
+    tables: dict[str, Any] = {}
+    pending = list(values.items())
+    while pending:
+        name, value = pending.pop(0)
+        table = next((t for t, s in SETTINGS.items() if s.default == {} and name.startswith(f"{t}.")), None)
+        if table:
+            yield table, _put(tables.setdefault(table, {}), name.removeprefix(f"{table}."), value)
+        elif name in SETTINGS:
+            if isinstance(value, dict):
+                tables[name] = copy.deepcopy(value)
+            yield name, value
+        elif isinstance(value, Mapping):
+            pending[:0] = [(f"{name}.{key}", inner) for key, inner in value.items()]
+        else:
+            raise unknown_setting(name)
+
+
+def _put(root: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    *parts, key = name.split(".")
+    table = root
+    for part in parts:
+        if not isinstance(table.get(part), dict):
+            table[part] = {}
+        table = table[part]
+    table[key] = value
+    return root

@@ -1,0 +1,1 @@
+"""Prompts: reading their files, and the order in which they are issued."""

@@ -1,0 +1,1 @@
+"""The processes that torchrun starts, and tensors that are sharded over them."""

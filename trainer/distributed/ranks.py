@@ -1,0 +1,102 @@
+"""This process's place among those that torchrun started, and the lines between them."""
+
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from buffer.errors import ConfigError, SaltstreamError
+from rollout.modeling.devices import best_device
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # a rank that is frozen, and not dead, is noticed after this
+IDLE_TIMEOUT = timedelta(days=30)  # rank 0 says what it is waiting for meanwhile
+_COMMUNICATION = (__name__, "torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
+
+
+class RankLost(SaltstreamError):
+    """Another rank has died or is not answering."""
+
+
+@contextmanager
+def noticing_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Gloo raises a plain RuntimeError, so it is recognised by where it came from.
+        _, *modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if not isinstance(error, dist.DistError) and set(modules).isdisjoint(_COMMUNICATION):
+            raise
+        raise RankLost(
+            "Another trainer rank has died or does not answer. Its own output may say why."
+        ) from None
+
+
+class Channel:
+    """CPU messages between ranks, for one thread on each. It is never NCCL, which allows only one."""
+
+    def __init__(self) -> None:
+        self._group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+    def send(self, tensor: Tensor, to: int) -> None:
+        dist.send(torch.tensor([tensor.nbytes]), to, self._group)
+        if tensor.nbytes:
+            dist.send(tensor.contiguous().view(-1).view(torch.uint8), to, self._group)
+
+    def receive(self, source: int, timeout: timedelta = COLLECTIVE_TIMEOUT) -> Tensor:
+        """Returns bytes."""
+        size = torch.zeros(1, dtype=torch.long)
+        self._group.recv([size], source, 0).wait(timeout)
+        data = torch.empty(int(size), dtype=torch.uint8)
+        if len(data):
+            dist.recv(data, source, self._group)
+        return data
+
+    def any(self, flag: bool) -> bool:
+        votes = torch.tensor([int(flag)])
+        dist.all_reduce(votes, group=self._group)
+        return bool(votes)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A process that is alone has no lanes."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    compute: Channel | None = None  # for the thread that trains
+    files: Channel | None = None  # for the thread that writes weights meanwhile
+
+    def any(self, flag: bool) -> bool:
+        return self.compute.any(flag) if self.compute else flag
+
+
+ALONE_ON_CPU = Ranks(torch.device("cpu"))
+
+
+def join() -> Ranks:
+    """Meet the other ranks, if torchrun started any."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return Ranks(best_device())
+    device = best_device()
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        if device.index >= torch.cuda.device_count():
+            raise ConfigError(f"This node has {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
+        torch.cuda.set_device(device)
+    with noticing_lost_ranks():
+        store, rank, size = next(rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        # torchrun keeps its store through restarts, with the addresses of the dead ranks in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"attempt{attempt}", store)  # type: ignore[attr-defined]
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        return Ranks(device, rank, size, Channel(), Channel())

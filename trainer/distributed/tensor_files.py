@@ -1,0 +1,86 @@
+"""Tensors to and from safetensors files of bounded size.
+
+The files do not depend on the number of ranks. Ranks take turns to gather one and write it, so none
+holds more than a file at a time, and any number of ranks can read them back.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from trainer.distributed.ranks import Ranks
+
+FILE_BYTES = 2**28
+
+Tensors = dict[str, Tensor]
+
+
+def write_tensors(
+    tensors: Tensors,
+    folder: Path,
+    stem: str,
+    ranks: Ranks,
+    dtype: torch.dtype = torch.float32,
+    rename: Callable[[Tensors], Tensors] = dict,
+    most: float | None = None,
+) -> dict[str, str]:
+    """Every rank must call it. Returns the file of each tensor that this rank wrote."""
+    files = _split(tensors, dtype.itemsize, most or FILE_BYTES)
+    written: dict[str, str] = {}
+    for first in range(0, len(files), ranks.size):
+        own = {}
+        for writer, names in enumerate(files[first : first + ranks.size]):
+            for name in names:
+                if (whole := _gather(tensors[name].detach(), dtype, writer, ranks)) is not None:
+                    own[name] = whole
+        if own:
+            number = f"-{first + ranks.rank + 1:05d}-of-{len(files):05d}" if len(files) > 1 else ""
+            own = {name: tensor.contiguous() for name, tensor in rename(own).items()}
+            save_file(own, folder / (file := f"{stem}{number}.safetensors"), {"format": "pt"})
+            written |= dict.fromkeys(own, file)
+    return written
+
+
+def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors are mapped from their files, so only what is used of them is read."""
+    for path in sorted(folder.glob(f"{stem}*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                yield name, file.get_tensor(name)
+
+
+def placed_like(whole: Tensor, weight: Tensor) -> Tensor:
+    """A copy of `whole` on the weight's device, or of this rank's share of it."""
+    if isinstance(weight, DTensor) and whole.ndim:
+        return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None).clone()
+    return whole.to(weight.device, copy=True)
+
+
+def _split(tensors: Tensors, itemsize: int, most: float) -> list[list[str]]:
+    files: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in tensors.items():
+        if files[-1] and size + tensor.numel() * itemsize > most:
+            files.append([])
+            size = 0
+        files[-1].append(name)
+        size += tensor.numel() * itemsize
+    return files
+
+
+def _gather(tensor: Tensor, dtype: torch.dtype, writer: int, ranks: Ranks) -> Tensor | None:
+    """FSDP shards along the first dimension, so the whole is the ranks' shares end to end."""
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    if ranks.files is None or not isinstance(tensor, DTensor):
+        return tensor.to("cpu", dtype) if ranks.rank == writer else None
+    own = tensor.to_local().to("cpu", dtype)
+    if ranks.rank != writer:
+        ranks.files.send(own, writer)
+        return None
+    shares = (own.flatten() if r == writer else ranks.files.receive(r).view(dtype) for r in range(ranks.size))
+    return torch.cat(list(shares)).view(tensor.shape)

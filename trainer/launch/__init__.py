@@ -1,0 +1,1 @@
+"""Checking a run, and starting and supervising its processes."""

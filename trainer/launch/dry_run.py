@@ -1,0 +1,64 @@
+"""The end of `--check`: one episode of the real task against a fixed reply, and a summary."""
+
+import anyio
+from msgspec.structs import replace
+
+from buffer.cli import printable, without_password
+from buffer.errors import ConfigError
+from buffer.messages import Lease, Trajectory
+from rollout.engines.base import Completion, Request
+from rollout.envs.adapters.openai_server import agent_server
+from rollout.envs.registry import Tasks
+from rollout.episodes import Episodes
+from rollout.errors import EpisodeError
+from rollout.salt import WeightVersion
+from trainer.launch.preflight import Prepared
+
+REPLY = "1"
+LABEL = WeightVersion("check", "check", 0)
+
+
+class _FixedReply:
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+
+    async def generate(self, request: Request) -> Completion:
+        tokens = self._tokens[: request.max_tokens]
+        return Completion(tokens=tokens, logprobs=[0.0] * len(tokens), labels=[(str(LABEL), len(tokens))])
+
+
+async def _play(run: Prepared) -> Trajectory:
+    spec = replace(run.spec, generator=replace(run.spec.generator, n_samples_per_prompt=1))
+    engine = _FixedReply([*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]])
+    episodes = Episodes(LABEL.run_id, spec, run.chat, Tasks(spec.env, spec.workdir), engine)
+    lease = Lease("check", run.dataset.prompt_at(0), LABEL.lineage, 0, 0)
+    async with agent_server():
+        try:
+            return (await episodes.play_group(lease, "check", spec.dtype)).trajectories[0]
+        except EpisodeError as error:
+            raise ConfigError(
+                f"The task fails on prompt {lease.prompt.prompt_id} when the model replies {REPLY!r}: {error}"
+            ) from None
+
+
+def dry_run(run: Prepared) -> list[str]:
+    config, played = run.config, anyio.run(_play, run)
+    engines = [f"{url} answers" for url in config.engine.urls]
+    engines += [f"vLLM will start on {devices}" for devices in config.engine.devices]
+    evaluation = f", and {len(run.evaluation)} to evaluate on" if run.evaluation else ""
+    found = {
+        "model": f"{config.model.name}, with {run.spec.max_context_tokens} tokens of context (weights not loaded)",
+        "data": f"{len(run.dataset)} prompts to train on{evaluation}",
+        "task": f"replying {REPLY!r} took {played.turns} turns, and earned {played.reward:g}",
+        "Redis": f"{without_password(config.redis.url)} answers"
+        if config.redis.url
+        else "a private one will start",
+        "engines": "; ".join(engines)
+        or ("embedded" if config.generator.workers else "workers will bring their own"),
+        "placement": run.placement.summary,
+        "training": f"{config.trainer.compute_dtype}, in passes of {config.trainer.micro_batch_tokens:,} tokens, "
+        f"{'with' if config.trainer.activation_checkpointing else 'without'} recomputation",
+        "weights": f"{config.weights.url} can be written" if config.weights.url else "in the run folder",
+        "run folder": config.run.dir,
+    }
+    return [*(printable(f"{name:>10}: {text}") for name, text in found.items()), "All checks passed."]

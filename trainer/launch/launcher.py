@@ -1,0 +1,181 @@
+"""Assembles a run from its folder, starts the services that it needs, and shuts them down again."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import partial
+
+import anyio
+import msgspec
+import torch
+from anyio.to_thread import run_sync
+
+from buffer.client.consumer import Consumer
+from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
+from buffer.waiting import in_background
+from trainer.config.parse import to_toml
+from trainer.launch.cpu_threads import divide_cores, usable_cores
+from trainer.launch.preflight import Prepared
+from trainer.launch.redis_server import URL_FILE, private_redis
+from trainer.launch.supervisor import supervise
+from trainer.launch.workers import OwnWorkers
+from trainer.learning.learner_group import LearnerGroup
+from trainer.loop import Trainer
+from trainer.monitoring.metrics import WorkerMeter
+from trainer.monitoring.progress import Progress
+from trainer.monitoring.run_log import RunLog
+from trainer.monitoring.trackers import Trackers
+from trainer.report import page
+from trainer.storage import checkpoints
+from trainer.storage.checkpoints import Checkpointer
+from trainer.storage.folder import RunFolder
+from trainer.storage.identity import CONFIG, FILE, FINAL, FORMAT, REPORT, Identity
+from trainer.storage.records import Records
+from trainer.weights import versions
+from trainer.weights.publisher import Publisher
+
+log = logging.getLogger(__name__)
+
+
+class Launcher:
+    """Runs a new or resumed run, in a folder that this process owns."""
+
+    def __init__(self, run: Prepared, folder: RunFolder, identity: Identity, learners: LearnerGroup) -> None:
+        self._run = run
+        self._learners = learners
+        self._folder = folder
+        self._identity = identity
+        self._checkpoint, self._state = checkpoints.newest_good(folder.path)
+        self._trainer: Trainer | None = None
+        position = self._state.position
+        settings = run.config.trainer
+        fewest = position.step + -(-len(position.open) // settings.batch_size)
+        if settings.steps < fewest:
+            raise ConfigError(
+                f"Cannot resume {folder.path} with trainer.steps = {settings.steps}: it has issued prompts for "
+                f"{fewest} steps. Set at least that many."
+            )
+
+    async def run(self) -> bool:
+        """False after a signal. Whatever stops the run early, the last completed step is saved if it can be."""
+        async with AsyncExitStack() as files:
+            try:
+                async with (
+                    _until_signal(self._learners.interrupted.set),
+                    self._services() as (consumer, workers),
+                ):
+                    await self._train(consumer, workers, files)
+                    return True
+            except ExceptionGroup as errors:
+                self._folder.check_owner()
+                error = first_error(errors)
+                if self._trainer and not isinstance(error, Replaced):
+                    with suppress(SaltstreamError):
+                        self._trainer.save()
+                raise error from None
+            step = (self._trainer or self._state).position.step
+            if self._trainer:
+                self._trainer.save()
+                if step:
+                    self._write_report()
+        log.info(f"Stopped after step {step}. The same command resumes the run")
+        return False
+
+    @asynccontextmanager
+    async def _services(self) -> AsyncIterator[tuple[Consumer, OwnWorkers]]:
+        config, folder = self._run.config, self._folder
+        own_threads, worker_threads = divide_cores(config, usable_cores())
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(own_threads)
+        self._write_identity()
+        async with AsyncExitStack() as stack:
+            url = config.redis.url or await stack.enter_async_context(
+                private_redis(folder, config.redis.lease_s)
+            )
+            consumer = Consumer(url, config.run.name, config.rules, self._run.dataset.prompt_at)
+            stack.push_async_callback(consumer.close)
+            await consumer.acquire(folder.home)
+            workers = OwnWorkers(config, self._run.placement, folder, url, consumer, worker_threads)
+            children = (partial(supervise, child, folder) for child in (*workers.servers, *workers.workers))
+            async with in_background(consumer.keep_alive), in_background(workers.watch, *children):
+                yield consumer, workers
+
+    async def _train(self, consumer: Consumer, workers: OwnWorkers, files: AsyncExitStack) -> None:
+        run, folder, learners, run_id = self._run, self._folder, self._learners, self._identity.run_id
+        config, settings, position = run.config, run.config.trainer, self._state.position
+        log.info(f"Placement: {run.placement.summary}")
+        await run_sync(learners.load, config, self._checkpoint, run.placement.trainer_shares)
+        workers.trainer_loaded.set()
+        folder.write_text(CONFIG, to_toml(config))
+        checkpoints.prune(folder, position.step, settings.keep_checkpoints)
+        records = Records(folder, position.step, self._state.records, audit=config.run.audit)
+        files.enter_context(closing(records))
+        trackers = files.enter_context(closing(Trackers(config, run_id, position.step)))
+        lineage = versions.lineage_after(folder.path, self._state.lineage, position.step)
+        publisher = Publisher(config, folder, learners, consumer, lineage)
+        self._announce(position.step, await publisher.open_run(run_id, run.spec, run.chat, position))
+        meter = WorkerMeter(await consumer.overview())
+        run_log = RunLog(consumer, records, Progress(settings.steps), trackers, meter, run.chat.decode)
+        saver = Checkpointer(
+            folder, lineage, records, learners.save_state, settings.keep_checkpoints, position.step
+        )
+        self._trainer = Trainer(
+            settings, consumer, learners, publisher, run_log, saver, run.evaluation, position
+        )
+
+        await self._trainer.train()
+        await run_sync(self._write_final)
+        workers.finishing = True
+        await consumer.finish()
+        self._write_identity(finished_step=self._trainer.position.step)
+        self._write_report()
+        log.info(f"Finished. The trained model is in {folder.path / FINAL}")
+
+    def _write_final(self) -> None:
+        with self._folder.creating(self._folder.path / FINAL, durable=True) as staged:
+            self._learners.save_weights(staged)
+            self._run.tokenizer.save_pretrained(staged)
+
+    def _write_report(self) -> None:
+        try:
+            self._folder.write_text(REPORT, page.render(self._folder.path))
+            log.info(f"The report is {self._folder.path / REPORT}")
+        except SaltstreamError as error:
+            log.warning(f"No report was written. {error}")
+
+    def _write_identity(self, finished_step: int | None = None) -> None:
+        identity = msgspec.structs.replace(self._identity, format=FORMAT, finished_step=finished_step)
+        self._folder.write_text(FILE, msgspec.json.format(msgspec.json.encode(identity)).decode() + "\n")
+
+    def _announce(self, step: int, kept: int) -> None:
+        config = self._run.config
+        bound = config.trainer.fully_async.max_staleness_steps
+        mode = f"async with staleness up to {bound}" if config.trainer.fully_async.is_async else "synchronous"
+        sharded = f", over {self._learners.ranks.size} ranks" if self._learners.ranks.size > 1 else ""
+        resumed = f", resuming after step {step} with {kept} groups kept" if step or kept else ""
+        log.info(
+            f"Training {config.model.name} on {len(self._run.dataset)} prompts, {mode}{sharded}{resumed}"
+        )
+        where = config.redis.url is None and f", and its Redis URL is in {URL_FILE} there"
+        log.info(f"The run {config.run.name!r} is in {self._folder.path}{where or ''}")
+
+
+@asynccontextmanager
+async def _until_signal(on_signal: Callable[[], None]) -> AsyncIterator[None]:
+    """Cancel the body on Ctrl-C or SIGTERM. A second signal is not caught."""
+
+    async def listen() -> None:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            await anext(signals)
+        log.info("Stopping. The last completed step will be saved")
+        on_signal()
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        if threading.current_thread() is threading.main_thread():
+            tasks.start_soon(listen)
+        yield
+        tasks.cancel_scope.cancel()

@@ -1,0 +1,193 @@
+"""Puts the trainer and its engines on the GPUs, divides their memory, and fills in the settings that follow.
+
+Only `find_gpus` looks at the machine. The decisions are pure functions of what it found.
+"""
+
+import argparse
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from msgspec.structs import replace
+
+from buffer.errors import ConfigError
+from rollout.engines.embedded.kv_store import USABLE
+from rollout.modeling.devices import GB
+from rollout.settings import Dtype
+from trainer.learning.learner import MORE_MEMORY
+from trainer.model.footprint import Footprint
+from trainer.settings import CPU_MICRO_BATCH, Config
+
+PROCESS_BYTES = int(0.7 * GB)  # what CUDA takes for each process, outside its budget
+LIBRARY_BYTES = GB // 4  # what cuBLAS and the like take inside it, before an engine sizes its cache
+SHORTEST_PASS, LONGEST_PASS = (
+    2048,
+    32768,
+)  # in tokens. Shorter ones leave a GPU idle, and longer ones gain nothing
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The visible GPUs, which are taken to be like the trainer's first. Its ranks use them from 0 upwards."""
+
+    count: int
+    name: str
+    free: int
+    total: int
+    has_bfloat16: bool
+    local_ranks: int = 1
+
+
+@dataclass(frozen=True)
+class EnginePlace:
+    devices: str  # "cpu", or GPU numbers with commas between them
+    share: float | None = None  # of each one's memory. None: it has them to itself
+
+
+@dataclass(frozen=True)
+class Placement:
+    engines: list[EnginePlace] = field(
+        default_factory=list
+    )  # the trainer's vLLM servers, or embedded workers
+    trainer_shares: dict[int, float] = field(default_factory=dict)  # for each GPU that an engine uses too
+    summary: str = "everything that the trainer starts runs on the CPU"
+
+
+def find_gpus() -> Gpus | None:
+    if not torch.cuda.is_available():
+        return None
+    free, total = torch.cuda.mem_get_info()
+    return Gpus(
+        count=torch.cuda.device_count(),
+        name=torch.cuda.get_device_name(),
+        free=free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated(),
+        total=total,
+        has_bfloat16=torch.cuda.is_bf16_supported(including_emulation=False),
+        local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+    )
+
+
+def with_precision(config: Config, gpus: Gpus | None, earlier: tuple[Dtype, Dtype] | None = None) -> Config:
+    """Resolve `trainer.compute_dtype` and `model.dtype`. `earlier` has those of the run that is being resumed."""
+    native: Dtype = "bfloat16" if gpus and gpus.has_bfloat16 else "float32"
+    usual_compute, usual_published = earlier or (native, native)
+    # Weights in float32 are checked to float32's precision, which passes in bfloat16 would not have.
+    compute = config.trainer.compute_dtype or (
+        "float32" if config.model.dtype == "float32" else usual_compute
+    )
+    published = config.model.dtype or ("bfloat16" if compute == "bfloat16" else usual_published)
+    return replace(
+        config,
+        trainer=replace(config.trainer, compute_dtype=compute),
+        model=replace(config.model, dtype=published),
+    )
+
+
+def place_on_cpu(config: Config) -> tuple[Config, Placement]:
+    engines = [EnginePlace(str(devices)) for devices in config.engine.devices]
+    return _with_passes(config, CPU_MICRO_BATCH, recompute=False), Placement(engines)
+
+
+def place_on_gpus(config: Config, gpus: Gpus, size: Footprint) -> tuple[Config, Placement]:
+    own = [str(number) for number in range(gpus.local_ranks)]
+    engines = _engine_devices(config, gpus)
+    crowds = Counter(gpu for devices in engines for gpu in devices if gpu != "cpu")
+    guests = [devices for devices in engines if set(devices) & set(own)]
+    budget, share = float(gpus.free), 0.0
+    if guests:
+        crowd = max(crowds[gpu] for gpu in own)
+        budget -= crowd * (PROCESS_BYTES + (size.largest_layer if config.engine.devices else 0))
+        share = _engine_bytes(config, gpus, size, budget, crowd, min(map(len, guests))) / gpus.total
+        budget -= crowd * share * gpus.total
+    if budget < size.trainer:
+        beside = f", beside {gpus.free / GB - budget / GB:.1f} GB for generation" if guests else ""
+        raise ConfigError(
+            f"The trainer needs {size.trainer / GB:.1f} GB for weights and optimizer{beside}, and the {gpus.name} has "
+            f"{gpus.free / GB:.1f} GB free. Free some, {MORE_MEMORY}"
+        )
+
+    places, parts = [], [f"trainer on GPU {','.join(own)} with {budget / GB:.1f} GB"]
+    for devices in engines:
+        crowd = max(crowds[gpu] for gpu in devices)
+        places.append(
+            EnginePlace(
+                ",".join(devices), share if devices in guests else 0.85 / crowd if crowd > 1 else None
+            )
+        )
+        where = "the CPU" if devices == ["cpu"] else f"GPU {places[-1].devices}"
+        amount = f" with {places[-1].share * gpus.total / GB:.1f} GB" if places[-1].share else ""
+        parts.append(f"{'vLLM' if config.engine.devices else 'embedded engine'} on {where}{amount}")
+    summary = f"{gpus.count} x {gpus.name} of {gpus.total / GB:.0f} GB: {'; '.join(parts)}"
+    shares = {int(gpu): budget / gpus.total for gpu in own if crowds[gpu]}
+    return _fit_passes(config, size, USABLE * (budget - size.trainer)), Placement(places, shares, summary)
+
+
+def _engine_devices(config: Config, gpus: Gpus) -> list[list[str]]:
+    """Embedded engines take the GPUs that the trainer leaves, and share its own if there are none."""
+    if config.engine.devices or config.engine.urls:
+        named = [str(devices).split(",") for devices in config.engine.devices]
+        for gpu in (
+            gpu for devices in named for gpu in devices if gpu.isdecimal() and int(gpu) >= gpus.count
+        ):
+            raise ConfigError(
+                f"engine.devices has GPU {gpu}, and {gpus.count} are visible. Count them from 0."
+            )
+        return named
+    free = range(gpus.local_ranks, gpus.count) or range(gpus.count)
+    return [[str(free[index % len(free)])] for index in range(config.generator.workers or 0)]
+
+
+def _engine_bytes(
+    config: Config, gpus: Gpus, size: Footprint, available: float, crowd: int, split: int
+) -> float:
+    """The budget of one of the `crowd` engines on a GPU of the trainer's. Its weights are split over `split` GPUs.
+
+    Its KV cache holds all the episodes that can be in flight, but takes at most half of what is left over.
+    """
+    if config.engine.memory_share:
+        return config.engine.memory_share * gpus.total / crowd
+    if given := _vllm_share(config.engine.vllm_args):
+        return given * gpus.total
+    context, settings = config.generator.max_context_tokens or 0, config.trainer
+    groups = min(
+        settings.batch_size * (settings.fully_async.max_staleness_steps + 1), config.generator.max_groups
+    )
+    wanted = groups * config.generator.n_samples_per_prompt * context * size.kv_token / split
+    fixed = size.engine_weights / split + size.engine_workspace / USABLE + LIBRARY_BYTES
+    spare = (available - size.trainer - size.recomputed_head) / crowd - fixed
+    cache = min(wanted, USABLE * spare / 2)
+    if config.engine.cache_tokens and not config.engine.devices:
+        cache = config.engine.cache_tokens * size.kv_token
+    return fixed + max(cache, 2 * context * size.kv_token) / USABLE
+
+
+def _vllm_share(arguments: list[str]) -> float | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--gpu-memory-utilization", "--gpu_memory_utilization", dest="share", type=float)
+    try:
+        return parser.parse_known_args(arguments)[0].share  # type: ignore[no-any-return]
+    except argparse.ArgumentError as error:
+        raise ConfigError(f"engine.vllm_args is not valid: {error}. Give a fraction, such as 0.3.") from None
+
+
+def _fit_passes(config: Config, size: Footprint, spare: float) -> Config:
+    """Recomputation costs a third more time, so it is used only if a useful pass would not fit without it."""
+    settings, context = config.trainer, config.generator.max_context_tokens or 0
+    stored = (spare - size.head) / size.token
+    recompute = settings.activation_checkpointing
+    if recompute is None:
+        recompute = stored < max(settings.micro_batch_tokens or SHORTEST_PASS, 1.25 * context)
+    fit = (spare - size.recomputed_head) / size.recomputed_token if recompute else stored
+    return _with_passes(config, max(256, min(int(fit) // 256 * 256, LONGEST_PASS)), recompute=recompute)
+
+
+def _with_passes(config: Config, tokens: int, *, recompute: bool) -> Config:
+    """What the user set stands."""
+    given = config.trainer
+    if given.activation_checkpointing is not None:
+        recompute = given.activation_checkpointing
+    chosen = replace(
+        given, micro_batch_tokens=given.micro_batch_tokens or tokens, activation_checkpointing=recompute
+    )
+    return replace(config, trainer=chosen)

@@ -1,0 +1,105 @@
+"""Everything that can be checked before a run touches its folder or Redis."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from buffer.client.connection import RedisConnection
+from buffer.errors import ConfigError
+from rollout.chat.template import Chat
+from rollout.engines.embedded.engine import check_servable
+from rollout.engines.vllm.client import preflight
+from rollout.envs.registry import Tasks
+from rollout.settings import Dtype, WorkerSpec
+from trainer.data.dataset import Dataset
+from trainer.launch.placement import Placement, find_gpus, place_on_cpu, place_on_gpus, with_precision
+from trainer.launch.redis_server import find_server
+from trainer.launch.vllm_servers import check_servers
+from trainer.learning.objective import Objective
+from trainer.model.footprint import empty_model, footprint
+from trainer.model.tokenizer import load_tokenizer
+from trainer.monitoring.trackers import check_installed
+from trainer.settings import Config
+from trainer.weights.uploads import check_store
+
+DEFAULT_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config  # with every setting resolved
+    spec: WorkerSpec
+    dataset: Dataset
+    evaluation: Dataset | None
+    tokenizer: Any
+    chat: Chat
+    placement: Placement
+
+
+async def prepare(
+    config: Config,
+    tasks: Tasks,
+    dataset: Dataset,
+    evaluation: Dataset | None,
+    precision: tuple[Dtype, Dtype] | None,
+) -> Prepared:
+    """`precision` is that of the run which is being resumed, if one is."""
+    model_config, tokenizer, chat = load_tokenizer(config.model.name, config.generator.chat_template_kwargs)
+    check_installed(config)
+    Objective(config.trainer)  # finds the user's functions
+    if config.generator.workers and not (config.engine.urls or config.engine.devices):
+        check_servable(model_config)
+    if config.trainer.lora.rank:
+        empty_model(model_config, config.trainer.lora)  # tries the adapter's targets
+    if config.weights.url:
+        check_store(config.weights.url)
+    await _check_redis(config)
+
+    limits = {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
+    for url in config.engine.urls:
+        limits[f"vLLM at {url}"] = (await preflight(url, config.run.connect_s)).max_context
+    context = config.generator.max_context_tokens or min(DEFAULT_CONTEXT, *limits.values())
+    for owner, limit in limits.items():
+        if context > limit:
+            raise ConfigError(
+                f"generator.max_context_tokens is {context}, and {owner} takes {limit}. Lower it."
+            )
+    for rows in filter(None, (dataset, evaluation)):
+        rows.check(tasks, chat, context)
+
+    generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
+    config = with_precision(replace(config, generator=generator), gpus, precision)
+    if gpus:
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks)
+        config, placement = place_on_gpus(config, gpus, size)
+    else:
+        config, placement = place_on_cpu(config)
+    if config.engine.devices:
+        check_servers(config)
+    assert config.model.dtype is not None
+    spec = WorkerSpec(
+        run_name=config.run.name,
+        seed=config.run.seed,
+        dtype=config.model.dtype,
+        max_context_tokens=context,
+        chat_folder="",  # known once it is published
+        workdir=os.getcwd(),
+        env=config.env,
+        engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),
+        generator=replace(generator, workers=None),
+    )
+    return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
+
+
+async def _check_redis(config: Config) -> None:
+    if config.redis.url is None:
+        find_server()
+        return
+    connection = RedisConnection(config.redis.url, config.run.name, "trainer")
+    try:
+        await connection.connect(config.run.connect_s)
+    finally:
+        await connection.close()

@@ -1,0 +1,146 @@
+"""The private Redis: on loopback with a random password, kept in the run folder, always at one URL."""
+
+import logging
+import os
+import secrets
+import shutil
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import anyio
+
+from buffer.client.connection import RedisConnection
+from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
+from trainer.launch.supervisor import Exit, Service, free_port, supervise
+from trainer.storage.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+URL_FILE = "redis.url"
+START_SECONDS = 120
+ANSWER_SECONDS = 2
+
+
+def find_server() -> str:
+    path = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
+    program = shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
+    if program is None:
+        raise ConfigError(
+            "redis-server is not on PATH. Install it (apt install redis-server, brew install redis, or "
+            "conda install -c conda-forge redis-server), or set redis.url to a running one."
+        )
+    return program
+
+
+def _in_use(port: int) -> bool:
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind(("127.0.0.1", port))
+        except OSError:
+            return True
+    return False
+
+
+class _RedisServer(Service):
+    name = "The private Redis"
+
+    def __init__(self, folder: RunFolder, frozen_s: float) -> None:
+        self._data = folder.path / "redis"
+        self.command = [find_server(), str(self._data / "redis.conf"), "--dir", str(self._data)]
+        self.log = folder.path / "logs" / "redis.log"
+        self.ready = anyio.Event()
+        self._folder = folder
+        self._frozen_s = frozen_s
+        self._failed_starts = 0  # in a row
+        try:
+            known = urlsplit((folder.path / URL_FILE).read_text().strip())
+            port, password = known.port, known.password
+        except (OSError, ValueError):
+            port = password = None
+        self._port = port or free_port()
+        self._password = password if password and password.isalnum() else secrets.token_hex(16)
+
+    @property
+    def url(self) -> str:
+        return f"redis://default:{self._password}@127.0.0.1:{self._port}/0"
+
+    async def claim_port(self) -> None:
+        """An earlier trainer's server may still have the port, and is then used for as long as it lives."""
+        with anyio.move_on_after(10):
+            while _in_use(self._port) and not await self._answers():
+                await anyio.sleep(0.1)
+        if await self._answers():
+            self.ready.set()
+        elif _in_use(self._port):
+            log.warning(f"Another program has port {self._port}, so the private Redis moves. See {URL_FILE}")
+            self._port = free_port()
+        self._folder.write_text(URL_FILE, self.url + "\n", 0o600)
+
+    async def before_start(self) -> None:
+        while _in_use(self._port):  # two servers would write the same files
+            await anyio.sleep(0.2)
+        self._folder.check_owner()
+        with self._folder.writing(self._data):
+            self._data.mkdir(0o700, exist_ok=True)
+        settings = (
+            f'bind 127.0.0.1\nport {self._port}\nrequirepass {self._password}\nappendonly yes\nsave ""\n'
+        )
+        self._folder.write_text("redis/redis.conf", settings, 0o600)
+        self._failed_starts += 1  # until it answers
+
+    async def until_frozen(self) -> None:
+        with anyio.move_on_after(START_SECONDS) as silence:
+            while True:
+                if await self._answers():
+                    self.ready.set()
+                    self._failed_starts = 0
+                    silence.deadline = anyio.current_time() + self._frozen_s + 2 * ANSWER_SECONDS
+                await anyio.sleep(0.02 if self._failed_starts else ANSWER_SECONDS)
+
+    def should_restart(self, ended: Exit) -> bool:
+        if self._failed_starts == 0:
+            log.warning("The private Redis has stopped. Starting it again")
+        elif (
+            self._failed_starts == 2 and ended.code > 0
+        ):  # it cannot read its data, which the trainer can rebuild
+            log.warning(
+                f"The private Redis cannot start on its saved data, so it starts empty. See {self.log}"
+            )
+            self._folder.discard(self._data)
+        elif self._failed_starts == 5:
+            raise SaltstreamError(f"The private Redis does not start. {ended.reason}")
+        return True
+
+    async def _answers(self) -> bool:
+        connection = RedisConnection(self.url, "any", "trainer")
+        try:
+            with anyio.move_on_after(ANSWER_SECONDS):
+                return not (await connection.info()).get("loading")
+        except (RedisUnavailable, ConfigError):
+            pass
+        finally:
+            await connection.close()
+        return False
+
+
+@asynccontextmanager
+async def private_redis(folder: RunFolder, lease_s: float) -> AsyncIterator[str]:
+    """Yields the URL of a Redis that is restarted whenever it dies, or is silent for three leases."""
+    server, lifetime = _RedisServer(folder, 3 * lease_s), anyio.CancelScope(shield=True)
+
+    async def keep_running() -> None:
+        with lifetime:  # shielded from Ctrl-C, because everything else needs Redis while it shuts down
+            await supervise(server, folder)
+
+    await server.claim_port()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_running)
+        try:
+            await server.ready.wait()
+            yield server.url
+        finally:
+            lifetime.cancel()

@@ -1,0 +1,105 @@
+"""From a config to a run. Cheap checks come first, and nothing is written until all have passed."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from buffer.errors import ConfigError
+from rollout.envs.registry import Tasks
+from trainer.config.parse import warn_of_risks
+from trainer.data.dataset import load_dataset, read_dataset
+from trainer.settings import Config
+from trainer.storage import checkpoints
+from trainer.storage.folder import RunFolder
+from trainer.storage.identity import (
+    FINAL,
+    Identity,
+    check_unchanged,
+    new_identity,
+    read_identity,
+    stored_precision,
+)
+
+if TYPE_CHECKING:  # these load torch, which takes seconds
+    from trainer.launch.preflight import Prepared
+    from trainer.learning.learner_group import LearnerGroup
+
+log = logging.getLogger(__name__)
+
+
+class _Inputs:
+    def __init__(self, config: Config) -> None:
+        warn_of_risks(config)
+        self._config = config
+        self._tasks = Tasks(config.env, os.getcwd())
+        self._dataset = load_dataset(config, self._tasks)
+        self._evaluation = read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
+        self._wanted = new_identity(config, self._dataset.fingerprint)
+
+    def identity(self) -> Identity:
+        """The run to continue. One that never reached a checkpoint has nothing to lose by a change."""
+        run_dir = Path(self._config.run.dir)
+        stored = read_identity(run_dir)
+        if stored and _has_trained(run_dir):
+            check_unchanged(stored, self._wanted, run_dir)
+            return stored
+        return stored if stored and stored.locked == self._wanted.locked else self._wanted
+
+    def prepare(self) -> "Prepared":
+        from trainer.launch.preflight import prepare
+
+        run_dir = Path(self._config.run.dir)
+        precision = stored_precision(run_dir) if _has_trained(run_dir) else None
+        return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
+
+
+def _has_trained(run_dir: Path) -> bool:
+    return bool(checkpoints.saved(run_dir)) or (run_dir / FINAL).exists()
+
+
+def check(config: Config) -> "Prepared":
+    """Everything that `run` checks before it starts."""
+    inputs = _Inputs(config)
+    inputs.identity()
+    nearest = next(p for p in (Path(config.run.dir), *Path(config.run.dir).parents) if os.path.exists(p))
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):
+        raise ConfigError(
+            f"Cannot write to {config.run.dir}: {nearest} is not a writable folder. Set run.dir."
+        )
+    return inputs.prepare()
+
+
+def run(config: Config) -> bool:
+    """False if a signal stopped it. Under torchrun every rank calls this, and all but rank 0 follow."""
+    learners = _join() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+    if learners and learners.ranks.rank:
+        learners.follow()
+        return True
+    finished = _lead(config, learners)
+    if learners:
+        learners.dismiss()
+    return finished
+
+
+def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
+    inputs, folder = _Inputs(config), RunFolder(Path(config.run.dir))
+    finished, final = inputs.identity().finished_step, folder.path / FINAL
+    if finished is not None and finished >= config.trainer.steps and final.exists():
+        log.info(f"This run finished at step {finished}: see {final}. Raise trainer.steps to go on")
+        return True
+
+    from trainer.launch.launcher import Launcher
+
+    prepared = inputs.prepare()
+    with folder.owned(config.redis.lease_s):
+        return anyio.run(Launcher(prepared, folder, inputs.identity(), learners or _join()).run)
+
+
+def _join() -> "LearnerGroup":
+    from trainer.distributed.ranks import join
+    from trainer.learning.learner_group import LearnerGroup
+
+    return LearnerGroup(join())

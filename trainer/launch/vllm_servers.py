@@ -1,0 +1,114 @@
+"""The vLLM servers that the trainer starts on `engine.devices`, and restarts within a limit."""
+
+import logging
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+
+from buffer.errors import ConfigError, SaltstreamError
+from buffer.waiting import Reminder
+from rollout.engines.vllm.api import lora_flags
+from rollout.engines.vllm.client import preflight
+from rollout.errors import NoAnswer, NotServing
+from rollout.vllm_server import launch
+from trainer.launch.placement import EnginePlace
+from trainer.launch.supervisor import Exit, Restarts, Service, free_port, python_environment
+from trainer.settings import Config
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+
+def physical(devices: str) -> str:
+    """Numbers count among the GPUs that the trainer itself may use."""
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if devices == "cpu" or inherited is None:
+        return "" if devices == "cpu" else devices
+    allowed = [name.strip() for name in inherited.split(",") if name.strip()]
+    try:
+        return ",".join(allowed[int(name)] if name.isdecimal() else name for name in devices.split(","))
+    except IndexError:
+        raise ConfigError(
+            f"engine.devices has {devices}, and CUDA_VISIBLE_DEVICES allows {len(allowed)} GPUs. Count them from 0."
+        ) from None
+
+
+def check_servers(config: Config) -> None:
+    for devices in config.engine.devices:
+        physical(str(devices))
+        flags = server_command(config, str(devices), 0)[4:]
+        launch(config.model.name, flags, {}, cpu=devices == "cpu")  # refuses flags that would not work
+    python = config.engine.vllm_python or sys.executable
+    code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+    try:
+        subprocess.run([python, "-c", code], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise ConfigError(
+            f"engine.devices needs vLLM, and {python} has none. Install it, or set engine.vllm_python."
+        ) from None
+
+
+def server_command(config: Config, devices: str, port: int, share: float | None = None) -> list[str]:
+    command = [config.engine.vllm_python or sys.executable, "-m", "rollout.vllm_server", config.model.name]
+    command += [
+        "--dtype",
+        str(config.model.dtype),
+        "--max-model-len",
+        str(config.generator.max_context_tokens),
+    ]
+    command += ["--tensor-parallel-size", str(len(devices.split(",")))]
+    command += lora_flags(config.trainer.lora.rank) if config.trainer.lora.rank else []
+    command += ["--gpu-memory-utilization", f"{share:.3f}"] if share else []
+    return [*command, *config.engine.vllm_args, "--host", "127.0.0.1", "--port", str(port)]
+
+
+class VllmServer(Service):
+    """It keeps its URL across restarts, so its workers only see an outage."""
+
+    def __init__(
+        self, config: Config, run_dir: Path, index: int, place: EnginePlace, threads: int, restarts: Restarts
+    ) -> None:
+        port = free_port()
+        self.name = f"The vLLM server on {place.devices}"
+        self.command = server_command(config, place.devices, port, place.share)
+        self.log = run_dir / "logs" / f"vllm-{index}.log"
+        self.environment = python_environment(threads) | {"CUDA_VISIBLE_DEVICES": physical(place.devices)}
+        self.url = f"http://127.0.0.1:{port}"
+        self.started = anyio.Event()  # it has answered once
+        self._config = config
+        self._restarts = restarts
+
+    async def until_frozen(self) -> None:
+        """It may take any time to start, and after that be silent for `engine.timeout_s`.
+
+        vLLM can close its port after a crash and never exit, so refusing connections gets only `redis.lease_s`.
+        """
+        remind = Reminder(delay=POLL_SECONDS)
+        with anyio.CancelScope() as silence:
+            while True:
+                try:
+                    await preflight(self.url, 0)
+                    self.started.set()
+                    silence.deadline = anyio.current_time() + self._config.engine.timeout_s + POLL_SECONDS
+                except NoAnswer as error:
+                    if silence.deadline == math.inf:
+                        remind(f"{self.name} is starting. See {self.log}")
+                    elif isinstance(error, NotServing):
+                        silence.deadline = min(
+                            silence.deadline, anyio.current_time() + self._config.redis.lease_s
+                        )
+                await anyio.sleep(POLL_SECONDS)
+
+    def should_restart(self, ended: Exit) -> bool:
+        message = f"{self.name} ({self.log}) stopped: {ended.reason}"
+        if not self.started.is_set():
+            raise ConfigError(f"{message}\nCheck engine.devices, engine.vllm_args and engine.vllm_python.")
+        if not self._restarts.allow():
+            raise SaltstreamError(message)
+        log.warning(f"{message}\nStarting it again")
+        return True

@@ -1,0 +1,124 @@
+"""The workers that the trainer starts itself, together with their vLLM servers."""
+
+import logging
+import secrets
+import sys
+import time
+
+import anyio
+
+from buffer.client.consumer import Consumer
+from buffer.errors import ConfigError, SaltstreamError
+from buffer.settings import REDIS_URL
+from trainer.launch.placement import Placement
+from trainer.launch.supervisor import Exit, Restarts, Service, python_environment
+from trainer.launch.vllm_servers import VllmServer, physical
+from trainer.settings import Config
+from trainer.storage.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+POLLS_A_LEASE = 10
+FROZEN_LEASES = 2  # a worker is killed this long after its heartbeat has expired
+STARTUP_SECONDS = 120
+
+
+class OwnWorkers:
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        folder: RunFolder,
+        url: str,
+        consumer: Consumer,
+        threads: int,
+    ) -> None:
+        self.config = config
+        self.finishing = False  # from now on, workers are expected to exit
+        self.trainer_loaded = anyio.Event()
+        self.alive: list[str] = []  # the names of all workers that have a heartbeat, outside ones too
+        self.polls = 0  # of that list. They serve as a clock that stands still while Redis is down
+        self.errors: list[SaltstreamError] = []  # of the workers that were given up on
+        self._consumer = consumer
+        self._folder = folder
+        self._prefix = f"own{secrets.token_hex(2)}"
+        places = placement.engines if config.engine.devices else []
+        self.servers = [
+            VllmServer(config, folder.path, index, place, threads, self._restarts())
+            for index, place in enumerate(places)
+        ]
+        for server in self.servers if placement.trainer_shares else ():
+            server.start_after = (
+                self.trainer_loaded
+            )  # or vLLM would count the trainer's allocations as its own
+        self.workers = [
+            self._worker(index, placement, url, threads) for index in range(config.generator.workers or 0)
+        ]
+
+    async def watch(self) -> None:
+        """Follow who has a heartbeat, and end the run when nobody is left to generate."""
+        while self.workers:
+            self.alive = [worker.report.name for worker in (await self._consumer.overview()).workers]
+            self.polls += 1
+            outsiders = [name for name in self.alive if not name.startswith(self._prefix)]
+            if len(self.errors) == len(self.workers) and not outsiders and not self.finishing:
+                raise self.errors[-1]
+            await anyio.sleep(self.config.redis.lease_s / POLLS_A_LEASE)
+
+    def _restarts(self) -> Restarts:
+        return Restarts(self.config.generator.max_restarts, lambda: self._consumer.taken)
+
+    def _worker(self, index: int, placement: Placement, url: str, threads: int) -> "_Worker":
+        worker = _Worker(self, index, f"{self._prefix}.{index}", self._restarts())
+        worker.log = self._folder.path / "logs" / f"worker-{index}.log"
+        worker.environment = environment = python_environment(threads) | {REDIS_URL: url}
+        engines = [*self.servers, *self.config.engine.urls]
+        if engines and isinstance(engine := engines[index % len(engines)], str):
+            worker.command += ["--engine", engine]
+        elif engines and isinstance(engine, VllmServer):
+            worker.command += ["--engine", engine.url]
+            worker.start_after = engine.started
+        elif placement.engines:
+            place = placement.engines[index]
+            worker.command += ["--memory-share", str(place.share)] if place.share else []
+            environment["CUDA_VISIBLE_DEVICES"] = physical(place.devices)
+        return worker
+
+
+class _Worker(Service):
+    def __init__(self, pool: OwnWorkers, index: int, redis_name: str, restarts: Restarts) -> None:
+        self.name = f"Worker {index}"
+        self.command = [
+            sys.executable,
+            "-m",
+            "rollout.worker",
+            f"--run={pool.config.run.name}",
+            "--name",
+            redis_name,
+        ]
+        self.command += ["--wait", str(pool.config.redis.timeout_s)]
+        self._pool = pool
+        self._redis_name = redis_name
+        self._restarts = restarts
+
+    async def until_frozen(self) -> None:
+        pool = self._pool
+        starting_until, last_seen = time.monotonic() + STARTUP_SECONDS, pool.polls
+        earlier = set(pool.alive)  # its predecessor's heartbeat may not have expired yet
+        while time.monotonic() < starting_until or pool.polls - last_seen <= POLLS_A_LEASE * FROZEN_LEASES:
+            if any(name.startswith(f"{self._redis_name}-") and name not in earlier for name in pool.alive):
+                starting_until, last_seen = 0, pool.polls
+            await anyio.sleep(0.05)
+
+    def should_restart(self, ended: Exit) -> bool:
+        if self._pool.finishing:
+            return False
+        bad_input = ended.code == ConfigError.exit_code
+        if not (bad_input or ended.permanent) and self._restarts.allow():
+            log.warning(f"Restarting {self.name.lower()}. {ended.reason}")
+            return True
+        kind = ConfigError if bad_input else SaltstreamError
+        self._pool.errors.append(kind(f"No worker is left. {self.name} ({self.log}) stopped: {ended.reason}"))
+        if len(self._pool.errors) < len(self._pool.workers):
+            log.warning(f"{self.name} stopped for good: {ended.reason}")
+        return False

@@ -1,0 +1,1 @@
+"""From a batch to an update, on one rank and on all of them."""

@@ -1,0 +1,211 @@
+"""The model and its optimizer. `backward` only reads the weights, and `update` alone changes them."""
+
+import gc
+import logging
+import math
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from buffer.errors import SaltstreamError
+from buffer.messages import Group, Probe
+from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
+from trainer.learning.objective import Objective
+from trainer.losses import kl_to_reference, learning_rate
+from trainer.model.lora import adapter_config
+from trainer.model.sharded_model import ShardedModel
+from trainer.prefix_tree.packing import Sample, Tree, pack_for_ranks, tree_of
+from trainer.settings import CPU_MICRO_BATCH, TrainerSettings
+
+log = logging.getLogger(__name__)
+
+MORE_MEMORY = (
+    "train an adapter (trainer.lora.rank), lower engine.memory_share, or use more GPUs with torchrun."
+)
+
+
+class RankBatch(Struct, frozen=True):
+    """One rank's share of a batch."""
+
+    trees: list[Tree]
+    loss_tokens: int  # all that were sampled, so that leaving out zero advantages changes nothing
+    dummy_passes: int = 0  # to keep in step with a rank that has more trees
+    budget: int = 0  # the micro-batch size that the trees were cut for
+
+
+class ForwardStats(Struct):
+    """What the forward pass saw. The lists have an array for each rank, over its trees' sampled tokens."""
+
+    trees: list[Tree]
+    loss: float = 0.0
+    kl: float | None = None
+    log_ratios: list[NDArray[np.float32]] = []
+    clipped: list[NDArray[np.bool_]] = []
+
+
+class Learner:
+    def __init__(
+        self,
+        model: Any,
+        settings: TrainerSettings,
+        temperature: float,
+        reference: Any = None,
+        ranks: Ranks = ALONE_ON_CPU,
+    ) -> None:
+        """`reference` is the initial model, for the KL term. A model with an adapter is its own, with that off."""
+        self.model = model
+        self.ranks = ranks
+        self.sharded_model = ShardedModel(model, settings, temperature, ranks)
+        self.micro_batch_tokens = settings.micro_batch_tokens or CPU_MICRO_BATCH
+        self._reference = None
+        if settings.kl_coef and adapter_config(model):
+            self._reference = self.sharded_model
+        elif reference:
+            self._reference = ShardedModel(reference.requires_grad_(False), settings, temperature, ranks)
+        self.weights = _weights_to_save(model)
+        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(
+            self._trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+        self.interrupted = threading.Event()  # ends `backward` early
+        self._objective = Objective(settings)
+        self._settings = settings
+        self._temperature = temperature
+
+    def pack_for_ranks(self, groups: list[Group]) -> list[RankBatch]:
+        """A share for each rank."""
+        return self._pack_samples(*self._objective.samples(groups))
+
+    def backward(self, packed: RankBatch) -> ForwardStats:
+        """Accumulate the gradient of the loss, averaged over all of the batch's sampled tokens.
+
+        If memory runs out, it starts again with smaller passes, which add up to the same gradient.
+        """
+        while True:
+            if packed.budget not in (0, self.micro_batch_tokens):  # it was packed before memory ran out
+                packed = self._repack(packed)
+            try:
+                return self._backward(packed)
+            except torch.OutOfMemoryError:
+                pass  # the exception holds on to the failed pass's tensors until this block is left
+            self.optimizer.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._use_less_memory(packed)
+
+    def update(self, step: int) -> float:
+        """Apply the gradient, unless there is none or it is not finite. Returns its norm."""
+        weights = [weight for weight in self._trained if weight.grad is not None]
+        if not weights:
+            return 0.0
+        total = torch.nn.utils.clip_grad_norm_(weights, self._settings.max_grad_norm)
+        norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+        if math.isfinite(norm):
+            self.optimizer.param_groups[0]["lr"] = learning_rate(step, self._settings)
+            self.optimizer.step()
+            self.sharded_model.refresh()
+        elif self.ranks.rank == 0:
+            log.warning("The gradient is not finite, so this step leaves the weights as they are")
+        self.optimizer.zero_grad()
+        return norm
+
+    @torch.no_grad()
+    def probe(self, tokens: list[int]) -> Probe:
+        return Probe(tokens, self.sharded_model.logprobs(tree_of(tokens), 1.0).tolist())
+
+    def _pack_samples(self, samples: list[Sample], loss_tokens: int) -> list[RankBatch]:
+        budget = self.micro_batch_tokens
+        per_rank = pack_for_ranks(samples, budget, self.ranks.size, share=self.sharded_model.shares_prefixes)
+        return [
+            RankBatch(trees, loss_tokens, max(map(len, per_rank)) - len(trees), budget) for trees in per_rank
+        ]
+
+    def _repack(self, packed: RankBatch) -> RankBatch:
+        return self._pack_samples(
+            [sample for tree in packed.trees for sample in tree.samples], packed.loss_tokens
+        )[0]
+
+    def _backward(self, packed: RankBatch) -> ForwardStats:
+        figures = []
+        for index, tree in enumerate(packed.trees + [tree_of([0, 0, 0])] * packed.dummy_passes):
+            if self.ranks.any(self.interrupted.is_set()):
+                break
+            reference = None
+            if self._reference:
+                with torch.no_grad():
+                    own = self._reference is self.sharded_model
+                    reference = self._reference.logprobs(tree, self._temperature, adapter=not own)
+            logprobs = self.sharded_model.logprobs(tree, self._temperature)
+            if index < len(packed.trees):
+                loss, by_token = self._loss(tree, logprobs, reference, packed.loss_tokens)
+                figures.append(by_token)
+            else:
+                loss = 0 * logprobs.sum()
+            (loss * self.ranks.size).backward()  # FSDP takes the mean over ranks
+        if not figures:
+            return ForwardStats(packed.trees)
+        losses, kls, log_ratios, clipped = torch.cat(figures, 1).cpu().numpy()  # the step's only read-back
+        loss, kl = (float(row.sum(dtype=np.float64)) / packed.loss_tokens for row in (losses, kls))
+        return ForwardStats(packed.trees, loss, kl if self._reference else None, [log_ratios], [clipped > 0])
+
+    def _loss(
+        self, tree: Tree, logprobs: Tensor, reference: Tensor | None, tokens: int
+    ) -> tuple[Any, Tensor]:
+        """The tree's part of the loss, and [4, sampled tokens]: loss, KL, log ratio and whether it was clipped."""
+        inputs = self._objective.inputs(tree, logprobs)
+        sampled, (losses, clipped) = inputs.sampled_logprobs, self._objective.losses(inputs)
+        kl = torch.zeros_like(sampled)
+        if reference is not None:
+            kl = kl_to_reference(logprobs, reference)
+            losses = losses + self._settings.kl_coef * kl
+        figures = [
+            row.detach().float().expand_as(sampled) for row in (losses, kl, logprobs - sampled, clipped)
+        ]
+        return losses.sum() / tokens, torch.stack(figures)
+
+    def _use_less_memory(self, failed: RankBatch) -> None:
+        """Halve the passes while that makes the largest one smaller. After that, recompute activations."""
+        largest, was = _largest(failed), self.micro_batch_tokens
+        if self.ranks.size > 1:
+            raise SaltstreamError(
+                f"The GPU ran out of memory in a pass of up to {largest} tokens, which sharded ranks cannot repeat. "
+                f"Set trainer.micro_batch_tokens={max(largest // 2, 1)} or trainer.activation_checkpointing=true."
+            )
+        self.micro_batch_tokens = max(1, min(was, largest) // 2)
+        if _largest(self._repack(failed)) < largest:
+            change = f"trainer.micro_batch_tokens = {self.micro_batch_tokens}"
+        elif not self.sharded_model.recomputes:
+            self.micro_batch_tokens = (
+                self._settings.micro_batch_tokens or CPU_MICRO_BATCH
+            )  # which may fit now
+            self.sharded_model.recomputes = True
+            change = "trainer.activation_checkpointing = true"
+        else:
+            raise SaltstreamError(
+                f"The GPU ran out of memory in a pass of {largest} tokens, which cannot be made smaller. Lower "
+                f"generator.max_context_tokens, or {MORE_MEMORY}"
+            )
+        log.warning(f"The GPU ran out of memory. Repeating the step, and going on, with {change}")
+
+
+def _largest(packed: RankBatch) -> int:
+    return max((len(tree.tokens) for tree in packed.trees), default=0)
+
+
+def _weights_to_save(model: Any) -> dict[str, Tensor]:
+    """An adapter alone, or else everything, with tied weights once.
+
+    They are looked up once, because FSDP puts other tensors in their place during a pass.
+    """
+    if adapter_config(model):
+        return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    stored = model.state_dict().keys()
+    return {
+        name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in stored
+    }

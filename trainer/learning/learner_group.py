@@ -1,0 +1,202 @@
+"""A learner on every rank. Rank 0 alone deals with Redis and the run, and tells the others what to do.
+
+Orders travel on two lanes, each served by one thread, so that weights are written during the next
+backward pass here too. With a single rank an order is simply carried out.
+"""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from safetensors import SafetensorError
+from torch import distributed as dist
+
+from buffer.cli import printable
+from buffer.errors import SaltstreamError
+from buffer.messages import Group, Probe, array_decoder, encode_arrays
+from rollout.settings import Dtype
+from trainer.distributed.ranks import IDLE_TIMEOUT, Channel, RankLost, Ranks, noticing_lost_ranks
+from trainer.learning import model_io
+from trainer.learning.learner import MORE_MEMORY, ForwardStats, Learner, RankBatch
+from trainer.settings import Config
+
+
+class _Load(Struct, tag=True):
+    config: Config
+    checkpoint: str  # empty for none
+    memory_shares: dict[int, float]  # for each GPU that an engine uses too
+
+
+class _Backward(Struct, tag=True):
+    packed: RankBatch
+
+
+class _Update(Struct, tag=True):
+    step: int
+
+
+class _Probe(Struct, tag=True):
+    tokens: list[int]
+
+
+class _Save(Struct, tag=True):
+    weights: str
+    dtype: Dtype
+    optimizer: str  # empty to leave it out
+
+
+class _Stop(Struct, tag=True):
+    pass
+
+
+_Command = _Load | _Backward | _Update | _Probe | _Save | _Stop
+
+
+def _send(channel: Channel, message: object, to: int) -> None:
+    channel.send(torch.frombuffer(bytearray(encode_arrays(message)), dtype=torch.uint8), to)
+
+
+class LearnerGroup:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.interrupted = threading.Event()  # ends `backward` early
+        self._learner: Learner
+
+    def load(
+        self, config: Config, checkpoint: Path | None, memory_shares: dict[int, float] | None = None
+    ) -> None:
+        self._broadcast(self.ranks.compute, _Load(config, str(checkpoint or ""), memory_shares or {}), None)
+
+    def pack_for_ranks(self, groups: list[Group]) -> list[RankBatch]:
+        return self._learner.pack_for_ranks(groups)
+
+    def backward(self, batches: list[RankBatch]) -> ForwardStats:
+        all_stats = self._broadcast(self.ranks.compute, [_Backward(batch) for batch in batches], ForwardStats)
+        if len(all_stats) == 1:  # which may have cut its trees anew
+            return cast(ForwardStats, all_stats[0])
+        kls = [stats.kl for stats in all_stats if stats.kl is not None]
+        return ForwardStats(
+            [tree for batch in batches for tree in batch.trees],
+            sum(stats.loss for stats in all_stats),
+            sum(kls) if kls else None,
+            [array for stats in all_stats for array in stats.log_ratios],
+            [array for stats in all_stats for array in stats.clipped],
+        )
+
+    def update(self, step: int) -> float:
+        return float(self._broadcast(self.ranks.compute, _Update(step), float | None)[0])
+
+    def probe(self, tokens: list[int]) -> Probe:
+        probe: Probe = self._broadcast(self.ranks.compute, _Probe(tokens), Probe)[0]
+        return probe
+
+    def save_weights(self, folder: Path, dtype: Dtype = "float32", optimizer: Path | None = None) -> None:
+        folder.mkdir(parents=True)
+        command = _Save(str(folder), dtype, str(optimizer or ""))
+        written = self._broadcast(self.ranks.files, command, dict[str, str])
+        files = {name: file for part in written for name, file in part.items()}
+        model_io.write_configs(self._learner.model, folder, dtype, files)
+
+    def save_state(self, folder: Path) -> None:
+        self.save_weights(folder / model_io.MODEL, optimizer=folder)
+
+    def dismiss(self) -> None:
+        """Let the other ranks exit with code 0. If rank 0 exits without this, they fail too."""
+        if self.ranks.size > 1:
+            for channel in (self.ranks.files, self.ranks.compute):
+                self._broadcast(channel, _Stop(), None)
+            dist.destroy_process_group()
+
+    def follow(self) -> None:
+        """All that a rank other than 0 does."""
+        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs everyone for its last checkpoint
+            signal.signal(number, signal.SIG_IGN)
+        files = threading.Thread(target=self._serve, args=(self.ranks.files,))
+        files.start()
+        self._serve(self.ranks.compute)
+        files.join()
+        dist.destroy_process_group()
+
+    def _serve(self, channel: Any) -> None:
+        command, decode = None, array_decoder(_Command)
+        with self._all_or_none():
+            while not isinstance(command, _Stop):
+                command = decode(channel.receive(0, IDLE_TIMEOUT).numpy().data)
+                _send(channel, self._execute(command), 0)
+
+    def _broadcast(
+        self, channel: Channel | None, command: _Command | list[_Command], reply: Any
+    ) -> list[Any]:
+        """Give every rank the order, or each its own. Returns their replies."""
+        commands = command if isinstance(command, list) else [command] * self.ranks.size
+        if channel is None:
+            return [self._execute(commands[0])]
+        others, decode = range(1, self.ranks.size), array_decoder(reply)
+        with self._all_or_none():
+            for rank in others:
+                _send(channel, commands[rank], rank)
+            return [
+                self._execute(commands[0]),
+                *(decode(channel.receive(rank).numpy().data) for rank in others),
+            ]
+
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """After a failed order the ranks are out of step, and anything more that this one tried could block."""
+        try:
+            with noticing_lost_ranks():
+                yield
+        except Exception as error:
+            if not isinstance(error, SaltstreamError | OSError | SafetensorError):
+                traceback.print_exc()
+            if self.ranks.rank == 0 or not isinstance(error, RankLost):
+                print(
+                    f"error: Rank {self.ranks.rank} stops: {printable(str(error))}\n"
+                    "The same command resumes from the last checkpoint.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            os._exit(1)
+
+    def _execute(self, command: _Command) -> object:
+        try:
+            return self._dispatch(command)
+        except torch.OutOfMemoryError:  # `backward` deals with its own
+            raise SaltstreamError(
+                f"The model and its optimizer do not fit in the GPU's memory. Free some, {MORE_MEMORY}"
+            ) from None
+
+    def _dispatch(self, command: _Command) -> object:
+        if self.ranks.size > 1 and self.ranks.device.type == "cuda":
+            torch.cuda.set_device(self.ranks.device)  # it is kept for each thread
+        match command:
+            case _Load(config, checkpoint, memory_shares):
+                if self.ranks.device.type == "cuda":
+                    share = memory_shares.get(self.ranks.device.index or 0, 1.0)
+                    torch.cuda.set_per_process_memory_fraction(share)
+                path = Path(checkpoint) if checkpoint else None
+                self._learner = model_io.load_learner(config, path, self.ranks)
+                self._learner.interrupted = self.interrupted
+            case _Backward(packed):
+                stats = self._learner.backward(packed)
+                return replace(stats, trees=[]) if self.ranks.rank else stats  # rank 0 has the others' trees
+            case _Update(step):
+                return self._learner.update(step)
+            case _Probe(tokens):
+                return self._learner.probe(tokens)
+            case _Save(weights, dtype, optimizer):
+                if not os.path.isdir(weights):
+                    raise SaltstreamError("It cannot see the run folder, which all ranks must share.")
+                if optimizer:
+                    model_io.save_optimizer(self._learner, Path(optimizer))
+                return model_io.save_weights(self._learner, Path(weights), dtype)
+        return None

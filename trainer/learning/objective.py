@@ -1,0 +1,104 @@
+"""The run's advantage and loss functions, with checks around those that the user wrote."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from buffer.errors import ConfigError, SaltstreamError
+from buffer.messages import Group
+from rollout.envs.loading import load_object
+from rollout.envs.user_code import format_error
+from rollout.modeling.devices import to_device
+from trainer.losses import ADVANTAGES, LOSSES, LossInputs
+from trainer.prefix_tree.packing import Sample, Tree
+from trainer.settings import TrainerSettings
+
+
+def _find(setting: str, name: str, built_in: Mapping[str, Any]) -> Callable[..., Any]:
+    if name not in built_in and ":" not in name:
+        raise ConfigError(
+            f"{setting} must be {', '.join(built_in)}, module:attr or file.py:attr, not {name!r}."
+        )
+    function: Callable[..., Any] = built_in.get(name) or load_object(setting, name, os.getcwd())
+    if not callable(function):
+        raise ConfigError(f"{setting}: {name} is not a function.")
+    return function
+
+
+class Objective:
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings = settings
+        self._advantage = _find("trainer.advantage", settings.advantage, ADVANTAGES)
+        self._loss = _find("trainer.loss", settings.loss, LOSSES)
+        # With a KL term or an unknown loss, a sample can have a gradient without an advantage.
+        self._needs_all = settings.kl_coef > 0 or settings.loss not in LOSSES
+
+    def samples(self, groups: list[Group]) -> tuple[list[Sample], int]:
+        """What needs computing, and the number of tokens that the loss is averaged over."""
+        samples, tokens = [], 0
+        for group in groups:
+            for trajectory, advantage in zip(group.trajectories, self._advantages(group), strict=True):
+                if self._settings.mask_truncated and trajectory.truncated:
+                    continue
+                tokens += sum(len(sequence.logprobs) for sequence in trajectory.sequences)
+                if advantage or self._needs_all:
+                    samples += [
+                        Sample(sequence, advantage, group.start_version) for sequence in trajectory.sequences
+                    ]
+        return samples, tokens
+
+    def inputs(self, tree: Tree, logprobs: Tensor) -> LossInputs:
+        """`logprobs` is [sampled tokens], sample by sample."""
+        sequences, send = (
+            [sample.sequence for sample in tree.samples],
+            partial(to_device, device=logprobs.device),
+        )
+        kinds = {name: array.dtype for sequence in sequences for name, array in sequence.arrays.items()}
+        return LossInputs(
+            logprobs,
+            send(np.concatenate([sequence.logprobs for sequence in sequences], dtype=np.float32)),
+            send(tree.per_token([sample.advantage for sample in tree.samples])),
+            send(tree.per_token(list(range(len(sequences)))).astype(np.int64)),
+            self._settings,
+            send(tree.targets.copy()),
+            {
+                name: send(
+                    np.concatenate([s.arrays.get(name, np.zeros(len(s.logprobs), kind)) for s in sequences])
+                )
+                for name, kind in kinds.items()
+            },
+        )
+
+    def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and whether it was clipped."""
+        try:
+            result = self._loss(inputs)
+        except torch.OutOfMemoryError:  # the learner tries again with less
+            raise
+        except Exception as error:
+            raise SaltstreamError(f"trainer.loss failed: {format_error(error)}") from None
+        losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(inputs.logprobs))
+        if not (
+            isinstance(losses, Tensor) and losses.shape == inputs.logprobs.shape and losses.requires_grad
+        ):
+            raise ConfigError(
+                "trainer.loss must return a tensor with a loss for each token, computed from `logprobs`."
+            )
+        return losses, clipped.bool()
+
+    def _advantages(self, group: Group) -> list[float]:
+        rewards = np.array([trajectory.reward for trajectory in group.trajectories], np.float64)
+        try:
+            advantages = np.asarray(self._advantage(rewards.copy()), np.float64)
+        except Exception as error:
+            raise SaltstreamError(f"trainer.advantage failed: {format_error(error)}") from None
+        if advantages.shape != rewards.shape or not np.isfinite(advantages).all():
+            raise ConfigError(
+                f"trainer.advantage must return a finite number for each reward. For {rewards} it gave {advantages}."
+            )
+        return [float(advantage) for advantage in advantages]

@@ -1,0 +1,1 @@
+"""The model in training: its precision, sharding, adapter, tokenizer and memory."""

@@ -1,0 +1,88 @@
+"""How much memory a model takes to train and to serve, worked out from its shape alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from rollout.engines.embedded.kv_store import workspace_bytes
+from trainer.model.lora import add_adapter
+from trainer.model.sharded_model import blocks_of
+from trainer.prefix_tree.head import FEW_LOGITS, MANY_LOGITS
+from trainer.settings import Config, LoraSettings
+
+LOGIT_BYTES = 14  # for each logit of a chunk: itself, its log-softmax and their gradients
+OPTIMIZER_BYTES = 16  # for each trained weight: its master, its gradient and Adam's two moments
+
+
+def empty_model(model_config: Any, lora: LoraSettings) -> Any:
+    """The model and its adapter, with shapes and no weights."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(model_config)
+        if lora.rank:
+            add_adapter(model, lora, "")
+    return model
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """All in bytes. Those of the trainer are for one rank."""
+
+    trainer: int  # weights, gradients and optimizer
+    token: int  # the activations of one token of a pass
+    recomputed_token: int  # the same with activation checkpointing
+    head: int  # one chunk of logits
+    recomputed_head: int
+    engine_weights: int
+    engine_workspace: int
+    largest_layer: int  # vLLM needs this much free memory to reload
+    kv_token: int
+
+
+def footprint(model: Any, config: Config, ranks: int) -> Footprint:
+    """`config` has its dtypes resolved. The activations are those of uncompiled layers, so they err high."""
+    settings, shape = config.trainer, model.config.get_text_config()
+    computed, served = (getattr(torch, str(d)).itemsize for d in (settings.compute_dtype, config.model.dtype))
+    weights = sum(weight.numel() for weight in model.parameters())
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    embeddings = shape.vocab_size * shape.hidden_size
+    largest = max(embeddings, *(sum(w.numel() for w in block.parameters()) for block in blocks_of(model)), 0)
+
+    held = trained * OPTIMIZER_BYTES + (weights - trained) * computed
+    if settings.kl_coef and not settings.lora.rank:
+        held += weights * computed
+    if ranks > 1:  # the root and two blocks are gathered at a time, each with its gradient
+        held = held // ranks + 4 * largest * (computed + 4)
+    elif computed < 4:  # the working copy, and the largest gradient on its way to the masters
+        held += (trained + 2 * min(trained, largest)) * computed
+
+    hidden, layers = shape.hidden_size, shape.num_hidden_layers
+    heads = _size(shape, "num_attention_heads", 1)
+    size = _size(shape, "head_dim", hidden // heads)
+    queries, keys = heads * size, _size(shape, "num_key_value_heads", heads) * size
+    inner = _size(shape, "intermediate_size", 4 * hidden)
+    if experts := _size(shape, "num_experts_per_tok", 0):
+        inner = experts * (_size(shape, "moe_intermediate_size", inner) + hidden)
+    # Norms keep float32 copies. A branch repeats its prefix's keys, which is put at four times the tree.
+    block = (2 * hidden + queries + keys) * (4 + 2 * computed) + (queries + 8 * keys + 4 * inner) * computed
+    return Footprint(
+        trainer=held,
+        token=(layers + 1) * block,
+        recomputed_token=layers * hidden * computed + 2 * block,
+        head=MANY_LOGITS * LOGIT_BYTES,
+        recomputed_head=FEW_LOGITS * LOGIT_BYTES,
+        engine_weights=weights * served,
+        engine_workspace=workspace_bytes(hidden, shape.vocab_size),
+        largest_layer=largest * served,
+        kv_token=2 * layers * keys * served,
+    )
+
+
+def _size(model_config: Any, name: str, default: int) -> int:
+    """Some models give each layer its own, in a list or in a way that transformers refuses to sum up."""
+    try:
+        value = getattr(model_config, name, None)
+    except RuntimeError:
+        value = None
+    return (max(value) if isinstance(value, list) else value) or default

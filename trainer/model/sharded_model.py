@@ -1,0 +1,144 @@
+"""A model made ready to train: on its device, in its precision, and sharded by FSDP2 if ranks share it.
+
+Blocks are converted and sharded one at a time, so no rank ever holds the whole model in float32.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+
+from rollout.modeling.cpu_linear import speed_up_training
+from rollout.modeling.devices import to_device, uses_fused_kernels
+from rollout.modeling.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
+from trainer.distributed.ranks import Ranks
+from trainer.model.compiled import Compiler
+from trainer.model.lora import adapter_off
+from trainer.model.working_copy import WorkingCopy
+from trainer.prefix_tree.fused_attention import FusedTreeAttention, check_fused, why_not_fused
+from trainer.prefix_tree.head import Pick, chunked_logprobs, pick, plain_logprobs
+from trainer.prefix_tree.packing import Tree
+from trainer.prefix_tree.recompute import recomputed
+from trainer.prefix_tree.tiled_attention import TiledTreeAttention
+from trainer.settings import TrainerSettings
+
+log = logging.getLogger(__name__)
+
+
+class _Root(nn.Module):
+    """FSDP gathers embeddings and head around its root's forward pass, and we call them one by one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+class ShardedModel:
+    def __init__(self, model: Any, settings: TrainerSettings, temperature: float, ranks: Ranks) -> None:
+        """Weights that train become float32 masters. Frozen ones are kept in the compute dtype."""
+        self.shares_prefixes = model.config._attn_implementation == ATTENTION
+        self.recomputes = bool(settings.activation_checkpointing)
+        self._ranks = ranks
+        self._dtype = getattr(torch, settings.compute_dtype or "float32")
+        self._placed: set[nn.Module] = set()
+        self._copy: WorkingCopy | None = None
+        if ranks.size == 1 and self._dtype != torch.float32:  # with more ranks, FSDP casts as it gathers
+            self._place(model)
+            self._copy = WorkingCopy(model, self._dtype)
+        self._model = self._copy.model if self._copy else model
+        self._root: Any = _Root(self._model)
+
+        fused = uses_fused_kernels(settings.kernels, ranks.device)
+        compiles = (fused and ranks.device.type == "cuda") if settings.compile is None else settings.compile
+        compiler = (
+            Compiler(ranks.device, self._dtype, model.config) if compiles and self.shares_prefixes else None
+        )
+        self._prepare_blocks(compiler)
+        self._pick: Pick | None = compiler.compile_pick(temperature) if compiler else pick if fused else None
+        self.compiled = bool(compiler and not compiler.failed)
+        self.fused = fused and self.shares_prefixes and self._fused_attention_works()
+
+    def logprobs(self, tree: Tree, temperature: float, *, adapter: bool = True) -> Tensor:
+        """[sampled tokens]. Every rank must call this as often as the others."""
+        with nullcontext() if adapter else adapter_off(self._model):
+            return self._run(partial(self._logprobs, tree, temperature))
+
+    def refresh(self) -> None:
+        """Call it whenever the master weights have changed."""
+        if self._copy:
+            self._copy.refresh()
+
+    def _logprobs(self, tree: Tree, temperature: float) -> Tensor:
+        model, device = self._model, self._ranks.device
+        if not self.shares_prefixes:
+            return plain_logprobs(model, tree.tokens, tree.predictors, tree.targets, temperature)
+        backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
+        hidden = hidden_states(
+            model, to_device(tree.tokens, device), to_device(tree.positions, device), backend
+        )
+        head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
+        return chunked_logprobs(
+            model, head, hidden, tree.predictors, tree.targets, temperature, self._pick, roomy=roomy
+        )
+
+    def _run(self, compute: Callable[[], Tensor]) -> Tensor:
+        result: Tensor = self._root(compute)
+        if self._ranks.size > 1 and not torch.is_grad_enabled():
+            self._root.reshard()  # or it would keep these weights through the next update
+        return result
+
+    def _prepare_blocks(self, compiler: Compiler | None) -> None:
+        sharding: dict[str, Any] = {}
+        if self._ranks.size > 1:
+            sharding["mesh"] = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
+            sharding["mp_policy"] = fsdp.MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32)
+        for unit in (*blocks_of(self._model), self._root):
+            if not self._copy:
+                self._place(unit)
+            if self._dtype == torch.float32 and not compiler:
+                speed_up_training(unit)
+            if unit is not self._root:
+                if compiler:
+                    compiler.compile_block(unit)
+                unit.forward = partial(self._run_block, unit.forward)
+            if sharding:
+                fsdp.fully_shard(unit, **sharding)
+
+    def _run_block(self, forward: Callable[..., Any], *args: object, **options: object) -> Any:
+        return recomputed(forward, *args, **options) if self.recomputes else forward(*args, **options)
+
+    def _place(self, unit: nn.Module) -> None:
+        device, alone = self._ranks.device, self._ranks.size == 1
+        for module in (module for module in unit.modules() if module not in self._placed):
+            self._placed.add(module)
+            for weight in module.parameters(recurse=False):
+                dtype = torch.float32 if weight.requires_grad else self._dtype
+                weight.data = weight.data.to(device, dtype, copy=alone)  # and let go of the file
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+
+    def _fused_attention_works(self) -> bool:
+        if self._ranks.device.type == "cpu":
+            import trainer.prefix_tree.reference_kernel  # noqa: F401
+        survey = AttentionSurvey()
+        with torch.no_grad():
+            self._run(partial(survey.run, self._model))
+        for layer, query, key in survey.kinds():
+            if reason := why_not_fused(layer, query):
+                log.info(f"The trainer's attention takes the slower, portable path, because {reason}")
+            if reason or check_fused(layer, query, key):
+                return False
+        return True

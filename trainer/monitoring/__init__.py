@@ -1,0 +1,1 @@
+"""Each step's metrics, and everywhere that they are shown."""

@@ -1,0 +1,108 @@
+"""The figures of one step. docs/run-folder.md says what each means."""
+
+import logging
+import time
+from typing import Any
+
+import numpy as np
+
+from buffer.client.consumer import Overview
+from buffer.messages import Batch
+from buffer.policy import staleness, trained_version
+from rollout.probe import coarsest, tolerance
+from trainer.learning.learner import ForwardStats
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+_ATTEMPTS = ("failed", "rejected", "returned", "expired", "requeued", "dropped", "replaced")
+
+
+def step_metrics(batch: Batch, stats: ForwardStats, *, waited_from: float, began: float) -> Metrics:
+    """Call it after the update. The times are monotonic: when the last update ended, and when this batch came."""
+    now = time.monotonic()
+    seconds = {
+        "step_seconds": now - waited_from,
+        "wait_seconds": began - waited_from,
+        "train_seconds": now - began,
+    }
+    return _batch_metrics(batch) | _mismatch_metrics(batch, stats) | seconds | {"time": time.time()}
+
+
+def _batch_metrics(batch: Batch) -> Metrics:
+    trajectories = [t for group in batch.groups for t in group.trajectories]
+    rewards = np.array([t.reward for t in trajectories])
+    ages = [staleness(batch.step, group.start_version) for group in batch.groups]
+    prompt_tokens = sum(t.prompt_tokens for t in trajectories)
+    cached_tokens = sum(t.cached_tokens for t in trajectories)
+    return {
+        "reward_mean": float(rewards.mean()),
+        "reward_std": float(rewards.std()),
+        "staleness_max": max(ages),
+        "staleness_mean": float(np.mean(ages)),
+        "turns_mean": float(np.mean([t.turns for t in trajectories])),
+        "truncated_fraction": float(np.mean([t.truncated for t in trajectories])),
+        "sampled_tokens": sum(len(s.logprobs) for t in trajectories for s in t.sequences),
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": cached_tokens,
+        "cache_hit_rate": cached_tokens / max(prompt_tokens, 1),
+        "skipped_prompts": len(batch.skipped),
+    }
+
+
+def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
+    """Trainer against engine, over the tokens that were trained on. None where there were none."""
+    metrics: Metrics = {
+        "loss": stats.loss,
+        "kl": stats.kl,
+        "trained_tokens": sum(len(tree.tokens) for tree in stats.trees),
+    }
+    if not stats.trees:
+        unknown = dict.fromkeys(
+            ("logprob_gap", "logprob_gap_fresh", "clip_fraction", "effective_sample_size")
+        )
+        return metrics | unknown | {"logprob_gap_by_age": {}}
+    log_ratios = np.concatenate(stats.log_ratios, dtype=np.float64)
+    gaps, ratios = np.abs(log_ratios), np.exp(log_ratios - log_ratios.max())
+    versions = np.concatenate([sample.sequence.versions() for tree in stats.trees for sample in tree.samples])
+    current = trained_version(batch.step)
+    ages = current - versions
+    starts = np.concatenate([tree.per_token([s.start_version for s in tree.samples]) for tree in stats.trees])
+    fresh = gaps[starts == current]
+    return metrics | {
+        "logprob_gap": float(gaps.mean()),
+        "logprob_gap_fresh": float(fresh.mean()) if len(fresh) else None,
+        "logprob_gap_by_age": {str(age): float(gaps[ages == age].mean()) for age in np.unique(ages)},
+        "clip_fraction": float(np.concatenate(stats.clipped).mean()),
+        "effective_sample_size": float(ratios.mean() ** 2 / (ratios**2).mean()),
+    }
+
+
+def warn_of_mismatch(batch: Batch, metrics: Metrics) -> None:
+    """Only trajectories begun at the trainer's own version should match it; carried KV differs by design."""
+    gap, noise = metrics["logprob_gap_fresh"], tolerance(coarsest(*(group.dtype for group in batch.groups)))
+    if gap is not None and gap > noise:
+        log.warning(
+            f"Step {batch.step}: trajectories begun at the trainer's current version have logprobs {gap:.2g} from "
+            f"its own, and numerical noise is under {noise:g}. An engine has stale KV or the wrong weights."
+        )
+
+
+class WorkerMeter:
+    """Turns the workers' running totals into amounts since the last step."""
+
+    def __init__(self, start: Overview) -> None:
+        self._last = start
+
+    def since_last(self, now: Overview) -> Metrics:
+        last, self._last = self._last, now
+        before = {worker.report.name: worker.report for worker in last.workers}
+        metrics: Metrics = {"workers": len(now.workers)}
+        for name in ("paused_seconds", "probe_seconds"):
+            metrics[name] = sum(
+                getattr(worker.report, name) - getattr(before.get(worker.report.name), name, 0.0)
+                for worker in now.workers
+            )
+        return metrics | {
+            f"{k}_groups": max(0, now.counts.get(k, 0) - last.counts.get(k, 0)) for k in _ATTEMPTS
+        }

@@ -1,0 +1,58 @@
+"""Sends each step's metrics to the run folder, the terminal and the trackers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from anyio.to_thread import run_sync
+
+from buffer.client.consumer import Consumer
+from buffer.messages import Batch
+from buffer.transcript import Transcript, transcribe
+from trainer.monitoring.metrics import Metrics, WorkerMeter, warn_of_mismatch
+from trainer.monitoring.progress import Progress
+from trainer.monitoring.trackers import Trackers
+from trainer.storage.records import Records
+
+
+@dataclass
+class RunLog:
+    consumer: Consumer
+    records: Records
+    progress: Progress
+    trackers: Trackers
+    workers: WorkerMeter
+    decode: Callable[[list[int]], str]
+    _pending: tuple[Batch, Metrics] | None = None
+
+    def add_step(self, batch: Batch, metrics: Metrics) -> None:
+        """Hold a step until it is written. More may be added to `metrics` meanwhile."""
+        self._pending = batch, metrics
+
+    async def write_step(self) -> None:
+        """Write the held step, with the workers' figures."""
+        assert self._pending is not None
+        overview = await self.consumer.overview()
+        self._pending[1].update(self.workers.since_last(overview))
+        self.progress.engines([worker.report for worker in overview.workers])
+        if sample := await run_sync(self.flush):
+            await self.consumer.show(sample)
+
+    def flush(self) -> Transcript | None:
+        """Write the held step as it is, without Redis. Returns the trajectory that was kept as its sample."""
+        if self._pending is None:
+            return None
+        batch, metrics = self._pending
+        self.records.append(batch, metrics, sample := transcribe(batch, self.decode))
+        self._pending = None
+        self.progress.step(metrics)
+        self.trackers.add(metrics)
+        warn_of_mismatch(batch, metrics)
+        return sample
+
+    def has_evaluation(self, step: int) -> bool:
+        return step in self.records.evaluated
+
+    async def write_evaluation(self, result: Metrics) -> None:
+        await run_sync(self.records.add_evaluation, result)
+        self.progress.evaluation(result)
+        self.trackers.add(result, "eval/")

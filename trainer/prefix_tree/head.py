@@ -1,0 +1,109 @@
+"""From hidden states to logprobs. Logits exist only where there is loss, and a chunk at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout.modeling.devices import to_device
+from trainer.prefix_tree.packing import Indices
+from trainer.prefix_tree.recompute import recomputed
+
+# In a chunk. Each makes a gradient for the whole head, so a GPU with memory to spare takes large ones.
+FEW_LOGITS, MANY_LOGITS = 2**26, 2**28
+
+Head = Callable[[Tensor], Tensor]
+"""[rows, hidden size] -> logits, [rows, vocabulary]"""
+
+Pick = Callable[[Tensor, Tensor, float], Tensor]
+
+
+def pick(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """The logprob of one target for each row. Compiled, it never stores the logits in float32."""
+    return -functional.cross_entropy(logits.float() / temperature, targets, reduction="none")
+
+
+def chunked_logprobs(
+    model: Any,
+    head: Head,
+    hidden: Tensor,
+    predictors: Indices,
+    targets: Indices,
+    temperature: float,
+    fused: Pick | None = None,
+    *,
+    roomy: bool = False,
+) -> Tensor:
+    """[targets]: the logprob of each, from the row of `hidden` that `predictors` names.
+
+    Targets that follow the same row share its logits, unless `fused` is given, which takes one for each row.
+    """
+
+    def chunk(states: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
+        if fused:
+            return fused(head(states), wanted, temperature)
+        logits = head(states).float()
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)[rows, wanted]
+
+    device = hidden.device
+    nodes, rows = (
+        (predictors, np.arange(len(targets))) if fused else np.unique(predictors, return_inverse=True)
+    )
+    size = max(1, (MANY_LOGITS if roomy else FEW_LOGITS) // model.config.get_text_config().vocab_size)
+    parts, order = [], []
+    for index, states in enumerate(hidden.index_select(0, to_device(nodes, device)).split(size)):
+        order.append(np.flatnonzero(rows // size == index))
+        args = (states, to_device(rows[order[-1]] % size, device), to_device(targets[order[-1]], device))
+        last = (index + 1) * size >= len(nodes)  # its logits are needed again at once
+        parts.append(chunk(*args) if last else recomputed(chunk, *args))
+    return torch.cat(parts).index_select(0, to_device(np.argsort(np.concatenate(order)), device))
+
+
+def plain_logprobs(
+    model: Any, tokens: Indices, predictors: Indices, targets: Indices, temperature: float
+) -> Tensor:
+    """The same for one sequence, through any causal model's own forward pass.
+
+    Models do various things around their head, such as scaling or capping the logits. So the model itself
+    computes each chunk, while its body is made to answer with hidden states that it computed beforehand.
+    """
+    bodies = (model.get_decoder(), model.base_model, getattr(model, "model", None))
+    body = next((b for b in bodies if b not in (None, model, model.get_output_embeddings())), None)
+    ids = to_device(tokens, model.device)[None]
+    if body is None:  # nothing separates the head from the rest, so all the logits are computed at once
+        logits = model(input_ids=ids, use_cache=False).logits[0]
+        return chunked_logprobs(model, lambda rows: rows, logits, predictors, targets, temperature)
+    outputs: list[Any] = []
+
+    def with_states(states: Tensor) -> Any:
+        output = copy(outputs[0])
+        output.last_hidden_state = states[None]
+        return output
+
+    def keep_all_and_return_one(*args: Any, **options: Any) -> Any:
+        outputs.append(forward(*args, **options))
+        return with_states(outputs[0].last_hidden_state[0, :1])
+
+    def head(states: Tensor) -> Tensor:
+        with _answering(body, lambda *_, **__: with_states(states)):
+            logits: Tensor = model(input_ids=ids.new_zeros(1, len(states)), use_cache=False).logits[0]
+        return logits
+
+    forward = body.forward
+    with _answering(body, keep_all_and_return_one):
+        model(input_ids=ids, use_cache=False)
+    return chunked_logprobs(model, head, outputs[0].last_hidden_state[0], predictors, targets, temperature)
+
+
+@contextmanager
+def _answering(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward  # which uncovers the one of its class

@@ -1,0 +1,90 @@
+"""Checkpoint folders: written whole, checked before use, and bounded in number."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from buffer.errors import SaltstreamError
+from buffer.messages import Position
+from rollout.weights.files import MANIFEST, verify_manifest, write_manifest
+from trainer.storage.folder import RunFolder
+from trainer.storage.identity import FORMAT
+from trainer.storage.records import Records
+
+log = logging.getLogger(__name__)
+
+FOLDER = "checkpoints"
+
+
+class State(Struct, frozen=True):
+    """Where the run stood. These are further fields of a checkpoint's manifest."""
+
+    lineage: str
+    position: Position
+    records: dict[str, int]  # the length of each .jsonl file
+
+
+def saved(run_dir: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in (run_dir / FOLDER).glob("step-*") if path.name[5:].isdecimal()]
+    return sorted(found, key=_step, reverse=True)
+
+
+def newest_good(run_dir: Path) -> tuple[Path | None, State]:
+    """Without a checkpoint, the state is that of a new run."""
+    paths = saved(run_dir)
+    for path in paths:
+        try:
+            verify_manifest(path)
+            return path, msgspec.json.decode((path / MANIFEST).read_bytes(), type=State)
+        except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
+            log.warning(f"The checkpoint {path} is damaged: {error}")
+        except OSError as error:  # it may be good, and resuming from an older one would delete it
+            raise SaltstreamError(
+                f"Cannot read the checkpoint {path}: {error}. Correct that, or delete it."
+            ) from None
+    if paths:
+        raise SaltstreamError(
+            f"Every checkpoint in {run_dir / FOLDER} is damaged. Restore one, or delete that folder to start again."
+        )
+    return None, State("", Position(), {})
+
+
+@dataclass
+class Checkpointer:
+    folder: RunFolder
+    lineage: str
+    records: Records
+    write_state: Callable[[Path], None]  # saves the weights and the optimizer in a folder
+    keep: int
+    step: int  # of the newest checkpoint
+
+    def save(self, position: Position) -> None:
+        if position.step <= self.step:
+            return
+        state = State(self.lineage, position, self.records.sync_to_disk())
+        with self.folder.creating(
+            self.folder.path / FOLDER / f"step-{position.step:06d}", durable=True
+        ) as staged:
+            staged.mkdir()
+            self.write_state(staged)
+            write_manifest(staged, format=FORMAT, **msgspec.structs.asdict(state))
+        self.step = position.step
+        prune(self.folder, self.step, self.keep)
+
+
+def prune(folder: RunFolder, step: int, keep: int) -> None:
+    """Keep the newest `keep` up to `step`. Any later one is damaged, and the run has gone back from it."""
+    paths = saved(folder.path)
+    kept = [path for path in paths if _step(path) <= step][:keep]
+    for path in paths:
+        if path not in kept:
+            folder.discard(path)
+
+
+def _step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))

@@ -1,0 +1,1 @@
+"""Publishing each version of the weights for the engines."""
