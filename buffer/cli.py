@@ -20,9 +20,8 @@ from buffer.errors import SaltstreamError, first_error
 from buffer.settings import REDIS_URL
 
 PACKAGES = ("buffer", "rollout", "trainer")
-ERROR_FILE = (
-    "SALTSTREAM_ERROR_FILE"  # this variable names a file, in which a child tells the trainer why it failed
-)
+# This environment variable names a file, in which a child process tells the trainer why it failed.
+ERROR_FILE = "SALTSTREAM_ERROR_FILE"
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")

@@ -67,9 +67,8 @@ class Run:
 @asynccontextmanager
 async def open_run(plan: Plan, folder: Path | str, probe: Probe | None = None) -> AsyncIterator[Run]:
     """Start a new run from the weights in `folder`. Leaving without an error tells workers to exit."""
-    from buffer.client.consumer import (
-        Consumer,  # not above: a vLLM server imports this package, and needs no Redis
-    )
+    # Imported late, because a vLLM server imports this package and may not have the Redis client.
+    from buffer.client.consumer import Consumer
 
     consumer, lineage = Consumer(plan.redis_url, plan.name, plan.rules, plan.prompt_at), new_lineage()
     try:

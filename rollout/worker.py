@@ -28,11 +28,8 @@ def _arguments() -> argparse.Namespace:
     add_run_arguments(parser)
     add = parser.add_argument
     add("--engine", metavar="URL", help="a vLLM server (default: the embedded engine)")
-    add(
-        "--name",
-        default=f"{socket.gethostname()}-{os.getpid()}",
-        help="shown in Redis (default: host and pid)",
-    )
+    default_name = f"{socket.gethostname()}-{os.getpid()}"
+    add("--name", default=default_name, help="shown in Redis (default: host and pid)")
     add(
         "--wait", metavar="SECONDS", type=float, default=CONNECT_SECONDS, help="for Redis and vLLM to come up"
     )
@@ -51,9 +48,8 @@ def _arguments() -> argparse.Namespace:
 async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
     def make_engine(spec: WorkerSpec, view: RunView, chat: Chat) -> Engine:
         if arguments.engine:
-            return VllmEngine(
-                arguments.engine, ServerUser(view.run_id, spec.run_name, producer.report.name, view.lease_s)
-            )
+            user = ServerUser(view.run_id, spec.run_name, producer.report.name, view.lease_s)
+            return VllmEngine(arguments.engine, user)
         from rollout.engines.embedded.engine import EmbeddedEngine
 
         return EmbeddedEngine(
@@ -104,9 +100,8 @@ def raise_open_file_limit() -> None:
 def main() -> None:
     arguments = _arguments()
     for name in ("NO_PROXY", "no_proxy"):  # agents reach the worker on loopback
-        os.environ[name] = ",".join(
-            filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"])
-        )
+        given = os.environ.get(name) or os.environ.get(name.swapcase())
+        os.environ[name] = f"{given},127.0.0.1" if given else "127.0.0.1"
     if not arguments.engine:
         keep_freed_memory()
     raise_open_file_limit()

@@ -67,16 +67,12 @@ def audit(run_dir: Path) -> dict[str, Any]:
 
     allowed = tolerance(coarsest(*(group.dtype for groups in steps.values() for group in groups)))
     fresh = {step: gaps["fresh"] for step, gaps in by_step.items()}
-    off = [
-        step
-        for step, gaps in fresh.items()
-        if gaps.mean_gap > allowed or gaps.max_gap > WORST_TOKEN * allowed
-    ]
+    failed = [step for step, g in fresh.items() if g.mean_gap > allowed or g.max_gap > WORST_TOKEN * allowed]
     return {
         **{kind: asdict(gaps) for kind, gaps in totals.items()},
-        "ok": not off,
+        "ok": not failed,
         "tolerance": allowed,
-        "failed_steps": off,
+        "failed_steps": failed,
         "steps": [
             {"step": step, **{k: asdict(g) for k, g in gaps.items()}} for step, gaps in by_step.items()
         ],

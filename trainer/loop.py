@@ -47,9 +47,8 @@ class Trainer:
                 began = time.monotonic()
                 stats = await run_sync(self.learners.backward, rank_batches)
                 await may_update.acquire()
-                metrics = await self._update(batch) | step_metrics(
-                    batch, stats, waited_from=ended, began=began
-                )
+                metrics = await self._update(batch)
+                metrics |= step_metrics(batch, stats, waited_from=ended, began=began)
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)
                 background.start_soon(self._after_update, metrics, may_update)
@@ -89,7 +88,6 @@ class Trainer:
         """The next update waits for this, so that a single version produces the whole evaluation."""
         step = self.position.step
         if self.eval_set and evaluation.is_due(step, self.settings) and not self.log.has_evaluation(step):
-            await self.log.write_evaluation(
-                await evaluation.evaluate(self.consumer, self.eval_set, step, self.settings)
-            )
+            result = await evaluation.evaluate(self.consumer, self.eval_set, step, self.settings)
+            await self.log.write_evaluation(result)
         may_update.release()

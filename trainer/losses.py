@@ -38,9 +38,7 @@ class LossInputs:
     sequences: Tensor  # which sequence each token is from, counted from 0
     settings: TrainerSettings
     tokens: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))  # the sampled ids
-    arrays: Mapping[str, Tensor] = field(
-        default_factory=dict
-    )  # `TokenSequence.arrays`; 0 where a sequence lacks one
+    arrays: Mapping[str, Tensor] = field(default_factory=dict)  # `TokenSequence.arrays`, with 0 where absent
 
     @property
     def log_ratio(self) -> Tensor:

@@ -209,11 +209,9 @@ class Consumer:
         if cohorts is None:
             return survey, None
 
-        flat_last = self._rules.replacements > 0
-        keys = (
-            await self._session.call("take", _Reply, step=step, cohorts=cohorts, flat_last=flat_last)
-        ).keys
-        blobs = await self.connection.fetch(keys) if keys else []
+        equal_last = self._rules.replacements > 0
+        taken = await self._session.call("take", _Reply, step=step, cohorts=cohorts, equal_last=equal_last)
+        blobs = await self.connection.fetch(taken.keys) if taken.keys else []
         groups = [group for blob in blobs if blob for group in unpack_groups(blob)]
         if len(groups) != self._rules.batch_size:
             raise RedisOutOfSync("Redis has lost the tokens of a buffered group.")

@@ -51,19 +51,17 @@ def diagnose(run: Snapshot) -> Bottleneck:
     steps = [step for step in run.recent_steps if step.step > run.opened_after + 1]  # the first is a start
     if not steps:
         return Bottleneck("starting", "It is too early to say what limits the run.")
-    now = run.waiting_s or 0.0
-    waits = (sum(step.wait_seconds for step in steps) + now) / (
-        sum(step.seconds for step in steps) + now + 1e-9
-    )
+    waiting_now, elapsed = run.waiting_s or 0.0, sum(step.seconds for step in steps)
+    waits = (sum(step.wait_seconds for step in steps) + waiting_now) / (elapsed + waiting_now + 1e-9)
     idles = 1 - fmean([worker.busy for worker in workers] or [1])
-    if now > sum(step.seconds for step in steps):  # a stall, on which the past has nothing to say
+    if waiting_now > elapsed:  # the run has stalled, so averages over past steps say nothing
         idles = fmean(not worker.running for worker in run.live_workers)
     shares = f"the trainer waits {waits:.0%} of the time and workers {idles:.0%}"
     if waits < IDLE:
         return Bottleneck(
             "training",
-            f"Training limits the run ({shares}); add ranks with torchrun, or on a GPU set trainer.compute_dtype = "
-            "bfloat16 and raise trainer.micro_batch_tokens.",
+            f"Training limits the run ({shares}); add ranks with torchrun, "
+            "or raise trainer.micro_batch_tokens if memory allows.",
         )
     if idles >= IDLE:
         return Bottleneck(

@@ -27,7 +27,7 @@ class Reply:
     stopped: bool  # by itself, and not for lack of tokens
 
 
-class _Branch:
+class _History:
     """A history that has only ever grown, and which of its tokens each version sampled."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Conversation:
         self._start = start
         self._salt = salt
         self._seed = seed
-        self._branches: list[_Branch] = []
+        self._histories: list[_History] = []
         self._finish: Finish = "done"
         self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
 
@@ -87,11 +87,10 @@ class Conversation:
                 f"The prompt has {len(context)} tokens, and generator.max_context_tokens is {self._limit}"
             )
         seed = hashlib.blake2b(repr((*self._seed, self._turns)).encode(), digest_size=7).digest()
+        room = self._limit - len(context)
         request = Request(
             tokens=context,
-            max_tokens=min(
-                self._settings.max_new_tokens, max_tokens or self._limit, self._limit - len(context)
-            ),
+            max_tokens=min(self._settings.max_new_tokens, max_tokens or self._limit, room),
             temperature=self._settings.temperature,
             stop_tokens=self.chat.stop_tokens,
             stop_strings=(*self._settings.stop, *stop),
@@ -107,12 +106,12 @@ class Conversation:
         return Reply(context, completion.tokens, text, stopped)
 
     def trajectory(self, reward: float) -> Trajectory:
-        if not self._branches:
+        if not self._histories:
             raise EpisodeError("The episode ended without a single reply from the model")
         return Trajectory(
             sequences=[
-                TokenSequence(np.asarray(b.tokens, np.int32), np.asarray(b.logprobs, np.float32), b.spans)
-                for b in self._branches
+                TokenSequence(np.asarray(h.tokens, np.int32), np.asarray(h.logprobs, np.float32), h.spans)
+                for h in self._histories
             ],
             reward=reward,
             finish=self._finish,
@@ -137,11 +136,11 @@ class Conversation:
             spans.append(Span(end, end := end + count, label.version))
 
         raw = context.tobytes()
-        branch = next((b for b in reversed(self._branches) if raw.startswith(b.tokens.tobytes())), None)
-        if branch is None:
-            self._branches.append(branch := _Branch())
-        branch.tokens = context + array("i", reply.tokens)
-        branch.logprobs.extend(reply.logprobs)
-        branch.spans += spans
+        history = next((h for h in reversed(self._histories) if raw.startswith(h.tokens.tobytes())), None)
+        if history is None:
+            self._histories.append(history := _History())
+        history.tokens = context + array("i", reply.tokens)
+        history.logprobs.extend(reply.logprobs)
+        history.spans += spans
         self._prompt_tokens += len(context)
         self._cached_tokens += reply.cached_tokens

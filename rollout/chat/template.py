@@ -30,9 +30,7 @@ _REPLY, _MARK = "SaltstreamReplyGoesHere", "SaltstreamMessageGoesHere"
 
 class ChatFormat(Struct, frozen=True):
     template: str
-    variables: dict[
-        str, Any
-    ]  # the special tokens, by the names that templates use, and the template's arguments
+    variables: dict[str, Any]  # the special tokens by name, and `generator.chat_template_kwargs`
     eos_tokens: list[int]
 
 
@@ -152,9 +150,8 @@ class Chat:
         with suppress(EpisodeError, ValueError):  # it wants to have seen the calls that these answer
             after = self._render_all([question, {**reply, "content": "", "tool_calls": calls}], observations)
             after = after.rpartition(_REPLY)[2]
-            after = after[
-                min(after.index(stop) for t in self.stop_tokens if (stop := self.decode([t])) in after) :
-            ]
+            stops = [self.decode([token]) for token in self.stop_tokens]
+            after = after[min(after.index(stop) for stop in stops if stop in after) :]
             if calls:
                 return after
         merged = _alternating(observations) or [{"role": "user", "content": ""}]

@@ -44,10 +44,9 @@ def _calls_at(text: str, position: int, name: str | None) -> list[ToolCall] | No
         value, _ = json.JSONDecoder().raw_decode(text, position)
     except (ValueError, RecursionError):
         return None
+    items = [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]
     calls = []
-    for item in (
-        [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]
-    ):
+    for item in items:
         arguments = item.get("arguments", item.get("parameters")) if isinstance(item, dict) else None
         if not isinstance(arguments, dict) or not isinstance(item.get("name"), str):
             return None

@@ -92,10 +92,9 @@ def _restore_constants(model: Any) -> None:
     """Constants such as Gemma's embedding scale are made in the dtype of loading. Make them in float32."""
     from accelerate import init_empty_weights
 
+    config = deepcopy(model.config)
     with _LOADING, init_empty_weights(include_buffers=False):
-        exact: Any = transformers.AutoModelForCausalLM.from_config(
-            deepcopy(model.config), dtype=torch.float32
-        )
+        exact: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     stored = model.state_dict().keys()
     for name, constant in exact.named_buffers():
         if name not in stored:
@@ -137,14 +136,10 @@ class AttentionSurvey:
 
     def kinds(self) -> list[tuple[Layer, Tensor, Tensor]]:
         """One layer of each kind, to try a kernel on. Windows are narrowed, so that a short input exceeds them."""
-        kinds = {
-            (layer.window, layer.softcap, query.shape, key.shape): (
-                replace(layer, window=layer.window and min(layer.window, 37)),
-                query,
-                key,
-            )
-            for layer, query, key in self.layers
-        }
+        kinds = {}
+        for layer, query, key in self.layers:
+            narrowed = replace(layer, window=layer.window and min(layer.window, 37))
+            kinds[layer.window, layer.softcap, query.shape, key.shape] = (narrowed, query, key)
         return list(kinds.values())
 
 
@@ -176,9 +171,8 @@ def attention_weights(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
     positions = torch.arange(len(key), device=key.device)
     distance = positions[-len(query) :, None] - positions
-    return scores.masked_fill((distance < 0) | (distance >= (layer.window or len(key))), -torch.inf).softmax(
-        -1
-    )
+    masked = (distance < 0) | (distance >= (layer.window or len(key)))
+    return scores.masked_fill(masked, -torch.inf).softmax(-1)
 
 
 def plain_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

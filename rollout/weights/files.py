@@ -18,9 +18,8 @@ MANIFEST = "manifest.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
-Name = Annotated[
-    str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")
-]  # so that a manifest cannot point elsewhere
+# A relative path without "..", so that a manifest cannot point outside its folder.
+Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -84,9 +83,8 @@ def verify_checksums(path: str) -> None:
 def check_folder(path: str) -> dict[str, Any]:
     """The config of the model or adapter, once every file is seen to be there at its full length."""
     with _reading(path) as folder:
-        config, names = (
-            (ADAPTER_CONFIG, [ADAPTER_WEIGHTS]) if is_adapter(folder) else ("config.json", [WEIGHTS])
-        )
+        config = ADAPTER_CONFIG if is_adapter(folder) else "config.json"
+        names = [ADAPTER_WEIGHTS if is_adapter(folder) else WEIGHTS]
         if (folder / INDEX).exists():
             names = json.loads((folder / INDEX).read_text())["weight_map"].values()
         for name in set(names):

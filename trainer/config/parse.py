@@ -60,10 +60,9 @@ def build(values: Mapping[str, Any]) -> Config:
     dotted["run.dir"] = _absolute(dotted.get("run.dir") or f"runs/{name}")
     if os.path.isdir(_absolute(dotted["model.name"])):
         dotted["model.name"] = _absolute(dotted["model.name"])
+    servers = len(dotted.get("engine.urls", []) + dotted.get("engine.devices", []))
     if dotted.get("generator.workers") is None:
-        dotted["generator.workers"] = (
-            len(dotted.get("engine.urls", []) + dotted.get("engine.devices", [])) or 1
-        )
+        dotted["generator.workers"] = servers or 1
     if url := dotted.get("weights.url"):
         dotted["weights.url"] = (url if is_url(url) else f"file://{_absolute(url)}").rstrip("/")
     if dotted.get("trainer.compute_dtype") == "bfloat16" and dotted.get("model.dtype") == "float32":
@@ -71,15 +70,12 @@ def build(values: Mapping[str, Any]) -> Config:
             "With trainer.compute_dtype = bfloat16 the trainer cannot check engines to float32's precision. "
             "Set model.dtype = bfloat16, or leave it out."
         )
-    if not dotted.get("trainer.lora.rank") and (
-        dotted.get("trainer.lora.alpha") or dotted.get("trainer.lora.target_modules")
-    ):
+    has_lora_options = dotted.get("trainer.lora.alpha") or dotted.get("trainer.lora.target_modules")
+    if has_lora_options and not dotted.get("trainer.lora.rank"):
         raise ConfigError(
             "trainer.lora.rank is 0, so all weights would be trained. Set it, to 16 for example."
         )
-    if dotted.get("engine.devices") and dotted["generator.workers"] < len(
-        dotted.get("engine.urls", []) + dotted["engine.devices"]
-    ):
+    if dotted.get("engine.devices") and dotted["generator.workers"] < servers:
         raise ConfigError("generator.workers is too low for each of engine.devices to get one. Leave it out.")
 
     if dotted.get("env.name") and dotted.get("env.routes"):

@@ -73,9 +73,9 @@ class Dataset:
             row = msgspec.json.decode(encoded)
             try:
                 task = tasks.of(row)
-                length = (
-                    None if task.opens_itself else chat.overflow(row_messages(row), task.tools, max_context)
-                )
+                length = None
+                if not task.opens_itself:
+                    length = chat.overflow(row_messages(row), task.tools, max_context)
                 task.check_row(row)
             except (EpisodeError, ConfigError) as error:
                 raise self._error(place, str(error)) from None
@@ -118,9 +118,8 @@ def _order(seed: int, epoch: int, size: int) -> NDArray[Any]:
 
 def read_dataset(config: Config, setting: str, source: str) -> Dataset:
     chosen = config.data.prompt_column
-    return Dataset(
-        source, read_rows(setting, source, [chosen.strip().lower()] if chosen else PROMPT_COLUMNS), config
-    )
+    prompt_columns = [chosen.strip().lower()] if chosen else PROMPT_COLUMNS
+    return Dataset(source, read_rows(setting, source, prompt_columns), config)
 
 
 def load_dataset(config: Config, tasks: Tasks) -> Dataset:
@@ -133,6 +132,5 @@ def load_dataset(config: Config, tasks: Tasks) -> Dataset:
     rows = tasks.only.own_rows()
     if rows is None:
         raise ConfigError(f"{config.env.name} has no prompts of its own. Set data.train to a prompt file.")
-    return Dataset(
-        f"{config.env.name}'s prompts", ((f"row {n}", row) for n, row in enumerate(rows, 1)), config
-    )
+    numbered = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    return Dataset(f"{config.env.name}'s prompts", numbered, config)

@@ -52,23 +52,17 @@ def read_rows(setting: str, source: str, prompt_columns: Collection[str]) -> Row
 
 def _json(setting: str, path: Path) -> Rows:
     """JSON Lines, or one document: a list of rows, or an object with a single such list."""
-    whole = path.suffix.lower() == ".json"
     text = text_lines(path, setting)
     lines = (item for item in enumerate(text, 1) if item[1].strip())
     first = list(itertools.islice(lines, 2))
     opening = first[0][1].strip() if first else ""
-    if (
-        opening.startswith("[")
-        or opening == "{"
-        or (whole and first and not (first[1:] and opening.endswith("}")))
-    ):
+    # A file named .json may still be JSON Lines: its first line is then a whole object, and more follow.
+    json_document = path.suffix.lower() == ".json" and first and not (first[1:] and opening.endswith("}"))
+    if opening.startswith("[") or opening == "{" or json_document:
         document = _parse("".join(text), path, None)
         if isinstance(document, dict):
-            lists = [
-                v
-                for v in document.values()
-                if isinstance(v, list) and v and isinstance(v[0], dict) and "role" not in v[0]
-            ]
+            lists = [value for value in document.values() if isinstance(value, list) and value]
+            lists = [rows for rows in lists if isinstance(rows[0], dict) and "role" not in rows[0]]
             by_column = all(isinstance(value, dict) for value in document.values())
             document = None if by_column or lists[1:] else lists[0] if lists else [document]
         if not isinstance(document, list):
@@ -77,9 +71,8 @@ def _json(setting: str, path: Path) -> Rows:
             )
         yield from ((f"row {number}", row) for number, row in enumerate(document, 1))
     else:
-        yield from (
-            (f"line {number}", _parse(line, path, number)) for number, line in itertools.chain(first, lines)
-        )
+        for number, line in itertools.chain(first, lines):
+            yield f"line {number}", _parse(line, path, number)
 
 
 def _parse(text: str, path: Path, line: int | None) -> Any:
@@ -101,9 +94,7 @@ def _table(setting: str, path: Path, prompt_columns: Collection[str]) -> Rows:
     if not any(line.strip() for line in top):
         return
     delimiter, skipped = _find_header(top, prompt_columns)
-    spaced = f"{delimiter} " in top[skipped] and top[skipped].count(delimiter) == top[skipped].count(
-        f"{delimiter} "
-    )
+    spaced = 0 < top[skipped].count(f"{delimiter} ") == top[skipped].count(delimiter)  # as in "a, b, c"
     reader = csv.reader(
         itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced
     )
@@ -167,11 +158,8 @@ def _nested(cell: str, wanted: Any) -> Any:
         for parse, source in ((json.loads, text), (ast.literal_eval, text.replace("}\n {", "}, {"))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = parse(source)
-                if (
-                    isinstance(value, wanted)
-                    and value
-                    and (wanted is dict or all("role" in dict(m) for m in value))
-                ):
+                right_type = isinstance(value, wanted) and value
+                if right_type and (wanted is dict or all("role" in dict(message) for message in value)):
                     return value
         if re.match(r"""\[\s*\{\s*["'](role|content)["']""", text):
             raise csv.Error("a cell starts like a list of messages, and is not valid JSON")
@@ -183,9 +171,8 @@ def _parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        rows = (
-            row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist()
-        )
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
+        rows = (row for batch in batches for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(
@@ -200,10 +187,9 @@ def _hub(setting: str, name: str, subset: str | None, split: str | None) -> Rows
         raise ConfigError(
             f'{setting}: there is no file {name}. To read a Hub dataset or a folder, run: pip install ".[hub]"'
         ) from None
+    split = split or ("test" if setting == "data.eval" else "train")
     try:
-        dataset = datasets.load_dataset(
-            name, subset, split=split or ("test" if setting == "data.eval" else "train")
-        )
+        dataset = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # the Hub client, pyarrow and datasets each have their own
         reason = " ".join(str(error).split())[:300]
         raise ConfigError(

@@ -18,9 +18,7 @@ def normalised(row: object, prompt_column: str | None) -> Row:
             raise EpisodeError(f"The columns {name!r} and {plain!r} differ only in spelling. Rename one")
 
     if prompt_column:
-        found = [
-            name for name in (prompt_column, prompt_column.strip().lower()) if row.get(name) is not None
-        ][:1]
+        found = [name for name in (prompt_column, prompt_column.strip().lower()) if row.get(name) is not None]
         if not found:
             raise EpisodeError(
                 f"It has no {prompt_column!r}. Set data.prompt_column to one of: {', '.join(map(str, row))}"

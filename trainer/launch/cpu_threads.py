@@ -25,9 +25,8 @@ def usable_cores() -> int:
 def divide_cores(config: Config, cores: int) -> tuple[int, int]:
     """Threads for the trainer, and for each of its workers."""
     engines = config.generator.workers or 0
-    if (
-        config.engine.urls or config.engine.devices
-    ):  # a server on this machine needs cores too, unless it has a GPU
+    # A vLLM server on this machine needs cores too, unless it has a GPU.
+    if config.engine.urls or config.engine.devices:
         local = (urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in config.engine.urls)
         engines = 0 if torch.cuda.is_available() else sum(local) + len(config.engine.devices)
     if not engines:

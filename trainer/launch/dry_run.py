@@ -46,13 +46,12 @@ def dry_run(run: Prepared) -> list[str]:
     engines = [f"{url} answers" for url in config.engine.urls]
     engines += [f"vLLM will start on {devices}" for devices in config.engine.devices]
     evaluation = f", and {len(run.evaluation)} to evaluate on" if run.evaluation else ""
+    url = config.redis.url
     found = {
         "model": f"{config.model.name}, with {run.spec.max_context_tokens} tokens of context (weights not loaded)",
         "data": f"{len(run.dataset)} prompts to train on{evaluation}",
         "task": f"replying {REPLY!r} took {played.turns} turns, and earned {played.reward:g}",
-        "Redis": f"{without_password(config.redis.url)} answers"
-        if config.redis.url
-        else "a private one will start",
+        "Redis": f"{without_password(url)} answers" if url else "a private one will start",
         "engines": "; ".join(engines)
         or ("embedded" if config.generator.workers else "workers will bring their own"),
         "placement": run.placement.summary,

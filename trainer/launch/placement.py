@@ -7,6 +7,7 @@ import argparse
 import os
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from msgspec.structs import replace
@@ -21,10 +22,8 @@ from trainer.settings import CPU_MICRO_BATCH, Config
 
 PROCESS_BYTES = int(0.7 * GB)  # what CUDA takes for each process, outside its budget
 LIBRARY_BYTES = GB // 4  # what cuBLAS and the like take inside it, before an engine sizes its cache
-SHORTEST_PASS, LONGEST_PASS = (
-    2048,
-    32768,
-)  # in tokens. Shorter ones leave a GPU idle, and longer ones gain nothing
+SHORTEST_PASS = 2048  # in tokens. A shorter pass leaves the GPU idle
+LONGEST_PASS = 32768  # a longer one gains nothing
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,7 @@ class EnginePlace:
 
 @dataclass(frozen=True)
 class Placement:
-    engines: list[EnginePlace] = field(
-        default_factory=list
-    )  # the trainer's vLLM servers, or embedded workers
+    engines: list[EnginePlace] = field(default_factory=list)  # the trainer's vLLM servers or embedded engines
     trainer_shares: dict[int, float] = field(default_factory=dict)  # for each GPU that an engine uses too
     summary: str = "everything that the trainer starts runs on the CPU"
 
@@ -73,9 +70,8 @@ def with_precision(config: Config, gpus: Gpus | None, earlier: tuple[Dtype, Dtyp
     native: Dtype = "bfloat16" if gpus and gpus.has_bfloat16 else "float32"
     usual_compute, usual_published = earlier or (native, native)
     # Weights in float32 are checked to float32's precision, which passes in bfloat16 would not have.
-    compute = config.trainer.compute_dtype or (
-        "float32" if config.model.dtype == "float32" else usual_compute
-    )
+    default_compute: Dtype = "float32" if config.model.dtype == "float32" else usual_compute
+    compute = config.trainer.compute_dtype or default_compute
     published = config.model.dtype or ("bfloat16" if compute == "bfloat16" else usual_published)
     return replace(
         config,
@@ -89,49 +85,44 @@ def place_on_cpu(config: Config) -> tuple[Config, Placement]:
     return _with_passes(config, CPU_MICRO_BATCH, recompute=False), Placement(engines)
 
 
-def place_on_gpus(config: Config, gpus: Gpus, size: Footprint) -> tuple[Config, Placement]:
+def place_on_gpus(config: Config, gpus: Gpus, needs: Footprint) -> tuple[Config, Placement]:
     own = [str(number) for number in range(gpus.local_ranks)]
     engines = _engine_devices(config, gpus)
-    crowds = Counter(gpu for devices in engines for gpu in devices if gpu != "cpu")
-    guests = [devices for devices in engines if set(devices) & set(own)]
+    engines_on = Counter(gpu for devices in engines for gpu in devices if gpu != "cpu")
+    colocated = [devices for devices in engines if set(devices) & set(own)]
     budget, share = float(gpus.free), 0.0
-    if guests:
-        crowd = max(crowds[gpu] for gpu in own)
-        budget -= crowd * (PROCESS_BYTES + (size.largest_layer if config.engine.devices else 0))
-        share = _engine_bytes(config, gpus, size, budget, crowd, min(map(len, guests))) / gpus.total
-        budget -= crowd * share * gpus.total
-    if budget < size.trainer:
-        beside = f", beside {gpus.free / GB - budget / GB:.1f} GB for generation" if guests else ""
+    if colocated:
+        sharers = max(engines_on[gpu] for gpu in own)
+        budget -= sharers * (PROCESS_BYTES + (needs.largest_layer if config.engine.devices else 0))
+        share = _engine_bytes(config, gpus, needs, budget, sharers, min(map(len, colocated))) / gpus.total
+        budget -= sharers * share * gpus.total
+    if budget < needs.trainer:
+        beside = f", beside {gpus.free / GB - budget / GB:.1f} GB for generation" if colocated else ""
         raise ConfigError(
-            f"The trainer needs {size.trainer / GB:.1f} GB for weights and optimizer{beside}, and the {gpus.name} has "
+            f"The trainer needs {needs.trainer / GB:.1f} GB for weights and optimizer{beside}, and the {gpus.name} has "
             f"{gpus.free / GB:.1f} GB free. Free some, {MORE_MEMORY}"
         )
 
     places, parts = [], [f"trainer on GPU {','.join(own)} with {budget / GB:.1f} GB"]
     for devices in engines:
-        crowd = max(crowds[gpu] for gpu in devices)
-        places.append(
-            EnginePlace(
-                ",".join(devices), share if devices in guests else 0.85 / crowd if crowd > 1 else None
-            )
-        )
+        sharers = max(engines_on[gpu] for gpu in devices)
+        fraction = share if devices in colocated else 0.85 / sharers if sharers > 1 else None
+        places.append(EnginePlace(",".join(devices), fraction))
         where = "the CPU" if devices == ["cpu"] else f"GPU {places[-1].devices}"
-        amount = f" with {places[-1].share * gpus.total / GB:.1f} GB" if places[-1].share else ""
+        amount = f" with {fraction * gpus.total / GB:.1f} GB" if fraction else ""
         parts.append(f"{'vLLM' if config.engine.devices else 'embedded engine'} on {where}{amount}")
     summary = f"{gpus.count} x {gpus.name} of {gpus.total / GB:.0f} GB: {'; '.join(parts)}"
-    shares = {int(gpu): budget / gpus.total for gpu in own if crowds[gpu]}
-    return _fit_passes(config, size, USABLE * (budget - size.trainer)), Placement(places, shares, summary)
+    shares = {int(gpu): budget / gpus.total for gpu in own if engines_on[gpu]}
+    return _fit_passes(config, needs, USABLE * (budget - needs.trainer)), Placement(places, shares, summary)
 
 
 def _engine_devices(config: Config, gpus: Gpus) -> list[list[str]]:
     """Embedded engines take the GPUs that the trainer leaves, and share its own if there are none."""
     if config.engine.devices or config.engine.urls:
         named = [str(devices).split(",") for devices in config.engine.devices]
-        for gpu in (
-            gpu for devices in named for gpu in devices if gpu.isdecimal() and int(gpu) >= gpus.count
-        ):
+        if absent := [gpu for gpu in chain(*named) if gpu.isdecimal() and int(gpu) >= gpus.count]:
             raise ConfigError(
-                f"engine.devices has GPU {gpu}, and {gpus.count} are visible. Count them from 0."
+                f"engine.devices has GPU {absent[0]}, and {gpus.count} are visible. Count them from 0."
             )
         return named
     free = range(gpus.local_ranks, gpus.count) or range(gpus.count)
@@ -139,27 +130,26 @@ def _engine_devices(config: Config, gpus: Gpus) -> list[list[str]]:
 
 
 def _engine_bytes(
-    config: Config, gpus: Gpus, size: Footprint, available: float, crowd: int, split: int
+    config: Config, gpus: Gpus, needs: Footprint, available: float, sharers: int, split: int
 ) -> float:
-    """The budget of one of the `crowd` engines on a GPU of the trainer's. Its weights are split over `split` GPUs.
+    """The budget of each of the `sharers` engines on a trainer's GPU. Its weights are split over `split` GPUs.
 
     Its KV cache holds all the episodes that can be in flight, but takes at most half of what is left over.
     """
     if config.engine.memory_share:
-        return config.engine.memory_share * gpus.total / crowd
+        return config.engine.memory_share * gpus.total / sharers
     if given := _vllm_share(config.engine.vllm_args):
         return given * gpus.total
     context, settings = config.generator.max_context_tokens or 0, config.trainer
-    groups = min(
-        settings.batch_size * (settings.fully_async.max_staleness_steps + 1), config.generator.max_groups
-    )
-    wanted = groups * config.generator.n_samples_per_prompt * context * size.kv_token / split
-    fixed = size.engine_weights / split + size.engine_workspace / USABLE + LIBRARY_BYTES
-    spare = (available - size.trainer - size.recomputed_head) / crowd - fixed
+    admitted = settings.batch_size * (settings.fully_async.max_staleness_steps + 1)
+    groups = min(admitted, config.generator.max_groups)
+    wanted = groups * config.generator.n_samples_per_prompt * context * needs.kv_token / split
+    fixed = needs.engine_weights / split + needs.engine_workspace / USABLE + LIBRARY_BYTES
+    spare = (available - needs.trainer - needs.recomputed_head) / sharers - fixed
     cache = min(wanted, USABLE * spare / 2)
     if config.engine.cache_tokens and not config.engine.devices:
-        cache = config.engine.cache_tokens * size.kv_token
-    return fixed + max(cache, 2 * context * size.kv_token) / USABLE
+        cache = config.engine.cache_tokens * needs.kv_token
+    return fixed + max(cache, 2 * context * needs.kv_token) / USABLE
 
 
 def _vllm_share(arguments: list[str]) -> float | None:
@@ -171,14 +161,14 @@ def _vllm_share(arguments: list[str]) -> float | None:
         raise ConfigError(f"engine.vllm_args is not valid: {error}. Give a fraction, such as 0.3.") from None
 
 
-def _fit_passes(config: Config, size: Footprint, spare: float) -> Config:
+def _fit_passes(config: Config, needs: Footprint, spare: float) -> Config:
     """Recomputation costs a third more time, so it is used only if a useful pass would not fit without it."""
     settings, context = config.trainer, config.generator.max_context_tokens or 0
-    stored = (spare - size.head) / size.token
+    stored = (spare - needs.head) / needs.token
     recompute = settings.activation_checkpointing
     if recompute is None:
         recompute = stored < max(settings.micro_batch_tokens or SHORTEST_PASS, 1.25 * context)
-    fit = (spare - size.recomputed_head) / size.recomputed_token if recompute else stored
+    fit = (spare - needs.recomputed_head) / needs.recomputed_token if recompute else stored
     return _with_passes(config, max(256, min(int(fit) // 256 * 256, LONGEST_PASS)), recompute=recompute)
 
 
@@ -187,7 +177,6 @@ def _with_passes(config: Config, tokens: int, *, recompute: bool) -> Config:
     given = config.trainer
     if given.activation_checkpointing is not None:
         recompute = given.activation_checkpointing
-    chosen = replace(
-        given, micro_batch_tokens=given.micro_batch_tokens or tokens, activation_checkpointing=recompute
-    )
+    tokens = given.micro_batch_tokens or tokens
+    chosen = replace(given, micro_batch_tokens=tokens, activation_checkpointing=recompute)
     return replace(config, trainer=chosen)

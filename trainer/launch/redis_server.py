@@ -104,9 +104,7 @@ class _RedisServer(Service):
     def should_restart(self, ended: Exit) -> bool:
         if self._failed_starts == 0:
             log.warning("The private Redis has stopped. Starting it again")
-        elif (
-            self._failed_starts == 2 and ended.code > 0
-        ):  # it cannot read its data, which the trainer can rebuild
+        elif self._failed_starts == 2 and ended.code > 0:  # its data is damaged; the trainer can rebuild it
             log.warning(
                 f"The private Redis cannot start on its saved data, so it starts empty. See {self.log}"
             )

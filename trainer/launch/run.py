@@ -34,6 +34,7 @@ class _Inputs:
     def __init__(self, config: Config) -> None:
         warn_of_risks(config)
         self._config = config
+        self._run_dir = Path(config.run.dir)
         self._tasks = Tasks(config.env, os.getcwd())
         self._dataset = load_dataset(config, self._tasks)
         self._evaluation = read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
@@ -41,18 +42,16 @@ class _Inputs:
 
     def identity(self) -> Identity:
         """The run to continue. One that never reached a checkpoint has nothing to lose by a change."""
-        run_dir = Path(self._config.run.dir)
-        stored = read_identity(run_dir)
-        if stored and _has_trained(run_dir):
-            check_unchanged(stored, self._wanted, run_dir)
+        stored = read_identity(self._run_dir)
+        if stored and _has_trained(self._run_dir):
+            check_unchanged(stored, self._wanted, self._run_dir)
             return stored
         return stored if stored and stored.locked == self._wanted.locked else self._wanted
 
     def prepare(self) -> "Prepared":
         from trainer.launch.preflight import prepare
 
-        run_dir = Path(self._config.run.dir)
-        precision = stored_precision(run_dir) if _has_trained(run_dir) else None
+        precision = stored_precision(self._run_dir) if _has_trained(self._run_dir) else None
         return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
 
 

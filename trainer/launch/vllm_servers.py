@@ -55,12 +55,8 @@ def check_servers(config: Config) -> None:
 
 def server_command(config: Config, devices: str, port: int, share: float | None = None) -> list[str]:
     command = [config.engine.vllm_python or sys.executable, "-m", "rollout.vllm_server", config.model.name]
-    command += [
-        "--dtype",
-        str(config.model.dtype),
-        "--max-model-len",
-        str(config.generator.max_context_tokens),
-    ]
+    command += ["--dtype", str(config.model.dtype)]
+    command += ["--max-model-len", str(config.generator.max_context_tokens)]
     command += ["--tensor-parallel-size", str(len(devices.split(",")))]
     command += lora_flags(config.trainer.lora.rank) if config.trainer.lora.rank else []
     command += ["--gpu-memory-utilization", f"{share:.3f}"] if share else []
@@ -99,9 +95,8 @@ class VllmServer(Service):
                     if silence.deadline == math.inf:
                         remind(f"{self.name} is starting. See {self.log}")
                     elif isinstance(error, NotServing):
-                        silence.deadline = min(
-                            silence.deadline, anyio.current_time() + self._config.redis.lease_s
-                        )
+                        after_lease = anyio.current_time() + self._config.redis.lease_s
+                        silence.deadline = min(silence.deadline, after_lease)
                 await anyio.sleep(POLL_SECONDS)
 
     def should_restart(self, ended: Exit) -> bool:

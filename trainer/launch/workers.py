@@ -47,10 +47,9 @@ class OwnWorkers:
             VllmServer(config, folder.path, index, place, threads, self._restarts())
             for index, place in enumerate(places)
         ]
-        for server in self.servers if placement.trainer_shares else ():
-            server.start_after = (
-                self.trainer_loaded
-            )  # or vLLM would count the trainer's allocations as its own
+        if placement.trainer_shares:  # vLLM must start later, or it counts the trainer's memory as its own
+            for server in self.servers:
+                server.start_after = self.trainer_loaded
         self.workers = [
             self._worker(index, placement, url, threads) for index in range(config.generator.workers or 0)
         ]
@@ -88,15 +87,8 @@ class OwnWorkers:
 class _Worker(Service):
     def __init__(self, pool: OwnWorkers, index: int, redis_name: str, restarts: Restarts) -> None:
         self.name = f"Worker {index}"
-        self.command = [
-            sys.executable,
-            "-m",
-            "rollout.worker",
-            f"--run={pool.config.run.name}",
-            "--name",
-            redis_name,
-        ]
-        self.command += ["--wait", str(pool.config.redis.timeout_s)]
+        self.command = [sys.executable, "-m", "rollout.worker", f"--run={pool.config.run.name}"]
+        self.command += ["--name", redis_name, "--wait", str(pool.config.redis.timeout_s)]
         self._pool = pool
         self._redis_name = redis_name
         self._restarts = restarts

@@ -82,22 +82,22 @@ class Learner:
         """A share for each rank."""
         return self._pack_samples(*self._objective.samples(groups))
 
-    def backward(self, packed: RankBatch) -> ForwardStats:
+    def backward(self, rank_batch: RankBatch) -> ForwardStats:
         """Accumulate the gradient of the loss, averaged over all of the batch's sampled tokens.
 
         If memory runs out, it starts again with smaller passes, which add up to the same gradient.
         """
         while True:
-            if packed.budget not in (0, self.micro_batch_tokens):  # it was packed before memory ran out
-                packed = self._repack(packed)
+            if rank_batch.budget not in (0, self.micro_batch_tokens):  # it was packed before memory ran out
+                rank_batch = self._repack(rank_batch)
             try:
-                return self._backward(packed)
+                return self._backward(rank_batch)
             except torch.OutOfMemoryError:
                 pass  # the exception holds on to the failed pass's tensors until this block is left
             self.optimizer.zero_grad()
             gc.collect()
             torch.cuda.empty_cache()
-            self._use_less_memory(packed)
+            self._use_less_memory(rank_batch)
 
     def update(self, step: int) -> float:
         """Apply the gradient, unless there is none or it is not finite. Returns its norm."""
@@ -122,18 +122,16 @@ class Learner:
     def _pack_samples(self, samples: list[Sample], loss_tokens: int) -> list[RankBatch]:
         budget = self.micro_batch_tokens
         per_rank = pack_for_ranks(samples, budget, self.ranks.size, share=self.sharded_model.shares_prefixes)
-        return [
-            RankBatch(trees, loss_tokens, max(map(len, per_rank)) - len(trees), budget) for trees in per_rank
-        ]
+        passes = max(map(len, per_rank))
+        return [RankBatch(trees, loss_tokens, passes - len(trees), budget) for trees in per_rank]
 
-    def _repack(self, packed: RankBatch) -> RankBatch:
-        return self._pack_samples(
-            [sample for tree in packed.trees for sample in tree.samples], packed.loss_tokens
-        )[0]
+    def _repack(self, rank_batch: RankBatch) -> RankBatch:
+        samples = [sample for tree in rank_batch.trees for sample in tree.samples]
+        return self._pack_samples(samples, rank_batch.loss_tokens)[0]
 
-    def _backward(self, packed: RankBatch) -> ForwardStats:
+    def _backward(self, rank_batch: RankBatch) -> ForwardStats:
         figures = []
-        for index, tree in enumerate(packed.trees + [tree_of([0, 0, 0])] * packed.dummy_passes):
+        for index, tree in enumerate(rank_batch.trees + [tree_of([0, 0, 0])] * rank_batch.dummy_passes):
             if self.ranks.any(self.interrupted.is_set()):
                 break
             reference = None
@@ -142,17 +140,19 @@ class Learner:
                     own = self._reference is self.sharded_model
                     reference = self._reference.logprobs(tree, self._temperature, adapter=not own)
             logprobs = self.sharded_model.logprobs(tree, self._temperature)
-            if index < len(packed.trees):
-                loss, by_token = self._loss(tree, logprobs, reference, packed.loss_tokens)
+            if index < len(rank_batch.trees):
+                loss, by_token = self._loss(tree, logprobs, reference, rank_batch.loss_tokens)
                 figures.append(by_token)
             else:
                 loss = 0 * logprobs.sum()
             (loss * self.ranks.size).backward()  # FSDP takes the mean over ranks
         if not figures:
-            return ForwardStats(packed.trees)
+            return ForwardStats(rank_batch.trees)
         losses, kls, log_ratios, clipped = torch.cat(figures, 1).cpu().numpy()  # the step's only read-back
-        loss, kl = (float(row.sum(dtype=np.float64)) / packed.loss_tokens for row in (losses, kls))
-        return ForwardStats(packed.trees, loss, kl if self._reference else None, [log_ratios], [clipped > 0])
+        loss, kl = (float(row.sum(dtype=np.float64)) / rank_batch.loss_tokens for row in (losses, kls))
+        return ForwardStats(
+            rank_batch.trees, loss, kl if self._reference else None, [log_ratios], [clipped > 0]
+        )
 
     def _loss(
         self, tree: Tree, logprobs: Tensor, reference: Tensor | None, tokens: int
@@ -164,10 +164,8 @@ class Learner:
         if reference is not None:
             kl = kl_to_reference(logprobs, reference)
             losses = losses + self._settings.kl_coef * kl
-        figures = [
-            row.detach().float().expand_as(sampled) for row in (losses, kl, logprobs - sampled, clipped)
-        ]
-        return losses.sum() / tokens, torch.stack(figures)
+        rows = (losses, kl, logprobs - sampled, clipped)
+        return losses.sum() / tokens, torch.stack([row.detach().float().expand_as(sampled) for row in rows])
 
     def _use_less_memory(self, failed: RankBatch) -> None:
         """Halve the passes while that makes the largest one smaller. After that, recompute activations."""
@@ -181,9 +179,8 @@ class Learner:
         if _largest(self._repack(failed)) < largest:
             change = f"trainer.micro_batch_tokens = {self.micro_batch_tokens}"
         elif not self.sharded_model.recomputes:
-            self.micro_batch_tokens = (
-                self._settings.micro_batch_tokens or CPU_MICRO_BATCH
-            )  # which may fit now
+            # With recomputation the full size may fit again.
+            self.micro_batch_tokens = self._settings.micro_batch_tokens or CPU_MICRO_BATCH
             self.sharded_model.recomputes = True
             change = "trainer.activation_checkpointing = true"
         else:
@@ -194,8 +191,8 @@ class Learner:
         log.warning(f"The GPU ran out of memory. Repeating the step, and going on, with {change}")
 
 
-def _largest(packed: RankBatch) -> int:
-    return max((len(tree.tokens) for tree in packed.trees), default=0)
+def _largest(rank_batch: RankBatch) -> int:
+    return max((len(tree.tokens) for tree in rank_batch.trees), default=0)
 
 
 def _weights_to_save(model: Any) -> dict[str, Tensor]:
@@ -206,6 +203,5 @@ def _weights_to_save(model: Any) -> dict[str, Tensor]:
     if adapter_config(model):
         return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     stored = model.state_dict().keys()
-    return {
-        name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in stored
-    }
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: tensor for name, tensor in tensors if name in stored}

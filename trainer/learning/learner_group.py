@@ -37,7 +37,7 @@ class _Load(Struct, tag=True):
 
 
 class _Backward(Struct, tag=True):
-    packed: RankBatch
+    rank_batch: RankBatch
 
 
 class _Update(Struct, tag=True):
@@ -144,10 +144,8 @@ class LearnerGroup:
         with self._all_or_none():
             for rank in others:
                 _send(channel, commands[rank], rank)
-            return [
-                self._execute(commands[0]),
-                *(decode(channel.receive(rank).numpy().data) for rank in others),
-            ]
+            own = self._execute(commands[0])
+            return [own, *(decode(channel.receive(rank).numpy().data) for rank in others)]
 
     @contextmanager
     def _all_or_none(self) -> Iterator[None]:
@@ -186,8 +184,8 @@ class LearnerGroup:
                 path = Path(checkpoint) if checkpoint else None
                 self._learner = model_io.load_learner(config, path, self.ranks)
                 self._learner.interrupted = self.interrupted
-            case _Backward(packed):
-                stats = self._learner.backward(packed)
+            case _Backward(rank_batch):
+                stats = self._learner.backward(rank_batch)
                 return replace(stats, trees=[]) if self.ranks.rank else stats  # rank 0 has the others' trees
             case _Update(step):
                 return self._learner.update(step)

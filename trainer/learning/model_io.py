@@ -37,9 +37,8 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
         reason = why_unsupported(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
         source = str(checkpoint / MODEL) if checkpoint and not settings.lora.rank else name
         model = load_model(source, None, packed=not reason)
-        reference = (
-            load_model(name, None, packed=not reason) if settings.kl_coef and not settings.lora.rank else None
-        )
+        needs_reference = settings.kl_coef and not settings.lora.rank
+        reference = load_model(name, None, packed=not reason) if needs_reference else None
     if reason and ranks.rank == 0:
         log.info(f"Training one sequence at a time, without sharing prefixes, because {reason}")
     if settings.lora.rank:
@@ -54,14 +53,12 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
 
 
 def _choices(learner: Learner, settings: TrainerSettings) -> str:
-    sharded_model = learner.sharded_model
-    attention = (
-        "fused" if sharded_model.fused else "portable" if sharded_model.shares_prefixes else "the model's own"
-    )
+    model = learner.sharded_model
+    attention = "fused" if model.fused else "portable" if model.shares_prefixes else "the model's own"
     return (
         f"The trainer runs on {learner.ranks.device.type} in {settings.compute_dtype or 'float32'}, with {attention} "
-        f"attention{', compiled layers' if sharded_model.compiled else ''}"
-        f"{', recomputation' if sharded_model.recomputes else ''} and passes of {learner.micro_batch_tokens:,} tokens"
+        f"attention{', compiled layers' if model.compiled else ''}"
+        f"{', recomputation' if model.recomputes else ''} and passes of {learner.micro_batch_tokens:,} tokens"
     )
 
 
@@ -93,9 +90,8 @@ def save_optimizer(learner: Learner, folder: Path) -> None:
     if learner.ranks.device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(learner.ranks.device)
     for name, weight in learner.weights.items():
-        tensors |= {
-            f"{kind}/{name}": state for kind, state in learner.optimizer.state.get(weight, {}).items()
-        }
+        for kind, state in learner.optimizer.state.get(weight, {}).items():
+            tensors[f"{kind}/{name}"] = state
     write_tensors(tensors, folder, "optimizer", learner.ranks)
     if learner.ranks.rank == 0:
         (folder / "random.json").write_bytes(msgspec.json.encode(random.getstate()))
@@ -115,6 +111,5 @@ def _load_state(learner: Learner, folder: Path) -> None:
             torch.set_rng_state(tensor.clone())
         elif learner.ranks.device.type == "cuda":
             torch.cuda.set_rng_state(tensor.clone(), learner.ranks.device)
-    random.setstate(
-        msgspec.json.decode((folder / "random.json").read_bytes(), type=tuple[int, tuple[int, ...], Any])
-    )
+    saved = (folder / "random.json").read_bytes()
+    random.setstate(msgspec.json.decode(saved, type=tuple[int, tuple[int, ...], Any]))

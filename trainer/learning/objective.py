@@ -47,18 +47,19 @@ class Objective:
                     continue
                 tokens += sum(len(sequence.logprobs) for sequence in trajectory.sequences)
                 if advantage or self._needs_all:
-                    samples += [
-                        Sample(sequence, advantage, group.start_version) for sequence in trajectory.sequences
-                    ]
+                    for sequence in trajectory.sequences:
+                        samples.append(Sample(sequence, advantage, group.start_version))
         return samples, tokens
 
     def inputs(self, tree: Tree, logprobs: Tensor) -> LossInputs:
         """`logprobs` is [sampled tokens], sample by sample."""
-        sequences, send = (
-            [sample.sequence for sample in tree.samples],
-            partial(to_device, device=logprobs.device),
-        )
-        kinds = {name: array.dtype for sequence in sequences for name, array in sequence.arrays.items()}
+        sequences = [sample.sequence for sample in tree.samples]
+        send = partial(to_device, device=logprobs.device)
+        dtypes = {name: array.dtype for sequence in sequences for name, array in sequence.arrays.items()}
+        arrays = {
+            name: np.concatenate([s.arrays.get(name, np.zeros(len(s.logprobs), dtype)) for s in sequences])
+            for name, dtype in dtypes.items()
+        }
         return LossInputs(
             logprobs,
             send(np.concatenate([sequence.logprobs for sequence in sequences], dtype=np.float32)),
@@ -66,12 +67,7 @@ class Objective:
             send(tree.per_token(list(range(len(sequences)))).astype(np.int64)),
             self._settings,
             send(tree.targets.copy()),
-            {
-                name: send(
-                    np.concatenate([s.arrays.get(name, np.zeros(len(s.logprobs), kind)) for s in sequences])
-                )
-                for name, kind in kinds.items()
-            },
+            {name: send(array) for name, array in arrays.items()},
         )
 
     def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
@@ -83,9 +79,8 @@ class Objective:
         except Exception as error:
             raise SaltstreamError(f"trainer.loss failed: {format_error(error)}") from None
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(inputs.logprobs))
-        if not (
-            isinstance(losses, Tensor) and losses.shape == inputs.logprobs.shape and losses.requires_grad
-        ):
+        per_token = isinstance(losses, Tensor) and losses.shape == inputs.logprobs.shape
+        if not (per_token and losses.requires_grad):
             raise ConfigError(
                 "trainer.loss must return a tensor with a loss for each token, computed from `logprobs`."
             )

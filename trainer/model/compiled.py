@@ -5,6 +5,7 @@ The compiled code serves all layers and all lengths. Attention stays outside, so
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,9 +37,8 @@ class Compiler:
         """Call it before the block is sharded."""
         for module in block.modules():
             if type(module).__name__.endswith(("RMSNorm", "MLP")):
-                width = (
-                    len(getattr(module, "weight", ())) or self._config.hidden_size
-                )  # a norm may be for one head
+                # A norm's weight gives its width, which may be that of one head.
+                width = len(getattr(module, "weight", ())) or self._config.hidden_size
                 if (type(module), width) not in self._checked:
                     self._checked.add((type(module), width))
                     self._check_module(module, width)
@@ -46,10 +46,8 @@ class Compiler:
                     module.forward = _compile(module.forward)
 
     def compile_pick(self, temperature: float) -> Pick:
-        compiled, targets = (
-            _compile(pick),
-            torch.arange(ROWS, device=self._like.device) % self._config.vocab_size,
-        )
+        compiled = _compile(pick)
+        targets = torch.arange(ROWS, device=self._like.device) % self._config.vocab_size
         self._check(
             "log-softmax",
             (ROWS, self._config.vocab_size),
@@ -62,9 +60,8 @@ class Compiler:
     def _check_module(self, original: nn.Module, width: int) -> None:
         module = deepcopy(original).to(self._like)
         weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
-        self._check(
-            type(module).__name__, (1, ROWS, width), _compile(module.forward), module.forward, weights
-        )
+        name = type(module).__name__
+        self._check(name, (1, ROWS, width), _compile(module.forward), module.forward, weights)
 
     @torch.enable_grad()
     def _check(
@@ -81,11 +78,6 @@ class Compiler:
             upstream = random_tensors(output, output.shape)[0].flip(-1)
             return [output.detach(), *torch.autograd.grad(output, [given, *weights], upstream)]
 
-        self.failed = self.failed or bool(
-            self_check(
-                f"The compiled {name}",
-                self._like,
-                lambda: with_gradients(fast),
-                lambda: with_gradients(plain),
-            )
-        )
+        if not self.failed:
+            run_fast, run_plain = partial(with_gradients, fast), partial(with_gradients, plain)
+            self.failed = bool(self_check(f"The compiled {name}", self._like, run_fast, run_plain))

@@ -86,9 +86,8 @@ class ShardedModel:
         if not self.shares_prefixes:
             return plain_logprobs(model, tree.tokens, tree.predictors, tree.targets, temperature)
         backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
-        hidden = hidden_states(
-            model, to_device(tree.tokens, device), to_device(tree.positions, device), backend
-        )
+        tokens, positions = to_device(tree.tokens, device), to_device(tree.positions, device)
+        hidden = hidden_states(model, tokens, positions, backend)
         head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
         return chunked_logprobs(
             model, head, hidden, tree.predictors, tree.targets, temperature, self._pick, roomy=roomy

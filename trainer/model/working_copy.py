@@ -17,7 +17,7 @@ class WorkingCopy:
         replacements = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         for master, copy in zip(self._masters, self._copies, strict=True):
             replacements[id(master)] = copy
-            copy.register_post_accumulate_grad_hook(partial(_hand_over, master))
+            copy.register_post_accumulate_grad_hook(partial(_move_gradient, master))
         self.model: Any = deepcopy(model, replacements)
 
     @torch.no_grad()
@@ -27,7 +27,7 @@ class WorkingCopy:
             torch._foreach_copy_(self._copies, self._masters)
 
 
-def _hand_over(master: Tensor, copy: Tensor) -> None:
+def _move_gradient(master: Tensor, copy: Tensor) -> None:
     gradient, copy.grad = copy.grad, None  # first, so that running out of memory below leaves nothing behind
     assert gradient is not None
     master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)

@@ -58,10 +58,8 @@ def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
         "trained_tokens": sum(len(tree.tokens) for tree in stats.trees),
     }
     if not stats.trees:
-        unknown = dict.fromkeys(
-            ("logprob_gap", "logprob_gap_fresh", "clip_fraction", "effective_sample_size")
-        )
-        return metrics | unknown | {"logprob_gap_by_age": {}}
+        unknown = ("logprob_gap", "logprob_gap_fresh", "clip_fraction", "effective_sample_size")
+        return metrics | dict.fromkeys(unknown) | {"logprob_gap_by_age": {}}
     log_ratios = np.concatenate(stats.log_ratios, dtype=np.float64)
     gaps, ratios = np.abs(log_ratios), np.exp(log_ratios - log_ratios.max())
     versions = np.concatenate([sample.sequence.versions() for tree in stats.trees for sample in tree.samples])
@@ -103,6 +101,6 @@ class WorkerMeter:
                 getattr(worker.report, name) - getattr(before.get(worker.report.name), name, 0.0)
                 for worker in now.workers
             )
-        return metrics | {
-            f"{k}_groups": max(0, now.counts.get(k, 0) - last.counts.get(k, 0)) for k in _ATTEMPTS
-        }
+        for cause in _ATTEMPTS:
+            metrics[f"{cause}_groups"] = max(0, now.counts.get(cause, 0) - last.counts.get(cause, 0))
+        return metrics

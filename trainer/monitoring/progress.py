@@ -46,9 +46,7 @@ class Progress:
         _show(line)
 
     def evaluation(self, result: dict[str, Any]) -> None:
-        passes = "  ".join(
-            f"{name} {value:.3f}" for name, value in result.items() if name.startswith("pass@")
-        )
+        passes = "  ".join(f"{name} {result[name]:.3f}" for name in result if name.startswith("pass@"))
         failed = f"  ({result['failed_prompts']} prompts failed)" if result["failed_prompts"] else ""
         _show(f"eval after step {result['step']}: reward {result['reward_mean']:.3f}  {passes}{failed}")
 

@@ -88,9 +88,8 @@ def pack_for_ranks(samples: list[Sample], budget: int, ranks: int, *, share: boo
         return [list(map(_tree, cuts))]
     if share:
         most = -(-len(cuts) // ranks) * ranks
-        cuts = _cut(
-            members, bisect_left(range(budget), True, key=lambda size: len(_cut(members, size)) <= most)
-        )
+        smallest = bisect_left(range(budget), True, key=lambda size: len(_cut(members, size)) <= most)
+        cuts = _cut(members, smallest)
     per_rank: list[list[Tree]] = [[] for _ in range(ranks)]
     trees = sorted(map(_tree, cuts), key=lambda tree: -len(tree.tokens))
     for first in range(0, len(trees), ranks):
@@ -138,12 +137,5 @@ def _tree(members: list[Member]) -> Tree:
         predictors.append(path[sampled - 1])
         targets.append(sample.sequence.tokens[sampled])
     samples = [sample for sample, _ in members]
-    return Tree(
-        samples,
-        paths,
-        tokens,
-        positions,
-        ends,
-        np.concatenate(predictors),
-        np.concatenate(targets, dtype=np.int64),
-    )
+    all_predictors, all_targets = np.concatenate(predictors), np.concatenate(targets, dtype=np.int64)
+    return Tree(samples, paths, tokens, positions, ends, all_predictors, all_targets)

@@ -50,9 +50,8 @@ class TiledTreeAttention:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sizes = [block.stop - block.start for block in self._blocks]
         outputs, tiles = [], count()
-        for block, *own in zip(
-            self._blocks, query.split(sizes), key.split(sizes), value.split(sizes), strict=True
-        ):
+        by_block = zip(self._blocks, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+        for block, *own in by_block:
             path, size = block.path, block.stop - block.start
             if path is None or layer.softcap or len(path) > (layer.window or len(path)):
                 for start, tile in zip(range(block.start, block.stop, TILE), own[0].split(TILE), strict=True):

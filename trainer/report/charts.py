@@ -58,22 +58,12 @@ def chart(
     levels = round_steps(min(values + extra), max(values + extra), 1 if unit in ("count", "log") else 0)
     x, y = Scale(0, last_step, LEFT, WIDTH - RIGHT), Scale(levels[0], levels[-1], HEIGHT - BOTTOM, TOP)
     label = {"log": "1e{:g}", "percent": "{:.0%}"}.get(unit, "{:.5g}").format
-    return Chart(
-        title,
-        note,
-        [
-            Line(
-                name,
-                [
-                    (x(step), y(place(value)), f"{name}, step {step:.0f}: {value:.3g}")
-                    for step, value in points
-                ],
-            )
-            for name, points in thinned.items()
-        ],
-        [(x(step), f"{step:.0f}") for step in round_steps(0, last_step, 1) if step <= last_step],
-        [(y(level), label(level)) for level in levels],
-    )
+    lines = []
+    for name, points in thinned.items():
+        drawn = [(x(at), y(place(value)), f"{name}, step {at:.0f}: {value:.3g}") for at, value in points]
+        lines.append(Line(name, drawn))
+    x_ticks = [(x(step), f"{step:.0f}") for step in round_steps(0, last_step, 1) if step <= last_step]
+    return Chart(title, note, lines, x_ticks, [(y(level), label(level)) for level in levels])
 
 
 def _thin(points: list[Point], unit: str) -> list[Point]:

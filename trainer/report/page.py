@@ -24,19 +24,16 @@ def render(run_dir: Path) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     last = len(history.samples) - 1
-    chosen = (
-        sorted({round(n * last / (SAMPLES - 1)) for n in range(SAMPLES)}, reverse=True) if last >= 0 else []
-    )
+    chosen = {round(n * last / (SAMPLES - 1)) for n in range(SAMPLES) if history.samples}
+    bound = config.get("trainer", {}).get("fully_async", {}).get("max_staleness_steps")
     return templates.get_template("page.html").render(
         name=config.get("run", {}).get("name", run_dir.name),
         model=config.get("model", {}).get("name", ""),
         history=history,
-        figures=_figures(
-            history, config.get("trainer", {}).get("fully_async", {}).get("max_staleness_steps")
-        ),
+        figures=_figures(history, bound),
         charts=_charts(history),
         timeline=timeline.timeline(history.steps, history.last_groups),
-        samples=[history.samples[index] for index in chosen],
+        samples=[history.samples[index] for index in sorted(chosen, reverse=True)],
         size=charts,
         wide=timeline,
     )
@@ -49,19 +46,13 @@ def _figures(history: History, bound: int | None) -> list[tuple[str, str, str]]:
     seconds = sum(step.step_seconds for step in steps)
     waiting = sum(step.wait_seconds for step in steps) / (seconds or 1)
     others = ", ".join(f"{count} {name}" for name, count in history.outcomes.items() if name != "trained")
+    compared = f"first and last {span} steps" if span > 1 else "first and last step"
+    staleness = max(step.staleness_max for step in steps)
     return [
-        (
-            "Reward",
-            f"{first:.2f} → {last:.2f}",
-            f"first and last {span} steps" if span > 1 else "first and last step",
-        ),
+        ("Reward", f"{first:.2f} → {last:.2f}", compared),
         ("Time", str(timedelta(seconds=round(seconds))), f"{waiting:.0%} of it waiting for batches"),
         ("Groups trained", f"{history.outcomes['trained']:,}", f"skipped: {others or 'none'}"),
-        (
-            "Highest staleness",
-            str(max(step.staleness_max for step in steps)),
-            "" if bound is None else f"bound {bound}",
-        ),
+        ("Highest staleness", str(staleness), "" if bound is None else f"bound {bound}"),
         ("Sampled tokens", f"{sum(step.sampled_tokens for step in steps):,}", "in the groups trained on"),
     ]
 

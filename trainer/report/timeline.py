@@ -61,9 +61,8 @@ def timeline(steps: Sequence[StepRecord], groups: Sequence[Outcome]) -> Timeline
     pitch = min(9.0, 240 / max(len(ends), 1))
     for track, g in placed:
         text = f"Prompt {g.prompt_id} on {g.worker}, from version {g.start_version}, for step {g.step}"
-        bars.append(
-            bar(g.started_at, g.seconds, round(66 + track * pitch, 1), 0.8 * pitch, g.start_version, text)
-        )
+        top = round(66 + track * pitch, 1)
+        bars.append(bar(g.started_at, g.seconds, top, 0.8 * pitch, g.start_version, text))
     syncs, labelled = [], 0.0
     for s in steps:
         at = x(s.time + s.publish_seconds)

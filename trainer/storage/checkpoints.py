@@ -67,9 +67,8 @@ class Checkpointer:
         if position.step <= self.step:
             return
         state = State(self.lineage, position, self.records.sync_to_disk())
-        with self.folder.creating(
-            self.folder.path / FOLDER / f"step-{position.step:06d}", durable=True
-        ) as staged:
+        path = self.folder.path / FOLDER / f"step-{position.step:06d}"
+        with self.folder.creating(path, durable=True) as staged:
             staged.mkdir()
             self.write_state(staged)
             write_manifest(staged, format=FORMAT, **msgspec.structs.asdict(state))

@@ -85,9 +85,8 @@ def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:
     """The `trainer.compute_dtype` and `model.dtype` that the run last had."""
     try:
         stored = tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
-        return msgspec.convert(
-            (stored["trainer"]["compute_dtype"], stored["model"]["dtype"]), tuple[Dtype, Dtype]
-        )
+        dtypes = (stored["trainer"]["compute_dtype"], stored["model"]["dtype"])
+        return msgspec.convert(dtypes, tuple[Dtype, Dtype])
     except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError):
         log.warning(
             f"{folder / CONFIG} is missing or damaged, so the run's precision is chosen anew. To keep it, set "
@@ -99,9 +98,8 @@ def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:
 def check_unchanged(stored: Identity, wanted: Identity, folder: Path) -> None:
     for name, was in stored.locked.items():
         if (now := wanted.locked.get(name, was)) != was:
-            change = {"env.args": "has changed", "data.train": "has other rows"}.get(
-                name, f"was {was} and is now {now}"
-            )
+            hashed = {"env.args": "has changed", "data.train": "has other rows"}
+            change = hashed.get(name, f"was {was} and is now {now}")
             raise ConfigError(
                 f"Cannot resume {folder}: {name} {change}. Change it back, or start a new run with another "
                 "run.name or run.dir."

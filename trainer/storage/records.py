@@ -18,10 +18,6 @@ from trainer.storage.identity import AUDIT, EVAL, LEDGER, METRICS, SAMPLES
 log = logging.getLogger(__name__)
 
 
-def audit_file(step: int) -> str:
-    return f"step-{step:06d}.msgpack"
-
-
 class Records:
     """`lengths` are those that a checkpoint at `step` noted. Whatever came later is cut off."""
 
@@ -47,7 +43,8 @@ class Records:
     def append(self, batch: Batch, metrics: dict[str, Any], sample: Transcript) -> None:
         self._folder.check_owner()
         if self._audit:
-            with self._folder.creating(self._folder.path / AUDIT / audit_file(batch.step)) as staged:
+            path = self._folder.path / AUDIT / f"step-{batch.step:06d}.msgpack"
+            with self._folder.creating(path) as staged:
                 staged.write_bytes(pack_groups(batch.groups))
         for name, lines in ((LEDGER, _ledger_lines(batch)), (SAMPLES, [sample]), (METRICS, [metrics])):
             data = msgspec.json.Encoder().encode_lines(lines)

@@ -49,9 +49,8 @@ class Publisher:
             write_manifest(staged)
         await self._in_store(lambda uploads: uploads.put_whole(path))
         spec = msgspec.structs.replace(spec, chat_folder=self._location(path))
-        self._probe = Probe(
-            list(chat.encode(PROBE_TEXT))[: min(PROBE_TOKENS, spec.max_context_tokens - 1)], []
-        )
+        length = min(PROBE_TOKENS, spec.max_context_tokens - 1)
+        self._probe = Probe(list(chat.encode(PROBE_TEXT))[:length], [])
         await run_sync(self.take_probe)
         weights, _ = await self._put(position.step)
         return await self._consumer.start(run_id, msgspec.json.encode(spec).decode(), weights, position)

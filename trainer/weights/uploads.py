@@ -51,10 +51,9 @@ class Uploads:
 
     def put_version(self, folder: Path) -> int:
         """Returns the bytes that an engine on the version before must download."""
-        if not self._chains:  # what earlier trainers left
-            self._chains.append(
-                [n for n in store.names_in(self.url) if versions.parse(n) and n != folder.name]
-            )
+        if not self._chains:  # versions that earlier trainers left count as one chain, and are pruned as one
+            names = store.names_in(self.url)
+            self._chains.append([name for name in names if versions.parse(name) and name != folder.name])
         size = sum(file.stat().st_size for file in folder.iterdir())
         full = (
             self._previous is None or len(self._chains[-1]) >= self._full_every or self._chain_bytes >= size

@@ -160,7 +160,7 @@ local function remove_late(oldest, drop)
 end
 
 -- Give up to `most` buffered groups whose rewards are all equal their slots back, for new prompts.
-local function replace_flat(most)
+local function replace_zero_variance(most)
   for _, id in ipairs(most > 0 and redis.call('SPOP', key('flat'), most) or {}) do
     local ticket = read_ticket(id)
     vacate(ticket)
@@ -173,7 +173,7 @@ end
 function ops.survey(a)
   expire_workers()
   remove_late(a.oldest, a.drop)
-  replace_flat(a.replace)
+  replace_zero_variance(a.replace)
   local skipped, errors = {}, {}
   for id, why in pairs(hash('skipped')) do skipped[#skipped + 1] = {tonumber(id), unpack(cjson.decode(why))} end
   redis.call('DEL', key('skipped'))
@@ -188,9 +188,9 @@ function ops.survey(a)
   }
 end
 
--- A group with equal rewards may have arrived since the survey. With `flat_last` it waits for the next one.
-local function first_ready(score, want, flat_last)
-  local spare = flat_last and redis.call('SCARD', key('flat')) or 0
+-- A group with equal rewards may have arrived since the survey. With `equal_last` it waits for the next one.
+local function first_ready(score, want, equal_last)
+  local spare = equal_last and redis.call('SCARD', key('flat')) or 0
   local ids = redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, want + spare)
   for i = #ids, 1, -1 do
     if #ids > want and redis.call('SISMEMBER', key('flat'), ids[i]) == 1 then table.remove(ids, i) end
@@ -204,7 +204,7 @@ function ops.take(a)
   for _, cohort in ipairs(a.cohorts) do
     oldest = math.min(oldest, cohort[1])
     local score = cohort_score(cohort[1], cohort[2])
-    for _, id in ipairs(first_ready(score, cohort[3], a.flat_last)) do
+    for _, id in ipairs(first_ready(score, cohort[3], a.equal_last)) do
       redis.call('ZREM', key('ready'), id)
       redis.call('SREM', key('flat'), id)
       redis.call('ZADD', key('spent'), a.step, id)

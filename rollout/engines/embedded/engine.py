@@ -76,7 +76,7 @@ class EmbeddedEngine:
         self._device = best_device()
         self._fused = uses_fused_kernels(kernels, self._device)
         # A CPU computes faster with weights in a packed layout, which cannot be overwritten in place.
-        self._packs_weights = self._device.type == "cpu" and not self._fused
+        self._reorders_weights = self._device.type == "cpu" and not self._fused
         self._decode = decode
         self._id = secrets.token_hex(6)
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -112,7 +112,7 @@ class EmbeddedEngine:
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
         await self._until_unpaused()
-        return await self._in_turn(self._score, tokens)
+        return await self._on_thread(self._score, tokens)
 
     async def sync(self, update: Update) -> Synced:
         async with self._syncing:
@@ -123,13 +123,13 @@ class EmbeddedEngine:
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._in_turn(int)  # returns once the pass that is under way has ended
+        await self._on_thread(int)  # returns once the pass that is under way has ended
 
     async def load(self, staged: _Staged) -> None:
-        await self._in_turn(self._load, staged)
+        await self._on_thread(self._load, staged)
 
     async def flush(self) -> None:
-        await self._in_turn(self._scheduler.flush)
+        await self._on_thread(self._scheduler.flush)
 
     async def set_label(self, label: str) -> None:
         self._label = label
@@ -154,7 +154,7 @@ class EmbeddedEngine:
             self._loop_task.cancel()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _in_turn(self, function: Callable[..., T], *args: object) -> T:
+    async def _on_thread(self, function: Callable[..., T], *args: object) -> T:
         try:
             return await asyncio.wrap_future(self._thread.submit(torch.no_grad()(function), *args))
         except torch.OutOfMemoryError:
@@ -170,7 +170,7 @@ class EmbeddedEngine:
             await self._until_unpaused()
             arrived, self._arrived = self._arrived, []
             try:
-                finished = await self._in_turn(self._pass, arrived)
+                finished = await self._on_thread(self._forward_pass, arrived)
             except Exception as error:
                 known = isinstance(error, SaltstreamError)
                 message = str(error) if known else f"The embedded engine failed: {error!r}"
@@ -182,7 +182,7 @@ class EmbeddedEngine:
                 if job in self._replies and not self._replies[job].done():
                     self._replies[job].set_result(completion)
 
-    def _pass(self, arrived: list[Job]) -> list[tuple[Job, Completion]]:
+    def _forward_pass(self, arrived: list[Job]) -> list[tuple[Job, Completion]]:
         work, sampling = self._scheduler.schedule(arrived)
         if not work:
             return []
@@ -215,7 +215,7 @@ class EmbeddedEngine:
     def _read(self, path: str) -> Any:
         check_servable(transformers.AutoConfig.from_pretrained(path))
         model = load_model(path, self._dtype, packed=True)
-        if self._packs_weights:
+        if self._reorders_weights:
             speed_up_inference(model)
         return model
 
@@ -225,7 +225,7 @@ class EmbeddedEngine:
         elif staged.model is self._model:
             if not self._adapter.overwrite(staged.adapter):
                 self._replace(staged)
-        elif self._packs_weights or staged.base or self._base:
+        elif self._reorders_weights or staged.base or self._base:
             self._replace(staged)
         else:
             self._overwrite(staged.model)

@@ -79,11 +79,10 @@ class ModelRunner:
                 self.warning, self._graphs = self._graphs.failure, None
             return hidden, rows
         given = to_device(inputs, self._model.device)
-        backend: AttentionBackend = (
-            PagedAttention.of(paths, given[2], store)
-            if self.fused
-            else TiledCacheAttention(work, given[2], store)
-        )
+        if self.fused:
+            backend: AttentionBackend = PagedAttention.of(paths, given[2], store)
+        else:
+            backend = TiledCacheAttention(work, given[2], store)
         return hidden_states(self._model, given[0], given[1], backend), rows
 
 
@@ -101,17 +100,12 @@ def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -
     uniform = np.zeros((len(shared), max(drawn.values())))
     uniform[at] = [job.random.random() for job in jobs]
 
-    states = hidden.index_select(0, to_device(np.array([row for row, _ in shared]), hidden.device))
-    temperatures = to_device(
-        np.array([[temperature] for _, temperature in shared], np.float32), hidden.device
-    )
-    logprobs = (head_logits(model, states) / temperatures).log_softmax(
-        -1
-    )  # float32 [distributions, vocabulary]
+    device = hidden.device
+    states = hidden.index_select(0, to_device(np.array([row for row, _ in shared]), device))
+    temperatures = to_device(np.array([[temperature] for _, temperature in shared], np.float32), device)
+    logprobs = (head_logits(model, states) / temperatures).log_softmax(-1)  # [distributions, vocabulary]
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(
-        cumulative, to_device(uniform, hidden.device) * cumulative[:, -1:], right=True
-    )
+    tokens = torch.searchsorted(cumulative, to_device(uniform, device) * cumulative[:, -1:], right=True)
     tokens.clamp_(max=logprobs.shape[1] - 1)
     chosen, their_logprobs = torch.stack([tokens.double(), logprobs.gather(1, tokens).double()]).cpu().numpy()
     return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), strict=True))
