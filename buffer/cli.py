@@ -44,10 +44,10 @@ def shortened(text: str, most: int) -> str:
 def python_path(*, same_python: bool = False) -> str:
     """A PYTHONPATH under which a child finds these packages, and keeps its own torch and the like.
 
-    Installed from a wheel, they lie among all of this Python's libraries. Another Python then gets a
-    folder of links to them alone, which lasts as long as this process.
+    When installed from a wheel, our packages lie among all of this Python's libraries, which would shadow
+    another Python's own. Such a child gets a temporary folder that holds links to our three packages alone.
     """
-    root = Path(__file__).absolute().parents[1]  # not resolved, since this may be that folder of links
+    root = Path(__file__).absolute().parents[1]  # not resolve(), which would follow those links
     ours = str(root)
     if any(root.glob("saltstream-*.dist-info")):
         ours = "" if same_python else _links_to_packages(root)

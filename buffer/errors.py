@@ -5,7 +5,7 @@ class SaltstreamError(Exception):
     """Something failed while running. The message names the cause and the fix."""
 
     exit_code = 1
-    permanent = False  # starting the process again would not help, although its input is sound
+    permanent = False  # True if restarting the process cannot help, even though its config is valid
 
 
 class ConfigError(SaltstreamError):

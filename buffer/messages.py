@@ -14,7 +14,7 @@ FORMAT = 1
 """Version of everything stored in Redis, packed groups included."""
 
 INITIAL = "initial"
-"""Stands for a lineage in a history, as the source of version 0, which all lineages share."""
+"""In `Position.history`, the lineage of version 0. Every real lineage starts from those weights."""
 
 
 def new_lineage(after: str = "") -> str:
@@ -44,7 +44,7 @@ class Lease(Struct, frozen=True):
     prompt: Prompt
     lineage: str
     start_version: int
-    attempt: int  # how many earlier ones failed or were rejected
+    attempt: int  # how many earlier attempts at this prompt failed or were rejected
 
 
 class Probe(Struct, frozen=True):
@@ -74,8 +74,8 @@ class Span(Struct, frozen=True, array_like=True):
 class TokenSequence(Struct, frozen=True):
     """Ids exactly as an engine saw them. `logprobs` has one entry for each token in `spans`."""
 
-    tokens: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
+    tokens: NDArray[np.int32]  # [tokens]
+    logprobs: NDArray[np.float32]  # [sampled tokens]
     spans: list[Span]
     arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens] like `logprobs`
 
@@ -128,7 +128,7 @@ class Group(Struct, frozen=True, kw_only=True):
     salt: str | None
     worker: str
     trajectories: list[Trajectory]
-    dtype: str = "float32"  # the coarsest format between the trainer's weights and the logprobs
+    dtype: str = "float32"  # the less precise of the published weights' dtype and the engine's
     started_at: float = 0.0  # Unix time on the worker
     seconds: float = 0.0
 
@@ -184,7 +184,7 @@ class WorkerReport(Struct, kw_only=True):
     """What a worker says of itself with each heartbeat. Counts are since it started."""
 
     name: str
-    engine: str = ""  # where it generates, for people
+    engine: str = ""  # the engine's name or URL, for display
     version: int | None = None
     groups: int = 0
     sampled_tokens: int = 0
@@ -200,7 +200,7 @@ class WorkerState(Struct, frozen=True):
     report: WorkerReport
     silent_ms: int
     running: int
-    loading: str = ""  # the weights that clean-up must spare
+    loading: str = ""  # the path of the weights that it is loading, which must not be deleted
 
 
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -217,7 +217,7 @@ def _pack_array(array: NDArray[Any]) -> msgspec.msgpack.Ext:
 
 
 encode_arrays = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-"""MessagePack, for a message that holds flat NumPy arrays."""
+"""MessagePack, for a message that holds one-dimensional NumPy arrays."""
 
 
 def array_decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:

@@ -9,7 +9,7 @@ from buffer.settings import BufferConfig, FullyAsyncSettings
 
 
 class Cohort(Struct, frozen=True, array_like=True):
-    """Groups that the policy cannot tell apart."""
+    """A number of groups with the same start version and the same `requeued` flag."""
 
     start_version: int
     requeued: bool  # an earlier attempt was cancelled for being late
@@ -52,6 +52,7 @@ def choose_batch(
         return None
 
     def protected(cohorts: list[Cohort]) -> list[Cohort]:
+        """The groups that the trainer must wait for, and not let go stale."""
         return [c for c in cohorts if policy == "wait" or (policy == "requeue" and c.requeued)]
 
     if early and not _fit(left + running, step + 1, rules):
@@ -76,7 +77,7 @@ def _split(cohorts: Iterable[Cohort], wanted: int) -> tuple[list[Cohort], list[C
 
 
 def _fit(cohorts: list[Cohort], step: int, rules: BufferConfig) -> bool:
-    """Whether steps from `step` on have room for every group by its deadline."""
+    """Whether the batches from `step` on have room for every group before it passes the staleness bound."""
     cohorts = sorted(cohorts, key=lambda cohort: cohort.start_version)
     oldest = oldest_allowed(step, rules)
     return all(
@@ -97,8 +98,8 @@ def prompts_wanted(step: int, rules: BufferConfig) -> int:
 def too_many_errors(errors: int, rules: BufferConfig) -> bool:
     """Whether `errors` failed prompts since the last batch mean that nearly everything fails.
 
-    That is nine failures for each group of a batch. Failures can come back long before the first
-    success, so it is also three for each slot that admission opens.
+    The limit is nine failures for each group of a batch. Failures can come back long before the first
+    success, so it is also at least three for each slot that admission opens, and never under 20.
     """
     slots = (rules.fully_async.max_staleness_steps + 1) * rules.batch_size
     return errors >= max(20, 9 * rules.batch_size, 3 * min(slots, rules.steps * rules.batch_size))

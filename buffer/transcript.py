@@ -31,7 +31,7 @@ class Transcript(Struct, frozen=True):
 
 
 def transcribe(batch: Batch, decode: Callable[[list[int]], str]) -> Transcript:
-    """A trajectory that met a sync, if the batch has one. The steps take turns among the candidates."""
+    """Pick a trajectory, preferably one whose weights changed mid-way. The pick rotates with the step."""
 
     def versions(trajectory: Trajectory) -> int:
         return len({span.version for sequence in trajectory.sequences for span in sequence.spans})

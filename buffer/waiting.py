@@ -39,7 +39,7 @@ class Signal:
         self._event = anyio.Event()
 
     def next(self) -> anyio.Event:
-        """The coming change. Take it before reading the state, and no change is missed."""
+        """An event that the next change sets. Get it before reading the state, so that no change is missed."""
         return self._event
 
     async def until(self, condition: Callable[[], object]) -> None:

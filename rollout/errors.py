@@ -16,7 +16,7 @@ class BadSample(SaltstreamError):
 
 
 class EngineUnavailable(Unavailable):
-    """The engine is down or stuck. The worker hands its work back and waits for it."""
+    """The engine is down or stuck. The worker returns its leases and waits for the engine."""
 
 
 class NoAnswer(ConfigError):

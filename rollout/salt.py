@@ -1,4 +1,4 @@
-"""Names for weights and for the KV computed with them, and the decisions that rest on those names."""
+"""Weight versions, the cache salt that is derived from one, and the decision whether a sync loads or flushes."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from buffer.messages import Lease
 
 
 class WeightVersion(Struct, frozen=True):
-    """Which weights an engine is serving. It reports one with every token."""
+    """Which weights an engine is serving. As text it is the engine's label, reported with every token."""
 
     run_id: str
     lineage: str

@@ -109,7 +109,7 @@ def _read_config(path: str) -> dict[str, object]:
 
 
 def _users_flags(flags: list[str]) -> dict[str, object]:
-    """What the command line and its --config file ask for, once none of it would be ignored."""
+    """The flags from the command line and its --config file. Those that vLLM would ignore are refused."""
     given = _parse(flags)
     if "--config" in given:
         if "--config" not in flags or given["--config"] is True:
@@ -149,7 +149,7 @@ def launch(
 
     command = [sys.executable, "-m", ENTRY, "--model", model, *MIDDLEWARE]
     for name, value in defaults.items():
-        if name not in given:  # on the command line, ours would beat a --config file
+        if name not in given:  # or our default, being on the command line, would override a --config file
             command += [name] if value is True else [name, str(value)]
     return command + flags, environment | dict(inherited)
 

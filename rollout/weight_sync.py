@@ -42,7 +42,7 @@ class WeightSyncer:
         self._refused_since = math.inf
 
     def recheck(self) -> None:
-        """Look at the engine before any more groups start."""
+        """Start no more groups until the engine's status has been read again."""
         self.live, self._inspect_at = None, 0.0
         self._changed.notify()
 
@@ -62,7 +62,7 @@ class WeightSyncer:
                 await change.wait()
 
     def _target(self, weights: Weights | None) -> WeightVersion | None:
-        """The label to move to. It stays put while Redis is empty, behind, or holds another run."""
+        """The version to load. It is the current one while Redis is empty, is behind, or holds another run."""
         if weights is None or self._producer.view.run_id != self._run_id:
             return self.verified
         target = WeightVersion(self._run_id, weights.lineage, weights.version)
@@ -136,7 +136,10 @@ class WeightSyncer:
         return True
 
     async def _tolerate(self, error: Exception) -> None:
-        """Give a refusal time to pass: a dead run's hold ends, and a trainer replaces lost weights."""
+        """Pause before another try, and raise `error` once it has lasted one and a half leases.
+
+        In that time a dead run's hold on the server ends, or the trainer publishes lost weights again.
+        """
         view = self._producer.view
         if self._refused_since == math.inf:
             log.info(f"Waiting to see whether this lasts: {error}")

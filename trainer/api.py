@@ -18,6 +18,7 @@ from buffer.cli import start_logging
 from trainer.config.parse import build, read_file, value_of
 from trainer.settings import Config
 
+# True during `train` or `plan`. Loading the task imports the user's script, which must not start another run.
 _inside = ContextVar("inside", default=False)
 _NOT_FOR_PLANS = ("data.eval", "engine.urls", "engine.devices", "weights", "track", "run.audit")
 
@@ -88,7 +89,7 @@ def _plain(value: Any) -> Any:
 
 
 def _import_path(code: Any) -> str:
-    """Workers are other processes, and find it by this name."""
+    """The name under which workers, which are other processes, can import a function or class."""
     file = getattr(inspect.getmodule(code), "__file__", None)
     if not file or not code.__qualname__.isidentifier():
         raise ConfigError(f"Workers cannot import {code.__qualname__}. Define it at the top level of a file.")

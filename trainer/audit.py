@@ -26,7 +26,7 @@ from trainer.storage.identity import AUDIT, CONFIG, existing_run
 from trainer.weights.versions import version_path
 
 KINDS = ("fresh", "carried")
-WORST_TOKEN = 10  # times the tolerance, which is for a mean
+WORST_TOKEN = 10  # the tolerance is for a mean, so a single token may be off by this many times as much
 
 
 @dataclass

@@ -24,7 +24,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def summary(scores: list[Score], pass_reward: float) -> dict[str, Any]:
-    """A prompt whose task failed is counted, and left out of every mean."""
+    """One line of eval.jsonl. A prompt whose task failed is counted, and left out of every mean."""
     scored = [score for score in scores if not score.error]
     if not scored:
         raise SaltstreamError(f"Every evaluation prompt failed. The last error was: {scores[-1].error}")

@@ -1,7 +1,7 @@
 """The training loop: take a batch, update, publish, log, checkpoint.
 
 Two things go on during each backward pass. The next batch is fetched and packed, and the previous step is
-published, logged and checkpointed. That reads the weights in place, so the next update waits for it.
+published, logged and checkpointed. Those read the live weights, so the next update waits for them.
 """
 
 import time

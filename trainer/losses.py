@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainer.settings import TrainerSettings
 
-Rewards = NDArray[np.float64]
+Rewards = NDArray[np.float64]  # [trajectories of one group]
 
 
 def centred(rewards: Rewards) -> Rewards:
@@ -24,7 +24,7 @@ def centred(rewards: Rewards) -> Rewards:
 
 
 def grpo(rewards: Rewards) -> Rewards:
-    """The same, in units of the group's standard deviation."""
+    """Each reward less its group's mean, in units of the group's standard deviation."""
     return np.asarray(centred(rewards) / (rewards.std(ddof=1) + 1e-6))
 
 
@@ -46,7 +46,7 @@ class LossInputs:
 
 
 def _clipped(ratio: Tensor, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-    """PPO's clip has no upper bound where the advantage is negative, which stale tokens need."""
+    """PPO's clip, plus `ratio_cap` where the advantage is negative: a stale token's ratio can be huge there."""
     settings = inputs.settings
     bounded = torch.where(
         inputs.advantages >= 0,
@@ -62,7 +62,7 @@ def ppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
 
 def gspo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """One ratio for each sequence: the geometric mean of its tokens' ratios."""
-    zeros = torch.zeros_like(inputs.logprobs)  # room for every sequence, without asking the device how many
+    zeros = torch.zeros_like(inputs.logprobs)  # one entry a token is enough, and needs no count from the GPU
     sums = zeros.index_add(0, inputs.sequences, inputs.log_ratio)[inputs.sequences]
     lengths = zeros.index_add(0, inputs.sequences, zeros + 1)[inputs.sequences]
     return _clipped((sums / lengths).exp(), inputs)

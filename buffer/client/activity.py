@@ -1,4 +1,4 @@
-"""A worker's recent pace, for its heartbeat."""
+"""Measures a worker's recent tokens per second and how busy it is, for its heartbeat."""
 
 import time
 from collections import deque
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from buffer.messages import WorkerReport
 
-VERSIONS = 4  # rates cover this many, since a step may take a second or an hour
+VERSIONS = 4  # rates cover this many versions and not a fixed time, since a step may take a second or an hour
 
 
 class Activity:

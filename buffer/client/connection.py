@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 OLDEST_REDIS = (6, 0)
 REPLY_SECONDS = 30.0
 LONGEST_BLOCK_SECONDS = 10.0
-ORPHAN_SECONDS = 600  # life of tokens whose writer died before it could commit them
+ORPHAN_SECONDS = 600  # tokens expire after this if their worker dies before committing them
 
 
 class RedisConnection:
@@ -97,9 +97,9 @@ class RedisConnection:
                 return await send()
 
     async def fetch(self, keys: list[str]) -> list[bytes | None]:
-        """Read large values. The blocking client does it in a thread, in half of asyncio's time."""
+        """Read large values. The blocking client, in a thread, does so twice as fast as the asyncio one."""
         pipeline = self._blocking.pipeline(transaction=False)
-        for key in keys:  # one MGET would keep Redis from everyone else until it had copied them all
+        for key in keys:  # a single MGET would block other clients until Redis had copied every value
             pipeline.get(key)
         with self._translated():
             return await anyio.to_thread.run_sync(pipeline.execute, abandon_on_cancel=True)
@@ -117,7 +117,7 @@ class RedisConnection:
             with self._translated():
                 await self._redis.xread(cursors, count=1, block=millis)
         except RedisUnavailable:
-            await anyio.sleep(0.05)  # the caller's next call meets the outage and deals with it
+            await anyio.sleep(0.05)  # the caller's next call will fail too, and is retried there
 
     async def close(self) -> None:
         self._blocking.close()

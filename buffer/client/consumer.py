@@ -41,6 +41,8 @@ class Overview(Struct, frozen=True):
 
 
 class _Survey(Struct):
+    """Where the open tickets are, as counts. It holds no tokens."""
+
     pending: int
     workers: int
     cursors: dict[str, str]
@@ -174,7 +176,7 @@ class Consumer:
         return tickets
 
     async def _restore(self) -> int:
-        if self._weights is None:  # not started: the lease is all that there is to lose
+        if self._weights is None:  # the run has not started, so Redis can have lost only the trainer's lease
             await self._session.acquire(self._identity["home"])
             return 0
         rules, lineage = self._rules, self._weights.lineage
@@ -195,7 +197,7 @@ class Consumer:
         prompts = [self._prompt_at(ticket) for ticket in sorted(self._open)]
         args = {"run": run, "prompts": prompts, "lineages": self._history, **self._current()}
         reply = await self._session.call("restore", _Reply, **args)
-        self._errors_after = self._errors_after or reply.last_error  # earlier trainers showed theirs
+        self._errors_after = self._errors_after or reply.last_error  # skip what earlier trainers logged
         return reply.kept
 
     async def _try_batch(self) -> tuple[_Survey, Batch | None]:

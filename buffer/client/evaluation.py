@@ -32,7 +32,7 @@ class _Progress(Struct):
 async def evaluate(
     session: Session, connection: RedisConnection, prompts: Iterable[Prompt], version: int
 ) -> list[Score]:
-    """Whatever Redis forgets, in a repair or a crash, is simply issued again."""
+    """One score for each prompt, in their order. Prompts that Redis loses meanwhile are issued again."""
     remaining = iter(prompts)
     open_prompts: dict[int, Prompt] = {}
     scores: dict[int, Score] = {}

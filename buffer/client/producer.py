@@ -27,8 +27,8 @@ COMMITS_AT_ONCE = 16
 class RunView(Struct, frozen=True):
     """The run as one heartbeat saw it.
 
-    Workers act on this, and events only wake them. So one that joins late, lags or loses its
-    connection never has to replay a stream that may have been trimmed.
+    Workers act on this state, and events only wake them. So a worker that joins late, lags or loses its
+    connection never has to replay a stream, which may have been trimmed.
     """
 
     format: int = FORMAT
@@ -46,7 +46,7 @@ class RunView(Struct, frozen=True):
 
 class Claim(Struct, frozen=True):
     leases: list[Lease] = []
-    retry_s: float | None = None  # when slots that are being kept for others become anyone's
+    retry_s: float | None = None  # seconds until slots reserved for other workers open to all
 
 
 class _Commit(Struct, eq=False):
@@ -66,7 +66,8 @@ class Producer:
         self.held: dict[str, anyio.CancelScope] = {}
         """A scope for the work under each lease. It is cancelled if Redis takes the lease away."""
         self._loading = ""
-        self._lease_lock = anyio.Lock()  # a claim must not overtake the heartbeat that checks `held`
+        # A heartbeat gives back any lease that is not in `held`, so it must not overlap with a claim.
+        self._lease_lock = anyio.Lock()
         self._writers = anyio.Semaphore(8)  # leaves connections free for heartbeats
         self._delivering = anyio.Lock()
         self._outbox: list[_Commit] = []
@@ -132,7 +133,7 @@ class Producer:
         return accepted
 
     async def _deliver(self, commit: _Commit) -> bool:
-        """Groups that finish together, or while others are on their way, share one round trip."""
+        """Send a commit. Those that queue up during one round trip are sent together in the next."""
         self._outbox.append(commit)
         try:
             async with self._delivering:

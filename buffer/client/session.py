@@ -44,7 +44,7 @@ _LOSSES = {
 
 
 class Session:
-    """Runs the trainer's actions one at a time, and calls `repair` after any doubt about Redis."""
+    """Runs the trainer's actions one at a time, and calls `repair` if one failed or Redis lost data."""
 
     def __init__(
         self, connection: RedisConnection, settings: RedisSettings, repair: Callable[[], Awaitable[object]]
@@ -59,7 +59,7 @@ class Session:
         self.lease_ms = int(1000 * settings.lease_s)
 
     async def acquire(self, home: str) -> None:
-        """Take the run. A trainer from another `home` is waited out if dead, and never displaced."""
+        """Take the run. If a trainer from another `home` has it, wait for its lease to end, or fail if it renews."""
         args = {
             "home": home,
             "format": FORMAT,
@@ -87,7 +87,7 @@ class Session:
             await anyio.sleep(0.2)
 
     async def resign(self) -> None:
-        """Let the next trainer start without waiting for the lease to end. It repairs nothing."""
+        """Let the next trainer start without waiting for the lease to end. It is tried only once."""
         with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
             await self._connection.call("resign", {"term": self._term})
 

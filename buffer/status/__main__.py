@@ -85,7 +85,7 @@ def _workers(run: Snapshot) -> list[str]:
 
 
 def _conversation(sample: Transcript) -> list[str]:
-    """Every line of text is behind a bar, so that none can pass for one of ours."""
+    """Each line of the trajectory follows a `|`, so that model text cannot be mistaken for status output."""
     rewards = " ".join(f"{reward:.3g}" for reward in sample.rewards)
     lines = [
         f"A trajectory of prompt {sample.prompt_id}, trained on in step {sample.step}",
@@ -105,7 +105,7 @@ def _conversation(sample: Transcript) -> list[str]:
 def is_alive(who: str, run: Snapshot) -> bool:
     if who == "trainer":
         return run.trainer_live
-    # A worker adds its pid to a host, and a suffix to any name.
+    # A worker's name is HOST-PID or its --name, followed by four random hex digits.
     pattern = re.escape(who) + r"((-\d+)?-[0-9a-f]{4})?"
     return any(re.fullmatch(pattern, worker.report.name) for worker in run.live_workers)
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from buffer.status.snapshot import Running, Snapshot
 
 IDLE = 0.2  # a side that is idle for less than this part of the time counts as busy
-SLOW = 4  # times a typical group
+SLOW = 4  # a group is slow once it has run this many times as long as the median
 SHORTEST_SLOW_SECONDS = 1.0
 ASYNC = "trainer.fully_async"
 
@@ -48,7 +48,9 @@ def diagnose(run: Snapshot) -> Bottleneck:
             f"{policy}.",
         )
 
-    steps = [step for step in run.recent_steps if step.step > run.opened_after + 1]  # the first is a start
+    steps = [
+        step for step in run.recent_steps if step.step > run.opened_after + 1
+    ]  # the first includes start-up
     if not steps:
         return Bottleneck("starting", "It is too early to say what limits the run.")
     waiting_now, elapsed = run.waiting_s or 0.0, sum(step.seconds for step in steps)
@@ -80,7 +82,7 @@ def _typical_seconds(run: Snapshot) -> float:
 
 
 def _slow_group(run: Snapshot) -> Running | None:
-    """The oldest of a few stragglers that the trainer waits for. If most groups are slow, the engine is."""
+    """The oldest of a few stragglers that the trainer waits for. None if many are slow, which points to the engine."""
     if run.waiting_s is None or not run.recent_groups:
         return None
     limit = max(SHORTEST_SLOW_SECONDS, SLOW * _typical_seconds(run))

@@ -51,8 +51,8 @@ class Snapshot(Struct, frozen=True):
     lease_s: float = 0.0
     finished: bool = False
     trainer_live: bool = False
-    loading: bool = False  # it holds the run, and has not opened it yet
-    opened_after: int = 0  # the step that it went on from
+    loading: bool = False  # the trainer has taken the run, and is still loading its model
+    opened_after: int = 0  # the step that the trainer resumed after
     waiting_s: float | None = None  # how long the trainer has now been without a batch
     pending: int = 0
     in_flight: int = 0
@@ -67,12 +67,12 @@ class Snapshot(Struct, frozen=True):
 
     @property
     def step(self) -> int:
-        """The one in training, or else the last. The next may have its batch already."""
+        """The step in training, or else the last one. `taken` can be one higher, since batches are prefetched."""
         return min(self.taken, self.version + 1)
 
     @property
     def staleness(self) -> int | None:
-        """The greatest in the newest batch."""
+        """The highest staleness in the newest batch."""
         return self.recent_steps[0].staleness_max if self.recent_steps else None
 
     @property
@@ -86,7 +86,7 @@ class Snapshot(Struct, frozen=True):
 
 
 async def take_snapshot(connection: RedisConnection) -> Snapshot:
-    """`link` must have the script `status`."""
+    """`connection` must have been made with the script `status`."""
     fields = msgspec.json.decode(await connection.call("", {}))
     check_format(int(fields.get("format", FORMAT)))
     try:

@@ -1,4 +1,4 @@
-"""One trajectory's dealings with the engine: tokens in, tokens out, and one salt throughout."""
+"""Sends one episode's requests to the engine, all under one salt, and records the exact tokens."""
 
 import hashlib
 import math
@@ -24,7 +24,7 @@ class Reply:
     context: "array[int]"
     tokens: list[int]
     text: str
-    stopped: bool  # by itself, and not for lack of tokens
+    stopped: bool  # it ended with a stop token or string, and was not cut off
 
 
 class _History:
@@ -36,9 +36,9 @@ class _History:
 
 
 class Conversation:
-    """A reply whose context does not continue an earlier one starts a new sequence.
+    """Records an episode as token sequences. A request that extends no earlier sequence starts a new one.
 
-    So each sampled token is recorded once, after exactly the tokens that it was sampled after.
+    So each sampled token is recorded once, with exactly the context that the engine saw.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Checks on what rows and users' code hand to the episode loop."""
+"""Checks and normalises the messages and rewards that come from rows and from users' code."""
 
 import math
 from typing import Any

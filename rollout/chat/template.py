@@ -49,7 +49,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _compile(template: str) -> jinja2.Template:
-    """The dialect that chat templates are written for."""
+    """Compile with the Jinja options and helpers that Hugging Face's chat templates expect."""
     jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -66,7 +66,8 @@ class Chat:
         self._form = form
         self._shown_roles = {"user", "assistant"}
         self._template = _compile(form.template)
-        self._encode = lru_cache(64)(self.encode)  # the episodes of a group open alike
+        self._encode = lru_cache(64)(self.encode)  # the episodes of a group have the same opening
+        # The special token with which the template closes a reply is a stop token too.
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
         closing = self.encode(self._render(exchange, next_reply=False).partition(_REPLY)[2].lstrip())[:1]
         added = tokenizer.get_added_tokens_decoder()
@@ -104,7 +105,7 @@ class Chat:
         return self._encode(self._opening_text(messages, tools))
 
     def overflow(self, messages: list[Message], tools: ToolSchemas, limit: int) -> int | None:
-        """The opening's length, if it leaves no room. Text well under the limit in bytes is not tokenised."""
+        """The opening's length in tokens if it reaches `limit`, else None. Short ASCII text is not tokenised."""
         text = self._opening_text(messages, tools)
         length = 0 if text.isascii() and 2 * len(text) < limit else len(self.encode(text))
         return length if length >= limit else None
@@ -133,7 +134,11 @@ class Chat:
         return text
 
     def _after_reply(self, observations: list[Message]) -> str:
-        """What follows a stand-in for the reply. Templates differ in what they let follow what."""
+        """The text between a reply and the next one, found by rendering a placeholder reply.
+
+        Templates accept different orders of roles, so three forms are tried: the observations as they are,
+        the same after made-up tool calls, and the observations merged into user messages.
+        """
         question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}
         with suppress(EpisodeError):
             if after := self._render_all([question, reply], observations).partition(_REPLY)[2]:
@@ -147,7 +152,7 @@ class Chat:
             }
             for n, m in enumerate(results)
         ]
-        with suppress(EpisodeError, ValueError):  # it wants to have seen the calls that these answer
+        with suppress(EpisodeError, ValueError):  # some templates refuse a tool result without its call
             after = self._render_all([question, {**reply, "content": "", "tool_calls": calls}], observations)
             after = after.rpartition(_REPLY)[2]
             stops = [self.decode([token]) for token in self.stop_tokens]
@@ -161,7 +166,7 @@ class Chat:
         return after
 
     def _render_all(self, before: list[Message], messages: list[Message], tools: ToolSchemas = None) -> str:
-        """Fails if the template passes over a message, as many do with a role that they do not know."""
+        """Render, and fail if the template drops a message, as many do with a role that they do not know."""
         for index, message in enumerate(messages):
             if message["role"] not in self._shown_roles:
                 marked = [*messages[:index], message | {"content": _MARK}, *messages[index + 1 :]]

@@ -23,7 +23,7 @@ def call_id(number: int) -> str:
 def parse_tool_calls(text: str) -> tuple[str, list[ToolCall] | None]:
     """The text before the calls, and the calls. None means a call that cannot be read.
 
-    A call inside the model's thinking is only a thought.
+    Calls inside <think> tags are not looked for, since the model is only considering them.
     """
     start = text.rfind("</think>") + len("</think>") if "</think>" in text else 0
     if "<think>" in text[start:]:

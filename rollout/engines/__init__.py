@@ -1,1 +1,1 @@
-"""Inference engines. `base` holds the protocol; only `embedded` and its parts load torch."""
+"""Inference engines. `base` holds the protocol; only `embedded` loads torch."""

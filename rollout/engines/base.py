@@ -21,7 +21,7 @@ class Request(Struct, frozen=True, kw_only=True):
 class Completion(Struct, frozen=True, kw_only=True):
     tokens: list[int]  # a stop token is included
     logprobs: list[float]  # at the request's temperature
-    labels: list[tuple[str, int]]  # each label in turn, with the number of tokens sampled under it
+    labels: list[tuple[str, int]]  # each weight version as text, and how many tokens in a row it sampled
     cached_tokens: int = 0
 
 
@@ -35,7 +35,7 @@ class Synced(Struct, frozen=True):
     label: str  # newer than the one asked for, if another worker got there first
     paused_seconds: float = 0.0
     flushed: bool = False
-    adapter: str = ""  # the name that requests must ask for
+    adapter: str = ""  # the LoRA adapter that requests must name, if there is one
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -44,10 +44,10 @@ class Status(Struct, frozen=True, kw_only=True):
     dtype: str
     max_context: int
     progress: int  # grows as long as the engine gets work done
-    paused: bool = False  # and not by a sync
+    paused: bool = False  # it was left paused, with no sync under way
     open_requests: int = 0  # of this worker
     note: str = ""  # what the engine chose, for the trainer to print
-    warning: str = ""  # the same, for a fast path that it had to give up
+    warning: str = ""  # why it gave up a fast path, also for the trainer to print
 
 
 class Sampler(Protocol):
@@ -62,7 +62,7 @@ class Engine(Sampler, Protocol):
         """The logprob of each token after the first, using no cached KV, and the label."""
 
     async def sync(self, update: Update) -> Synced:
-        """Call `sync_weights`, which takes one pause. Running requests carry on afterwards."""
+        """Load new weights through `sync.sync_weights`. Running requests pause once, and then carry on."""
 
     async def status(self) -> Status: ...
 

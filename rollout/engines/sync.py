@@ -8,9 +8,8 @@ from rollout.salt import WeightVersion, sync_action
 
 Staged = TypeVar("Staged")
 
-BROKEN = (
-    "broken"  # the label during a sync. It stays if the sync fails, and voids whatever is sampled under it
-)
+# The engine's label during a sync. If the sync fails it stays, and workers reject what is sampled under it.
+BROKEN = "broken"
 
 
 class SyncSteps(Protocol[Staged]):

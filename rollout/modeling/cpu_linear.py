@@ -18,13 +18,13 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """rows @ weight.T + bias"""
+    """rows @ weight.T + bias, for rows [..., inputs] and a weight [outputs, inputs]."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return result
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """oneDNN must transpose these first, which pays only where it has the wider instructions."""
+    """left @ right. oneDNN must transpose its operands first, so it is faster only with AVX-512."""
     return _multiply(left, right.T) if torch.backends.cpu.get_cpu_capability() == "AVX512" else left @ right
 
 
@@ -67,6 +67,6 @@ def speed_up_training(model: nn.Module) -> None:
 def speed_up_inference(model: nn.Module) -> None:
     """Lay each weight out once. The model can then be neither trained nor saved."""
     for layer in _layers(model):
-        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-        layer.forward = partial(_multiply, weight=packed, bias=layer.bias)  # type: ignore[method-assign]
+        reordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+        layer.forward = partial(_multiply, weight=reordered, bias=layer.bias)  # type: ignore[method-assign]
         del layer.weight

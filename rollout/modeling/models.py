@@ -1,7 +1,7 @@
-"""Hugging Face models run on a flat list of tokens, with attention supplied by the caller.
+"""Runs Hugging Face models on a packed list of tokens, with attention supplied by the caller.
 
 The embedded engine and the trainer both share prefixes between sequences. They pass the model one
-row of tokens with explicit positions, and a plan that knows which tokens each one may see.
+row of tokens with explicit positions, and an attention backend that knows which tokens each one may see.
 """
 
 import threading
@@ -18,8 +18,8 @@ from rollout.settings import Dtype
 
 ATTENTION = "saltstream"
 
-# Tokens meet only in attention, and all that shapes it is passed to the attention function.
-# Each is tested against its own plain forward pass.
+# In these architectures tokens interact only through attention, and the attention function is given all its
+# options (scale, window, cap). Each architecture is tested against its own plain forward pass.
 SUPPORTED = (
     "gemma",
     "gemma2",
@@ -58,7 +58,7 @@ class AttentionBackend(Protocol):
 
 
 def why_unsupported(config: Any) -> str | None:
-    """Why a flat list of tokens would give wrong results for this model, if it would."""
+    """Why a packed list of tokens would give wrong results for this model, if it would."""
     if config.model_type not in SUPPORTED:
         return f"its architecture, {config.model_type}, is not one of {', '.join(SUPPORTED)}"
     rope = getattr(config, "rope_parameters", None) or {}
@@ -73,7 +73,8 @@ def why_unsupported(config: Any) -> str | None:
 def load_model(path: str, dtype: Dtype | None, *, packed: bool) -> Any:
     """Load onto the CPU with dropout off. Weights that the files lack are an error, not random.
 
-    In the files' own dtype, which None asks for, they are mapped into memory and not read.
+    A `dtype` of None keeps that of the files, which are then mapped into memory instead of read.
+    A `packed` model runs only through `hidden_states`, with an attention backend.
     """
     options = {"attn_implementation": ATTENTION} if packed else {}
     with _LOADING:
@@ -121,7 +122,7 @@ def head_logits(model: Any, hidden: Tensor) -> Tensor:
 
 
 class AttentionSurvey:
-    """A plan that computes nothing, and notes what the model's attention layers ask for."""
+    """An attention backend that computes nothing, and notes what the model's attention layers ask for."""
 
     def __init__(self) -> None:
         self.layers: list[tuple[Layer, Tensor, Tensor]] = []  # each with a query and a key
@@ -165,7 +166,7 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
 
 
 def attention_weights(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
-    """[heads, queries, keys], for the last tokens of one sequence. Each query head has a key head of its own."""
+    """[queries, heads, size] and [keys, heads, size] -> [heads, queries, keys]. The queries are the last tokens."""
     scores = torch.einsum("qhd,khd->hqk", query, key) * (layer.scale or query.shape[-1] ** -0.5)
     if layer.softcap:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
@@ -176,7 +177,7 @@ def attention_weights(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
 
 
 def plain_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attention of one sequence's last tokens, step by step in float32.
+    """Attention of one sequence's last tokens, step by step in float32. Tensors are [tokens, heads, head size].
 
     Fused kernels are checked against this, and it stands in for them on a CPU.
     """

@@ -24,8 +24,10 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
 
 class Entry(Struct, frozen=True, omit_defaults=True):
     checksum: str
-    whole: bool = True  # the file itself is there
-    delta_from: str = ""  # `<name>.delta` is there, and applies to the file with this checksum
+    whole: bool = True  # the folder has the full file
+    delta_from: str = (
+        ""  # if set, the folder has `<name>.delta`, which applies to the file with this checksum
+    )
 
 
 class Manifest(Struct, frozen=True):
@@ -74,7 +76,7 @@ def _reading(path: str) -> Iterator[Path]:
 
 
 def verify_checksums(path: str) -> None:
-    """A folder straight from `save_pretrained` has none."""
+    """A folder without a manifest, such as one straight from `save_pretrained`, passes."""
     with _reading(path) as folder:
         if (folder / MANIFEST).exists():
             verify_manifest(folder)

@@ -29,8 +29,10 @@ LONGEST_CHAIN = 256
 class Mirror:
     def __init__(self) -> None:
         self._root: Path | None = None
-        self._held: dict[str, Path] = {}  # by checksum
-        self._lock = threading.Lock()  # a cancelled fetch runs on in its thread
+        self._held: dict[str, Path] = {}  # the local files, by checksum
+        self._lock = (
+            threading.Lock()
+        )  # a cancelled fetch keeps running in its thread, and could overlap the next
 
     def fetch(self, location: str) -> str:
         """A local folder with the files at `location`. It lasts until the next fetch succeeds."""
@@ -73,6 +75,7 @@ class Mirror:
 def _obtain(
     name: str, location: str, manifest_at: Callable[[str], Manifest], held: dict[str, Path], file: Path
 ) -> None:
+    """Walk back through the versions to a copy that we hold or can download, then apply the deltas since."""
     deltas: list[str] = []
     while (entry := manifest_at(location).files[name]).checksum not in held:
         if entry.whole and entry.delta_from not in held:

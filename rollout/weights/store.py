@@ -56,7 +56,7 @@ def download(url: str, file: Path) -> None:
 
 def upload(file: Path, url: str) -> None:
     with _opened(url) as (system, path):
-        if path.startswith("/"):  # a real file system. In an object store it would create a mistyped bucket
+        if path.startswith("/"):  # only on a real file system: in an object store, makedirs creates a bucket
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
         system.put_file(str(file), path)
 

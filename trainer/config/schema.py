@@ -1,4 +1,4 @@
-"""The settings as a flat table of dotted names, for checking values and for help."""
+"""Every setting under its dotted name, for checking values and for help."""
 
 import difflib
 import json

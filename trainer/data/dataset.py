@@ -51,7 +51,7 @@ class Dataset:
                     )
         if not self._rows:
             raise ConfigError(f"{source} has no rows. Give at least one prompt.")
-        if blank:  # some tasks have no use for it
+        if blank:  # only a warning, since some tasks need no answer
             log.warning(f"{source}: {len(blank)} rows have an empty answer, the first at {blank[0]}")
         self._ids = list(self._places)
         self.fingerprint = digest.hexdigest()

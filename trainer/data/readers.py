@@ -141,7 +141,7 @@ def _find_header(top: list[str], prompt_columns: Collection[str]) -> tuple[str, 
         (index, delimiter, names(line, delimiter)) for index, line in enumerate(top) for delimiter in ",;\t|"
     ]
     named = [guess for guess in guesses if any(name in prompt_columns for name in guess[2])]
-    # A line after one that is as wide is data, even if it holds a column's name.
+    # A line is data, even if it holds a column's name, when an earlier line has at least as many cells.
     named = [
         g for g in named if not any(i < g[0] and d == g[1] and len(n) >= len(g[2]) > 2 for i, d, n in guesses)
     ]

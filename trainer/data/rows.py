@@ -8,7 +8,7 @@ PROMPT_COLUMNS = ("prompt", "messages", "question")
 
 
 def normalised(row: object, prompt_column: str | None) -> Row:
-    """Every column stays. One such as ` Answer` can also be read as `answer`."""
+    """Every column is kept, and gets an alias in lower case without spaces: ` Answer` is also `answer`."""
     if not isinstance(row, dict):
         raise EpisodeError('A row must be an object, such as {"prompt": "..."}')
     row = dict(row)

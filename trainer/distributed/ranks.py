@@ -1,4 +1,4 @@
-"""This process's place among those that torchrun started, and the lines between them."""
+"""This process's place among those that torchrun started, and the channels between them."""
 
 import os
 import traceback
@@ -17,7 +17,7 @@ from buffer.errors import ConfigError, SaltstreamError
 from rollout.modeling.devices import best_device
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # a rank that is frozen, and not dead, is noticed after this
-IDLE_TIMEOUT = timedelta(days=30)  # rank 0 says what it is waiting for meanwhile
+IDLE_TIMEOUT = timedelta(days=30)  # the other ranks' wait for a command. Rank 0 logs why it is taking long
 _COMMUNICATION = (__name__, "torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 
 
@@ -40,7 +40,7 @@ def noticing_lost_ranks() -> Iterator[None]:
 
 
 class Channel:
-    """CPU messages between ranks, for one thread on each. It is never NCCL, which allows only one."""
+    """Messages between ranks, for one thread on each. It uses Gloo, since NCCL cannot serve two threads at once."""
 
     def __init__(self) -> None:
         self._group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
@@ -51,7 +51,7 @@ class Channel:
             dist.send(tensor.contiguous().view(-1).view(torch.uint8), to, self._group)
 
     def receive(self, source: int, timeout: timedelta = COLLECTIVE_TIMEOUT) -> Tensor:
-        """Returns bytes."""
+        """Returns the message as a uint8 tensor, [bytes]."""
         size = torch.zeros(1, dtype=torch.long)
         self._group.recv([size], source, 0).wait(timeout)
         data = torch.empty(int(size), dtype=torch.uint8)
@@ -67,7 +67,7 @@ class Channel:
 
 @dataclass(frozen=True)
 class Ranks:
-    """A process that is alone has no lanes."""
+    """This process's device and rank. Without other ranks it has no channels."""
 
     device: torch.device
     rank: int = 0

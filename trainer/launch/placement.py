@@ -28,7 +28,7 @@ LONGEST_PASS = 32768  # a longer one gains nothing
 
 @dataclass(frozen=True)
 class Gpus:
-    """The visible GPUs, which are taken to be like the trainer's first. Its ranks use them from 0 upwards."""
+    """The visible GPUs, all assumed to be like the first. The trainer's ranks use them from 0 upwards."""
 
     count: int
     name: str
@@ -41,7 +41,7 @@ class Gpus:
 @dataclass(frozen=True)
 class EnginePlace:
     devices: str  # "cpu", or GPU numbers with commas between them
-    share: float | None = None  # of each one's memory. None: it has them to itself
+    share: float | None = None  # its fraction of each GPU's memory. None if it shares them with nobody
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def with_precision(config: Config, gpus: Gpus | None, earlier: tuple[Dtype, Dtyp
     """Resolve `trainer.compute_dtype` and `model.dtype`. `earlier` has those of the run that is being resumed."""
     native: Dtype = "bfloat16" if gpus and gpus.has_bfloat16 else "float32"
     usual_compute, usual_published = earlier or (native, native)
-    # Weights in float32 are checked to float32's precision, which passes in bfloat16 would not have.
+    # The probe checks float32 weights to float32's precision, which a trainer in bfloat16 could not meet.
     default_compute: Dtype = "float32" if config.model.dtype == "float32" else usual_compute
     compute = config.trainer.compute_dtype or default_compute
     published = config.model.dtype or ("bfloat16" if compute == "bfloat16" else usual_published)
@@ -173,7 +173,7 @@ def _fit_passes(config: Config, needs: Footprint, spare: float) -> Config:
 
 
 def _with_passes(config: Config, tokens: int, *, recompute: bool) -> Config:
-    """What the user set stands."""
+    """Fill in the pass size and recomputation, unless the user has set them."""
     given = config.trainer
     if given.activation_checkpointing is not None:
         recompute = given.activation_checkpointing

@@ -90,7 +90,7 @@ class _RedisServer(Service):
             f'bind 127.0.0.1\nport {self._port}\nrequirepass {self._password}\nappendonly yes\nsave ""\n'
         )
         self._folder.write_text("redis/redis.conf", settings, 0o600)
-        self._failed_starts += 1  # until it answers
+        self._failed_starts += 1  # `until_frozen` resets this once the server answers
 
     async def until_frozen(self) -> None:
         with anyio.move_on_after(START_SECONDS) as silence:

@@ -41,7 +41,7 @@ class _Inputs:
         self._wanted = new_identity(config, self._dataset.fingerprint)
 
     def identity(self) -> Identity:
-        """The run to continue. One that never reached a checkpoint has nothing to lose by a change."""
+        """The run to continue. If it has no checkpoint yet, changed settings start a new run and are no error."""
         stored = read_identity(self._run_dir)
         if stored and _has_trained(self._run_dir):
             check_unchanged(stored, self._wanted, self._run_dir)

@@ -37,7 +37,7 @@ class OwnWorkers:
         self.finishing = False  # from now on, workers are expected to exit
         self.trainer_loaded = anyio.Event()
         self.alive: list[str] = []  # the names of all workers that have a heartbeat, outside ones too
-        self.polls = 0  # of that list. They serve as a clock that stands still while Redis is down
+        self.polls = 0  # how often `alive` was read: a clock that stands still while Redis is down
         self.errors: list[SaltstreamError] = []  # of the workers that were given up on
         self._consumer = consumer
         self._folder = folder

@@ -34,13 +34,13 @@ class RankBatch(Struct, frozen=True):
     """One rank's share of a batch."""
 
     trees: list[Tree]
-    loss_tokens: int  # all that were sampled, so that leaving out zero advantages changes nothing
-    dummy_passes: int = 0  # to keep in step with a rank that has more trees
+    loss_tokens: int  # the loss's denominator: the whole batch's sampled tokens, with zero advantage or not
+    dummy_passes: int = 0  # FSDP needs every rank to run as many passes as the one with the most trees
     budget: int = 0  # the micro-batch size that the trees were cut for
 
 
 class ForwardStats(Struct):
-    """What the forward pass saw. The lists have an array for each rank, over its trees' sampled tokens."""
+    """Figures from a step's forward passes. Each list has one array for each rank, [its sampled tokens]."""
 
     trees: list[Tree]
     loss: float = 0.0
@@ -58,7 +58,7 @@ class Learner:
         reference: Any = None,
         ranks: Ranks = ALONE_ON_CPU,
     ) -> None:
-        """`reference` is the initial model, for the KL term. A model with an adapter is its own, with that off."""
+        """`reference` is the initial model, for the KL term. With LoRA it is `model` with the adapter off."""
         self.model = model
         self.ranks = ranks
         self.sharded_model = ShardedModel(model, settings, temperature, ranks)
@@ -196,7 +196,7 @@ def _largest(rank_batch: RankBatch) -> int:
 
 
 def _weights_to_save(model: Any) -> dict[str, Tensor]:
-    """An adapter alone, or else everything, with tied weights once.
+    """The adapter's weights if there is one, or else all weights and stored buffers. Tied weights appear once.
 
     They are looked up once, because FSDP puts other tensors in their place during a pass.
     """

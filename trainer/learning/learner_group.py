@@ -1,7 +1,7 @@
-"""A learner on every rank. Rank 0 alone deals with Redis and the run, and tells the others what to do.
+"""A learner on every rank. Rank 0 alone talks to Redis and runs the loop, and sends commands to the others.
 
-Orders travel on two lanes, each served by one thread, so that weights are written during the next
-backward pass here too. With a single rank an order is simply carried out.
+Commands travel on two channels, each served by its own thread, so that weights can be written during the
+next backward pass. With a single rank, a command is simply executed.
 """
 
 import os
@@ -81,7 +81,9 @@ class LearnerGroup:
 
     def backward(self, batches: list[RankBatch]) -> ForwardStats:
         all_stats = self._broadcast(self.ranks.compute, [_Backward(batch) for batch in batches], ForwardStats)
-        if len(all_stats) == 1:  # which may have cut its trees anew
+        if (
+            len(all_stats) == 1
+        ):  # use its own trees, since it may have repacked them after running out of memory
             return cast(ForwardStats, all_stats[0])
         kls = [stats.kl for stats in all_stats if stats.kl is not None]
         return ForwardStats(
@@ -118,7 +120,7 @@ class LearnerGroup:
 
     def follow(self) -> None:
         """All that a rank other than 0 does."""
-        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs everyone for its last checkpoint
+        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs all ranks for its last checkpoint
             signal.signal(number, signal.SIG_IGN)
         files = threading.Thread(target=self._serve, args=(self.ranks.files,))
         files.start()
@@ -136,7 +138,7 @@ class LearnerGroup:
     def _broadcast(
         self, channel: Channel | None, command: _Command | list[_Command], reply: Any
     ) -> list[Any]:
-        """Give every rank the order, or each its own. Returns their replies."""
+        """Run a command on every rank, or a list with one for each rank. Returns their replies."""
         commands = command if isinstance(command, list) else [command] * self.ranks.size
         if channel is None:
             return [self._execute(commands[0])]
@@ -149,7 +151,7 @@ class LearnerGroup:
 
     @contextmanager
     def _all_or_none(self) -> Iterator[None]:
-        """After a failed order the ranks are out of step, and anything more that this one tried could block."""
+        """Exit at once if a command fails. The ranks are then out of step, so any further call could block."""
         try:
             with noticing_lost_ranks():
                 yield
@@ -168,14 +170,14 @@ class LearnerGroup:
     def _execute(self, command: _Command) -> object:
         try:
             return self._dispatch(command)
-        except torch.OutOfMemoryError:  # `backward` deals with its own
+        except torch.OutOfMemoryError:  # `backward` handles this itself, by repeating the step
             raise SaltstreamError(
                 f"The model and its optimizer do not fit in the GPU's memory. Free some, {MORE_MEMORY}"
             ) from None
 
     def _dispatch(self, command: _Command) -> object:
         if self.ranks.size > 1 and self.ranks.device.type == "cuda":
-            torch.cuda.set_device(self.ranks.device)  # it is kept for each thread
+            torch.cuda.set_device(self.ranks.device)  # CUDA's current device is set for each thread
         match command:
             case _Load(config, checkpoint, memory_shares):
                 if self.ranks.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""A learner's weights and optimizer, to and from disk. Every rank calls each function together."""
+"""A learner's weights and optimizer, to and from disk. All ranks load and save together."""
 
 import copy
 import json
@@ -63,7 +63,7 @@ def _choices(learner: Learner, settings: TrainerSettings) -> str:
 
 
 def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]:
-    """This rank's part of a folder for vLLM and `from_pretrained`, or for PEFT. `describe` completes it."""
+    """Write this rank's weight files, in Hugging Face's or PEFT's format. `write_configs` completes the folder."""
     write = partial(write_tensors, folder=folder, ranks=learner.ranks, dtype=getattr(torch, dtype))
     if lora.adapter_config(learner.model):
         adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
@@ -72,7 +72,7 @@ def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]
 
 
 def write_configs(model: Any, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:
-    """For one rank to call, with the file of every tensor."""
+    """Only rank 0 calls this. `files` names the file of every tensor."""
     if adapter := lora.adapter_config(model):
         adapter.save_pretrained(folder)
         return
@@ -85,7 +85,7 @@ def write_configs(model: Any, folder: Path, dtype: Dtype, files: dict[str, str])
 
 
 def save_optimizer(learner: Learner, folder: Path) -> None:
-    """With the random state. The schedule is a function of the step."""
+    """It saves the random state too. The learning rate needs no saving, since it follows from the step."""
     tensors = {"random/cpu": torch.get_rng_state()}
     if learner.ranks.device.type == "cuda":
         tensors["random/cuda"] = torch.cuda.get_rng_state(learner.ranks.device)

@@ -39,7 +39,7 @@ class Objective:
         self._needs_all = settings.kl_coef > 0 or settings.loss not in LOSSES
 
     def samples(self, groups: list[Group]) -> tuple[list[Sample], int]:
-        """What needs computing, and the number of tokens that the loss is averaged over."""
+        """The samples that can have a gradient, and the number of tokens that the loss is averaged over."""
         samples, tokens = [], 0
         for group in groups:
             for trajectory, advantage in zip(group.trajectories, self._advantages(group), strict=True):
@@ -71,7 +71,7 @@ class Objective:
         )
 
     def losses(self, inputs: LossInputs) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and whether it was clipped."""
+        """Each token's loss, and whether it was clipped. Both are [sampled tokens]."""
         try:
             result = self._loss(inputs)
         except torch.OutOfMemoryError:  # the learner tries again with less

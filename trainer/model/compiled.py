@@ -1,6 +1,6 @@
 """Compiles the parts of a pass that are bound by memory traffic: norms, gated MLPs and the log-softmax.
 
-The compiled code serves all layers and all lengths. Attention stays outside, so no plan is ever traced.
+The compiled code serves all layers and all lengths. Attention stays outside, so no attention backend is traced.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rollout.modeling.devices import random_tensors, self_check
 from trainer.prefix_tree.head import Pick, pick
 
-ROWS = 67  # in a self-check. A length that equals another dimension would be compiled as a special case
+ROWS = 67  # tokens in a self-check. A length equal to another dimension would be compiled as a special case
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

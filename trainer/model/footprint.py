@@ -64,7 +64,7 @@ def footprint(model: Any, config: Config, ranks: int) -> Footprint:
     inner = _size(shape, "intermediate_size", 4 * hidden)
     if experts := _size(shape, "num_experts_per_tok", 0):
         inner = experts * (_size(shape, "moe_intermediate_size", inner) + hidden)
-    # Norms keep float32 copies. A branch repeats its prefix's keys, which is put at four times the tree.
+    # Norms keep float32 copies. Branches repeat their prefix's keys and values, an estimated four times over.
     block = (2 * hidden + queries + keys) * (4 + 2 * computed) + (queries + 8 * keys + 4 * inner) * computed
     return Footprint(
         trainer=held,
@@ -80,7 +80,7 @@ def footprint(model: Any, config: Config, ranks: int) -> Footprint:
 
 
 def _size(model_config: Any, name: str, default: int) -> int:
-    """Some models give each layer its own, in a list or in a way that transformers refuses to sum up."""
+    """A size from the config. If it varies by layer, a list gives its largest, and an unreadable one `default`."""
     try:
         value = getattr(model_config, name, None)
     except RuntimeError:

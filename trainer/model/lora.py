@@ -41,7 +41,7 @@ def adapter_config(model: Any) -> Any:
 
 @contextmanager
 def adapter_off(model: Any) -> Iterator[None]:
-    """The model computes as its base does. PEFT's own switch would also freeze weights, behind FSDP's back."""
+    """Scale the adapter to 0. PEFT's own switch would also freeze its weights, which FSDP does not expect."""
     from peft.tuners.lora import LoraLayer
 
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]

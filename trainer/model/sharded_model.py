@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class _Root(nn.Module):
-    """FSDP gathers embeddings and head around its root's forward pass, and we call them one by one."""
+    """FSDP gathers the embeddings and the head only inside its root's `forward`, so our passes run inside this one."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class ShardedModel:
     def _run(self, compute: Callable[[], Tensor]) -> Tensor:
         result: Tensor = self._root(compute)
         if self._ranks.size > 1 and not torch.is_grad_enabled():
-            self._root.reshard()  # or it would keep these weights through the next update
+            self._root.reshard()  # without a backward pass, FSDP would keep the gathered weights past the update
         return result
 
     def _prepare_blocks(self, compiler: Compiler | None) -> None:
@@ -125,7 +125,7 @@ class ShardedModel:
             self._placed.add(module)
             for weight in module.parameters(recurse=False):
                 dtype = torch.float32 if weight.requires_grad else self._dtype
-                weight.data = weight.data.to(device, dtype, copy=alone)  # and let go of the file
+                weight.data = weight.data.to(device, dtype, copy=alone)  # a copy frees the mapped file
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 

@@ -23,7 +23,7 @@ class Progress:
         self._relayed: set[str] = set()
 
     def engines(self, reports: list[WorkerReport]) -> None:
-        """Pass on what workers say of their engines, each thing once. Few people read a worker's own log."""
+        """Print each of the engines' notes and warnings once, since few people read a worker's own log."""
         for report in reports:
             for level, text in ((logging.INFO, report.note), (logging.WARNING, report.warning)):
                 if text and text not in self._relayed:

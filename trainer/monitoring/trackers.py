@@ -23,7 +23,7 @@ CLOSE_SECONDS = 20.0
 
 Write = Callable[[int, dict[str, float]], object]
 Tracker = Callable[[Config, str, int], AbstractContextManager[Write]]
-"""Opens for a config, a run id and the step that the run goes on from."""
+"""Takes the config, the run's id and the step that the run resumes after, and yields a function to write with."""
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def _wandb(config: Config, run_id: str, _after_step: int) -> Iterator[Write]:
         # Its metadata has the command line, which may hold a password.
         settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, reinit="create_new"),
     ) as run:
-        run.define_metric("*", step_metric="step")  # its own step could not go back in a rollback
+        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a rollback
         yield lambda step, values: run.log(values | {"step": step})
 
 
@@ -79,7 +79,7 @@ def _prometheus(config: Config, _run_id: str, _after_step: int) -> Iterator[Writ
 
 
 def _chosen(config: Config) -> dict[str, Tracker]:
-    """By the name of the module that each needs."""
+    """The trackers that the config turns on, by the name of the module that each needs."""
     track = config.track
     known = {
         "tensorboard": (track.tensorboard, _tensorboard),

@@ -34,9 +34,9 @@ _SHARING: dict[str, Any] = (
 
 @dataclass(frozen=True)
 class _Sequences:
-    keys: Tensor  # the nodes of every path, end to end
+    keys: Tensor  # [keys], the nodes of every path, end to end
     query_starts: Tensor  # [sequences + 1]
-    key_starts: Tensor
+    key_starts: Tensor  # [sequences + 1]
     most_queries: int
     most_keys: int
 
@@ -88,7 +88,7 @@ def _attend(layer: Layer, sequences: _Sequences, query: Tensor, key: Tensor, val
 
 
 def why_not_fused(layer: Layer, query: Tensor) -> str | None:
-    """What flash attention is known not to do."""
+    """Why flash attention cannot compute this layer, or None if it can."""
     if layer.softcap:
         return "flash attention cannot cap this model's scores"
     if query.is_cuda and query.dtype == torch.float32:

@@ -14,7 +14,7 @@ from rollout.modeling.devices import to_device
 from trainer.prefix_tree.packing import Indices
 from trainer.prefix_tree.recompute import recomputed
 
-# In a chunk. Each makes a gradient for the whole head, so a GPU with memory to spare takes large ones.
+# Logits in one chunk. Each chunk computes a gradient for the whole head, so large ones are faster if they fit.
 FEW_LOGITS, MANY_LOGITS = 2**26, 2**28
 
 Head = Callable[[Tensor], Tensor]
@@ -24,7 +24,7 @@ Pick = Callable[[Tensor, Tensor, float], Tensor]
 
 
 def pick(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """The logprob of one target for each row. Compiled, it never stores the logits in float32."""
+    """[rows, vocabulary] -> [rows]: each target's logprob. Compiled, it never stores the logits in float32."""
     return -functional.cross_entropy(logits.float() / temperature, targets, reduction="none")
 
 
@@ -39,7 +39,7 @@ def chunked_logprobs(
     *,
     roomy: bool = False,
 ) -> Tensor:
-    """[targets]: the logprob of each, from the row of `hidden` that `predictors` names.
+    """[targets]: the logprob of each, from the row of `hidden` ([nodes, hidden size]) that `predictors` names.
 
     Targets that follow the same row share its logits, unless `fused` is given, which takes one for each row.
     """
@@ -59,7 +59,7 @@ def chunked_logprobs(
     for index, states in enumerate(hidden.index_select(0, to_device(nodes, device)).split(size)):
         order.append(np.flatnonzero(rows // size == index))
         args = (states, to_device(rows[order[-1]] % size, device), to_device(targets[order[-1]], device))
-        last = (index + 1) * size >= len(nodes)  # its logits are needed again at once
+        last = (index + 1) * size >= len(nodes)  # the backward pass starts with it, so it is stored
         parts.append(chunk(*args) if last else recomputed(chunk, *args))
     return torch.cat(parts).index_select(0, to_device(np.argsort(np.concatenate(order)), device))
 
@@ -67,10 +67,10 @@ def chunked_logprobs(
 def plain_logprobs(
     model: Any, tokens: Indices, predictors: Indices, targets: Indices, temperature: float
 ) -> Tensor:
-    """The same for one sequence, through any causal model's own forward pass.
+    """Like `chunked_logprobs`, for one sequence and through any causal model's own forward pass.
 
     Models do various things around their head, such as scaling or capping the logits. So the model itself
-    computes each chunk, while its body is made to answer with hidden states that it computed beforehand.
+    computes each chunk, while its body is patched to return the hidden states that it computed beforehand.
     """
     bodies = (model.get_decoder(), model.base_model, getattr(model, "model", None))
     body = next((b for b in bodies if b not in (None, model, model.get_output_embeddings())), None)
@@ -106,4 +106,4 @@ def _answering(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        del module.forward  # which uncovers the one of its class
+        del module.forward  # the class's own method applies again

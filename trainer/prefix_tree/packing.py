@@ -75,10 +75,10 @@ def tree_of(*texts: list[int]) -> Tree:
 
 
 def pack_for_ranks(samples: list[Sample], budget: int, ranks: int, *, share: bool = True) -> list[list[Tree]]:
-    """The same, with a list for each rank.
+    """Like `pack_trees`, with a list of trees for each rank.
 
-    Ranks wait for each other in every pass. So the trees are made as small as they can be without
-    needing one more pass, which also makes them alike, and those of a size go side by side.
+    Ranks wait for each other in every pass, so the trees of one pass should be of equal size. The budget is
+    lowered as far as it can be without needing another pass, and trees of similar size share a pass.
     """
     ordered = sorted(samples, key=lambda sample: sample.inputs.tobytes())
     shared = [_common_prefix(a.inputs, b.inputs) for a, b in pairwise(ordered)]
@@ -100,9 +100,9 @@ def pack_for_ranks(samples: list[Sample], budget: int, ranks: int, *, share: boo
 
 
 def _cut(members: list[Member], budget: int) -> list[list[Member]]:
-    """A sample that nearly fills the budget by itself may be joined by others that add a quarter to it.
+    """Split sorted samples into trees of at most `budget` nodes, or 1.25 times the first sample if that is more.
 
-    Otherwise a long prompt would be computed again for each short reply.
+    Without that allowance, a prompt that fills the budget would be computed again for each short reply.
     """
     cuts: list[list[Member]] = []
     size = limit = 0

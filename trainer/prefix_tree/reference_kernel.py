@@ -16,7 +16,7 @@ from rollout.modeling.models import Layer, attention_weights, plain_attention
 def _sequences(
     query: Tensor, key: Tensor, query_starts: Tensor, key_starts: Tensor, most_queries: int, most_keys: int
 ) -> Iterator[tuple[slice, slice]]:
-    """Each sequence's queries and keys. It insists on what the real kernel takes for granted."""
+    """Each sequence's queries and keys. It asserts what the real kernel assumes without checking."""
     for tensor, starts, most in ((query, query_starts, most_queries), (key, key_starts, most_keys)):
         assert starts.dtype == torch.int32 and tensor.stride(-1) == 1 and tensor.dtype == query.dtype
         assert starts[0] == 0 and starts[-1] == len(tensor) and starts.diff().max() <= most
@@ -65,7 +65,7 @@ def _backward(
     scale: float | None,
     window: list[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Worked out by hand, since autograd is switched off inside an operator."""
+    """The gradient is written out, since autograd is switched off inside an operator."""
     for_query, for_key, for_value = map(torch.empty_like, (query, key, value))
     sharing = query.shape[1] // key.shape[1]
     for rows, columns in _sequences(query, key, query_starts, key_starts, most_queries, most_keys):

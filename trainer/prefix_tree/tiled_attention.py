@@ -1,7 +1,7 @@
 """Portable attention over a tree, in memory that grows linearly with the tree.
 
 No mask over the whole tree is ever built. A long branch is ordinary causal attention along its
-path. The other nodes go in tiles, which see only their own ancestors. All but a fixed number of those
+path. The other nodes go in tiles, which see only their own ancestors. All but STORED_TILES of the tiles
 are computed again in the backward pass instead of being stored.
 """
 
@@ -18,14 +18,14 @@ from rollout.modeling.models import Layer, attention
 from trainer.prefix_tree.packing import Tree
 from trainer.prefix_tree.recompute import recomputed
 
-TILE = 512 if torch.cuda.is_available() else 96  # larger wastes work on masked pairs, smaller on launches
+TILE = 512 if torch.cuda.is_available() else 96  # queries: more waste masked work, fewer add launches
 STORED_TILES = 0 if torch.cuda.is_available() else 8  # each holds a copy of its ancestors' keys and values
 SHORTEST_CHAIN = 128
 
 
 @dataclass
 class _Block:
-    """The nodes `start:stop`. If they are the tail of one `path` from the root, they form a chain."""
+    """The nodes `start:stop`. `path` is set if they are the end of one long branch, which needs no mask."""
 
     start: int
     stop: int

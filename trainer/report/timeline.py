@@ -31,7 +31,7 @@ class Timeline:
 
 
 def timeline(steps: Sequence[StepRecord], groups: Sequence[Outcome]) -> Timeline:
-    """The last steps of the last stint. Groups that overlap in time go on separate tracks."""
+    """The last steps, none from before the latest resume. Groups that overlap in time go on separate tracks."""
     first = max(0, len(steps) - STEPS)
     for index in range(first + 1, len(steps)):
         if steps[index].time - steps[index].step_seconds > steps[index - 1].time + 1:  # the run was resumed

@@ -77,7 +77,7 @@ class Checkpointer:
 
 
 def prune(folder: RunFolder, step: int, keep: int) -> None:
-    """Keep the newest `keep` up to `step`. Any later one is damaged, and the run has gone back from it."""
+    """Keep the newest `keep` up to `step`. A later one must be damaged, or the run would have resumed from it."""
     paths = saved(folder.path)
     kept = [path for path in paths if _step(path) <= step][:keep]
     for path in paths:

@@ -1,8 +1,8 @@
 """The run folder: one trainer owns it, and everything appears in it whole or not at all.
 
 Each trainer builds files in a staging folder of its own and renames them into place. It deletes by
-renaming into that folder too. A trainer that takes over from a frozen one puts a plain file where
-that one's staging folder was, so whatever it was doing fails when it wakes.
+renaming into that folder too. A trainer that takes over from a frozen one replaces that one's staging
+folder with a plain file. If the frozen trainer wakes up, all its writes and deletions therefore fail.
 """
 
 import errno

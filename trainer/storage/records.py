@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Records:
-    """`lengths` are those that a checkpoint at `step` noted. Whatever came later is cut off."""
+    """Appends to the files, after cutting them back to the `lengths` that the checkpoint at `step` noted."""
 
     def __init__(self, folder: RunFolder, step: int, lengths: dict[str, int], *, audit: bool) -> None:
         self._folder = folder
@@ -76,7 +76,7 @@ class Records:
             file.close()
 
     def _cut(self, name: str, length: int) -> None:
-        """Work on a copy: a frozen trainer that still has the file open then writes to nowhere."""
+        """Truncate a copy and swap it in, so that a frozen trainer with the old file open cannot add to it."""
         path = self._folder.path / name
         with self._folder.creating(path, durable=True) as staged:
             staged.touch()

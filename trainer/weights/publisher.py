@@ -62,7 +62,7 @@ class Publisher:
         return time.monotonic() - began
 
     async def publish(self, version: int) -> dict[str, float]:
-        """Returns its metrics."""
+        """Write and announce a version, and delete the unused ones. Returns the metrics of publishing."""
         began = time.monotonic()
         weights, size = await self._put(version)
         await self._consumer.publish(weights)
@@ -74,7 +74,7 @@ class Publisher:
         return metrics
 
     async def _put(self, version: int) -> tuple[Weights, int]:
-        """Also returns the bytes that an engine on the version before must read."""
+        """Write and upload a version. Also returns the bytes that an engine on the version before must read."""
         path = versions.version_path(self._folder.path, self._lineage, version)
         size = await run_sync(self._write, path)
         size = await self._in_store(lambda uploads: uploads.put_version(path)) or size

@@ -27,7 +27,7 @@ def published(run_dir: Path) -> list[tuple[str, int]]:
 
 
 def lineage_after(run_dir: Path, lineage: str, step: int) -> str:
-    """The lineage to continue under from a checkpoint: its own, unless that would be a rollback."""
+    """The lineage to resume under: the checkpoint's own, or a new one if later versions were published."""
     newest, version = (published(run_dir) or [("", 0)])[-1]
     if lineage and newest == lineage and version <= step:
         return lineage

@@ -1,5 +1,6 @@
--- What the trainer may do. Each call carries its term, which shuts out an earlier trainer, and a
--- serial number, which shows when Redis has missed or forgotten a call. `restore` repairs that.
+-- The trainer's operations. Each call carries two numbers. The term grows with each new trainer, so that
+-- calls from a replaced one are refused. The serial counts one trainer's calls, so that a gap shows
+-- when Redis has missed or forgotten one. The trainer then calls `restore`.
 
 local function set_run(...)
   redis.call('HSET', key('run'), ...)
@@ -27,7 +28,7 @@ local function announce(weights, flush)
   if flush then append('events', 'type', 'cache_flush', 'version', weights.version, 'lineage', weights.lineage) end
 end
 
--- Become the run's trainer, unless one that lives elsewhere still holds it.
+-- Become the run's trainer, unless a trainer with another `home` (host and run folder) still has the lease.
 local function acquire(a)
   if run.format and tonumber(run.format) > a.format then return {format = tonumber(run.format)} end
   if a.term > 0 and tonumber(run.term or 0) > a.term then return {replaced = true} end
@@ -74,6 +75,8 @@ function ops.restore(a)
   end
   redis.call('DEL', key('pending'), key('running'), key('ready'), key('skipped'), key('shares'))
 
+  -- Each open ticket goes to `ready` if its group's versions are in the trainer's history, to `running`
+  -- if a live worker still has its lease, and otherwise to `pending`.
   local kept = 0
   for _, prompt in ipairs(a.prompts) do
     local ticket = read_ticket(write_prompt(prompt).id)
@@ -129,6 +132,7 @@ function ops.evaluate(a)
   return {scores = list(scores), open = redis.call('SCARD', key('eval_open')), cursors = cursors('evals')}
 end
 
+-- Count a set's groups by score: {start version, requeued, size} for each, as in buffer.policy.Cohort.
 local function cohorts(set)
   local found, above = {}, '-inf'
   while true do
@@ -159,7 +163,7 @@ local function remove_late(oldest, drop)
   if cancelled > 0 then append('events', 'type', 'groups_cancelled', 'version', run.version, 'groups', cancelled) end
 end
 
--- Give up to `most` buffered groups whose rewards are all equal their slots back, for new prompts.
+-- Skip up to `most` buffered groups whose rewards are all equal (the set `flat`), to make room for new prompts.
 local function replace_zero_variance(most)
   for _, id in ipairs(most > 0 and redis.call('SPOP', key('flat'), most) or {}) do
     local ticket = read_ticket(id)
@@ -188,7 +192,8 @@ function ops.survey(a)
   }
 end
 
--- A group with equal rewards may have arrived since the survey. With `equal_last` it waits for the next one.
+-- The first `want` tickets of a cohort. With `equal_last`, groups with equal rewards are passed over where
+-- possible: they arrived after the last survey, and the next survey can replace them.
 local function first_ready(score, want, equal_last)
   local spare = equal_last and redis.call('SCARD', key('flat')) or 0
   local ids = redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, want + spare)
@@ -211,7 +216,7 @@ function ops.take(a)
       keys[#keys + 1] = key('tokens', redis.call('HGET', key('ticket', id), 'lease') or 'evicted')
     end
   end
-  local waited = run.taken == run.version and now - run.published_at or 0 -- else the last step is still going on
+  local waited = run.taken == run.version and now - run.published_at or 0 -- 0 while the step before is training
   append('steps', 'step', a.step, 'staleness_max', a.step - 1 - oldest,
     'seconds', string.format('%.3f', (now - run.taken_at) / 1000), 'wait_seconds', string.format('%.3f', waited / 1000))
   set_run('taken', a.step, 'taken_at', now)
@@ -263,6 +268,7 @@ function ops.finish()
   return {}
 end
 
+-- The entry point: check the term and the serial, then run the operation.
 local op, a = ARGV[2], cjson.decode(ARGV[3])
 if op == 'acquire' then return cjson.encode(acquire(a)) end
 if op == 'resign' then

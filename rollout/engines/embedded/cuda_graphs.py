@@ -47,7 +47,7 @@ def cuda_capture() -> Capture:
 
 
 class DecodeGraphs:
-    """Padding rows keep their KV in `spare_slot`, which no request uses."""
+    """A graph for each of SIZES, recorded on first use. Padding rows write their KV to the unused `spare_slot`."""
 
     def __init__(
         self, model: Any, store: KVStore, spare_slot: int, max_context: int, capture: Capture
@@ -70,7 +70,7 @@ class DecodeGraphs:
             return self._replays[size]()[: len(paths)]
 
         def record_and_replay() -> list[Tensor]:
-            self._fill(size, inputs[:, :0], [])  # with other inputs, so that any left in the graph would show
+            self._fill(size, inputs[:, :0], [])  # record on padding, so the check catches baked-in inputs
             self._replays[size] = self._capture(lambda: self._step(size))
             return [self.run(inputs, paths).clone()]
 

@@ -75,7 +75,7 @@ class EmbeddedEngine:
         self._memory_share = memory_share
         self._device = best_device()
         self._fused = uses_fused_kernels(kernels, self._device)
-        # A CPU computes faster with weights in a packed layout, which cannot be overwritten in place.
+        # A CPU computes faster with weights in oneDNN's own layout, which cannot be overwritten in place.
         self._reorders_weights = self._device.type == "cpu" and not self._fused
         self._decode = decode
         self._id = secrets.token_hex(6)
@@ -123,7 +123,9 @@ class EmbeddedEngine:
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._on_thread(int)  # returns once the pass that is under way has ended
+        await self._on_thread(
+            int
+        )  # a no-op that queues behind the forward pass under way, and so waits for it
 
     async def load(self, staged: _Staged) -> None:
         await self._on_thread(self._load, staged)
@@ -231,7 +233,7 @@ class EmbeddedEngine:
             self._overwrite(staged.model)
 
     def _overwrite(self, source: Any) -> None:
-        """In place: a GPU may not hold two models, and CUDA graphs read the weights where they were."""
+        """Copy in place, since a GPU may not hold two models and CUDA graphs read the weights at fixed addresses."""
         weights = source.state_dict()
         for name, weight in self._model.named_parameters():  # tied weights appear once
             weight.copy_(weights[name])

@@ -22,7 +22,7 @@ class KVStore:
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns all of the layer's keys and values."""
+        """Store [new tokens, key heads, head size] at `slots`. Returns all of the layer's keys and values."""
         if layer not in self._layers:
             self._layers[layer] = (
                 key.new_empty(self._slots, *key.shape[1:]),
@@ -39,7 +39,7 @@ def workspace_bytes(hidden_size: int, vocabulary: int) -> int:
 
 
 def slots_that_fit(spare_bytes: float, slot_bytes: int, max_context: int) -> int:
-    """No more than the requests of two full passes could fill, and at least enough for one request."""
+    """The cache's size: at least one full context, and at most two for each request that a pass can take."""
     fit = int(spare_bytes // slot_bytes)
     if fit < max_context:
         raise ConfigError(

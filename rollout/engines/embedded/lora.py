@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from rollout.weights.files import ADAPTER_WEIGHTS
 
 Adapter = dict[nn.Module, tuple[Tensor, Tensor, float]]
-"""For each adapted layer: its matrices A and B, and the scale of their product."""
+"""For each adapted layer: A as [rank, inputs], B as [outputs, rank], and the scale of their product."""
 
 
 def read_adapter(folder: str, config: dict[str, Any], model: Any) -> Adapter:
@@ -31,14 +31,14 @@ def read_adapter(folder: str, config: dict[str, Any], model: Any) -> Adapter:
 
 
 class Attached:
-    """An adapter at work on its model."""
+    """An adapter that forward hooks add to the output of its layers."""
 
     def __init__(self, adapter: Adapter, device: Any) -> None:
         self._adapter = {
             module: (down.to(device), up.to(device), scale) for module, (down, up, scale) in adapter.items()
         }
         self._hooks = [
-            module.register_forward_hook(partial(_add, *parts)) for module, parts in self._adapter.items()
+            module.register_forward_hook(partial(_add, *lora)) for module, lora in self._adapter.items()
         ]
 
     def overwrite(self, adapter: Adapter) -> bool:

@@ -19,7 +19,11 @@ from rollout.modeling.models import AttentionBackend, AttentionSurvey, head_logi
 
 
 def capture_for(model: Any) -> Capture | None:
-    """None where graphs cannot be recorded. Experts read their loads back, except in bfloat16 from Hopper on."""
+    """None where CUDA graphs cannot be recorded.
+
+    A mixture of experts copies its token counts to the host, which a graph cannot do. Only in bfloat16 on
+    Hopper or newer do they stay on the device.
+    """
     if model.device.type != "cuda":
         return None
     on_device = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device) >= (9, 0)
@@ -87,8 +91,8 @@ class ModelRunner:
 
 
 def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -> list[tuple[int, float]]:
-    """Each job draws with its own random numbers. One copy brings all the results back from the device."""
-    # Jobs at one prefix and temperature share a distribution. Their draws go side by side in its row.
+    """A token and its logprob for each job, from its own seed. `hidden` is [new tokens, hidden size]."""
+    # Jobs with the same prefix and temperature share a distribution, so `uniform` is [distributions, draws].
     shared: dict[tuple[int, float], int] = {}
     drawn: Counter[int] = Counter()
     places = []
@@ -107,5 +111,6 @@ def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, to_device(uniform, device) * cumulative[:, -1:], right=True)
     tokens.clamp_(max=logprobs.shape[1] - 1)
+    # Stacked, so that a single copy brings both back from the device.
     chosen, their_logprobs = torch.stack([tokens.double(), logprobs.gather(1, tokens).double()]).cpu().numpy()
     return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), strict=True))

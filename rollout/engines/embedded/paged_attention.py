@@ -17,7 +17,7 @@ from rollout.engines.embedded.kv_store import KVStore
 from rollout.modeling.devices import random_tensors, self_check, to_device
 from rollout.modeling.models import Layer, plain_attention
 
-PREFILL_QUERIES = 16  # in a block. When every request has one new token, a block has one
+PREFILL_QUERIES = 16  # the most queries in a block. In a pure decode step, each block has one
 
 Paths = Sequence[tuple[Sequence[int], int]]
 """For each request: the slots of its context, and how many of the last ones are new."""
@@ -35,7 +35,7 @@ def paged_attention(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """[new tokens, heads, head size]. On a CPU the plain computation stands in for the kernel."""
+    """`query` and the result are [new tokens, heads, head size]. On a CPU, plain attention replaces the kernel."""
     if query.is_cuda:
         from rollout.engines.embedded.paged_kernel import launch
 
@@ -66,8 +66,8 @@ def lay_out(paths: Paths) -> tuple[NDArray[np.int32], NDArray[np.int32], int]:
 class PagedAttention:
     store: KVStore
     slots: Tensor  # [new tokens], where each keeps its KV
-    table: Tensor
-    blocks: Tensor
+    table: Tensor  # [context tokens of all requests]
+    blocks: Tensor  # [blocks, 4]
     block_queries: int
 
     @classmethod

@@ -1,7 +1,7 @@
 """Flash attention that reads the KV store in place, in Triton.
 
 PyTorch's own paged kernel takes pages of 256 tokens, and is not in 2.11. Here a page is one token, as
-in the prefix cache. paged.py describes the arguments.
+in the prefix cache. paged_attention.py describes the arguments.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Continuous batching for the embedded engine: which tokens the next forward pass computes.
 
-Requests are served oldest first. One that finds the cache full takes room from the youngest, which
-compute their context again later, so the oldest always finishes.
+Requests are served oldest first. When the cache is full, a request takes the slots of the youngest ones,
+which compute their context again later. So the oldest request always finishes.
 """
 
 import random
@@ -25,7 +25,7 @@ CPU_LIMITS, GPU_LIMITS = PassLimits(1024, 256), PassLimits(8192, 512)
 
 
 class Job:
-    """A request in progress. `slots` has the KV of a prefix of `tokens`, and `tip` pins it."""
+    """A request in progress. `slots` holds the KV of its first tokens, which the node `tip` keeps from eviction."""
 
     def __init__(self, request: Request, decode: Callable[[list[int]], str] | None = None) -> None:
         self._decode = decode

@@ -33,6 +33,7 @@ class _Tile:
         )
 
     def visible(self, window: int | None) -> Tensor:
+        """The mask, [queries, slots]."""
         if window is None:
             return self._visible
         return self._visible & (self._key_at > self._query_at[:, None] - window)

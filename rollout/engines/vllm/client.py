@@ -44,7 +44,7 @@ _PLAIN_SAMPLING = {
 }
 
 
-encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode  # contexts are held as packed arrays
+encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode  # contexts are held as array.array
 
 
 class _Logprob(Struct):

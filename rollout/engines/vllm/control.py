@@ -52,8 +52,8 @@ class Control:
         self._lock = asyncio.Lock()
         self._mirror = Mirror()
         self._adapter = ""
-        self._overwritten = False  # the weights that the server started with
-        self._users: dict[ServerUser, float] = {}  # when each one's hold ends
+        self._overwritten = False  # whether a sync has replaced the weights that the server started with
+        self._users: dict[ServerUser, float] = {}  # when each worker's hold on this server ends
 
     async def status(self, caller: ServerUser) -> ServerStatus | Refusal:
         async with self._lock:
@@ -82,12 +82,13 @@ class Control:
         return await asyncio.shield(self._sync(call))
 
     async def leave(self, caller: ServerUser) -> dict[str, str]:
-        async with self._lock:  # after the caller's last sync, which would renew its hold
+        async with self._lock:  # wait for a sync under way, which would renew the caller's hold
             self._users.pop(caller, None)
         return {}
 
     def _admit(self, caller: ServerUser) -> Refusal | None:
-        if not caller.run_id:  # only looking
+        """Renew the caller's hold on the server, or refuse if another run has one."""
+        if not caller.run_id:  # a preflight check, which takes no hold
             return None
         now = time.monotonic()
         self._users = {user: until for user, until in self._users.items() if until > now}
@@ -106,7 +107,7 @@ class Control:
             try:
                 return await self._apply(call.update)
             finally:
-                self._admit(call.caller)  # a load can outlast the hold
+                self._admit(call.caller)  # renew the hold, which may have run out during the load
 
     async def _apply(self, update: Update) -> Synced | Refusal:
         label, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
@@ -119,7 +120,7 @@ class Control:
         return msgspec.structs.replace(synced, adapter=self._adapter)
 
     async def stage(self, location: str) -> str:
-        """A local folder that is safe to load."""
+        """Fetch and check a version. Returns a local folder that is safe to load."""
         try:
             path = await asyncio.to_thread(self._mirror.fetch, location)
         except WeightsUnreadable as error:
@@ -174,7 +175,7 @@ def _offer_adapter(app: Any) -> None:
 
 
 class Routes:
-    """For `--middleware`, the one hook into the app that needs no installed plugin."""
+    """Adds our routes on the first request. It is a `--middleware`, the only hook that needs no installed plugin."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._inner = app

@@ -27,9 +27,10 @@ class _NoHeadAdapter:
 
 
 def _bypass_head_adapter(model: Any) -> None:
-    """With --enable-lora, vLLM adds an adapter to the logits, looking it up with an index for each request.
+    """Switch off vLLM's LoRA on the output head, which our adapters never change.
 
-    Prompt logprobs have a row for each token instead, so a probe beside other requests would kill the engine.
+    vLLM looks that adapter up with one index for each request. Prompt logprobs have a row for each token
+    instead, so a probe in a batch with other requests would crash the engine.
     """
     for module in model.modules():
         if type(module).__name__ == "LogitsProcessorWithLoRA":
@@ -76,7 +77,7 @@ class Extension:
         return None
 
     def saltstream_refresh_head(self: Any) -> None:
-        """On CPU the output head computes with a packed copy, which a reload skips if it is tied."""
+        """On a CPU the head computes with a reordered copy of its weights, which a reload skips if they are tied."""
         head = getattr(self.model_runner.get_model(), "lm_head", None)
         tied = getattr(self.vllm_config.model_config.hf_config, "tie_word_embeddings", False)
         if tied and hasattr(head, "quant_method"):
