@@ -55,6 +55,18 @@ def test_every_setting_that_a_page_names_exists(page):
         ), name
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_or_test_path_that_a_page_names_exists(page):
+    text = page.read_text()
+    folders = "buffer|rollout|trainer|tests|benchmarks|examples|recipes|scripts"
+    paths = re.findall(rf"(?<![\w./-])(?:{folders})/[\w./-]*", text)
+    # In a table headed "In `trainer/`", the first column is relative to that folder.
+    for folder, table in re.findall(r"(?m)^\| In `(\S+/)` .*\n((?:\|.*\n)+)", text):
+        for cell in re.findall(r"(?m)^\|([^|]*)", table):
+            paths += [folder + name for name in re.findall(r"`(.*?)`", cell)]
+    assert [path for path in paths if not (ROOT / path.rstrip(".")).exists()] == []
+
+
 NOT_SETTINGS = {
     *(f"trainer.{name}" for name in ("main", "audit", "report", "train", "plan", "losses", "identity")),
     *(f"run.{name}" for name in ("batches", "publish", "in_use")),
