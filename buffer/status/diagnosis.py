@@ -48,9 +48,8 @@ def diagnose(run: Snapshot) -> Bottleneck:
             f"{policy}.",
         )
 
-    steps = [
-        step for step in run.recent_steps if step.step > run.opened_after + 1
-    ]  # the first includes start-up
+    # The first step after a start or a resume is left out, since it includes start-up.
+    steps = [step for step in run.recent_steps if step.step > run.opened_after + 1]
     if not steps:
         return Bottleneck("starting", "It is too early to say what limits the run.")
     waiting_now, elapsed = run.waiting_s or 0.0, sum(step.seconds for step in steps)

@@ -25,9 +25,7 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
 class Entry(Struct, frozen=True, omit_defaults=True):
     checksum: str
     whole: bool = True  # the folder has the full file
-    delta_from: str = (
-        ""  # if set, the folder has `<name>.delta`, which applies to the file with this checksum
-    )
+    delta_from: str = ""  # if set, `<name>.delta` is there too, and applies to the file with this checksum
 
 
 class Manifest(Struct, frozen=True):

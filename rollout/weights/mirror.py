@@ -30,9 +30,7 @@ class Mirror:
     def __init__(self) -> None:
         self._root: Path | None = None
         self._held: dict[str, Path] = {}  # the local files, by checksum
-        self._lock = (
-            threading.Lock()
-        )  # a cancelled fetch keeps running in its thread, and could overlap the next
+        self._lock = threading.Lock()  # a cancelled fetch keeps running, and could overlap the next
 
     def fetch(self, location: str) -> str:
         """A local folder with the files at `location`. It lasts until the next fetch succeeds."""

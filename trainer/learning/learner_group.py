@@ -81,9 +81,7 @@ class LearnerGroup:
 
     def backward(self, batches: list[RankBatch]) -> ForwardStats:
         all_stats = self._broadcast(self.ranks.compute, [_Backward(batch) for batch in batches], ForwardStats)
-        if (
-            len(all_stats) == 1
-        ):  # use its own trees, since it may have repacked them after running out of memory
+        if len(all_stats) == 1:  # keep its trees, since it may have repacked them after running out of memory
             return cast(ForwardStats, all_stats[0])
         kls = [stats.kl for stats in all_stats if stats.kl is not None]
         return ForwardStats(

@@ -123,9 +123,7 @@ class EmbeddedEngine:
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._on_thread(
-            int
-        )  # a no-op that queues behind the forward pass under way, and so waits for it
+        await self._on_thread(int)  # a no-op, which waits in the queue for the forward pass under way
 
     async def load(self, staged: _Staged) -> None:
         await self._on_thread(self._load, staged)
