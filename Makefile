@@ -1,7 +1,7 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 
-.PHONY: demo test test-vllm test-services soak bench lint setup setup-vllm setup-services
+.PHONY: demo test test-faults test-vllm test-services soak bench lint setup setup-vllm setup-services
 
 demo: setup
 	$(PY) -m trainer.main
@@ -9,11 +9,14 @@ demo: setup
 test: setup
 	$(PY) -m pytest -n 2 --dist loadfile
 
+test-faults: setup
+	$(PY) -m pytest -n 2 --dist loadfile -m faults
+
 test-vllm: setup setup-vllm
 	$(PY) -m pytest -m vllm
 
 test-services: setup setup-services
-	$(PY) -m pytest -m services
+	$(PY) -m pytest -n 2 --dist loadfile -m services
 
 soak: setup
 	$(PY) -m pytest -m soak -s

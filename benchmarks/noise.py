@@ -3,7 +3,6 @@
 import anyio
 import numpy as np
 import torch
-from trainer.outputs import PROBE_TEXT, PROBE_TOKENS
 
 from benchmarks.common import MODEL, report, scratch, vllm_server
 from rollout.engines.base import Update
@@ -15,6 +14,7 @@ from rollout.salt import WeightVersion
 from trainer.learning.learner import Learner
 from trainer.model.tokenizer import load_tokenizer
 from trainer.settings import TrainerSettings
+from trainer.weights.publisher import PROBE_TEXT, PROBE_TOKENS
 
 
 def gap(first, second) -> float:

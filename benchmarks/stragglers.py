@@ -16,17 +16,18 @@ from functools import partial
 import anyio
 
 from benchmarks.common import redis_server, report, scratch
-from buffer.messages import Weights
+from buffer.messages import Position, Weights
 from tests.support.rig import FakeEngine, open_rig, rules
 from trainer.learning.learner import ForwardStats
-from trainer.loop import train
+from trainer.loop import Trainer
+from trainer.settings import TrainerSettings
 
 STEPS, SEEDS = 60, 4
 MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale": "drop"}}
 
 
 class TimedOptimizer:
-    """Stands in for the team of learners and for its outputs."""
+    """Stands in for the learners, the publisher, the log and the checkpoints."""
 
     interrupted = threading.Event()
 
@@ -46,13 +47,17 @@ class TimedOptimizer:
     def take_probe(self):
         return 0.0
 
-    def note_step(self, batch, _):
+    def add_step(self, batch, _):
         self.rig.batches.append(batch)
 
-    async def write_step(self):
-        await self.rig.consumer.publish(Weights("a", len(self.rig.batches), "path"))
+    async def publish(self, version):
+        await self.rig.consumer.publish(Weights("a", version, "path"))
+        return {}
 
-    async def evaluate(self):
+    async def write_step(self):
+        pass
+
+    def save(self, _):
         pass
 
 
@@ -65,7 +70,8 @@ def seconds_for(mode: str, seed: int) -> float:
         async with open_rig(url, folder, rules(STEPS, 8, **MODES[mode]), seconds=900, **task) as rig:
             began, optimizer = time.monotonic(), TimedOptimizer(rig)
             await rig.add_worker(FakeEngine(delay))
-            await train(rig.consumer, optimizer, optimizer, STEPS)
+            settings = TrainerSettings(steps=STEPS, checkpoint_every=0)
+            await Trainer(settings, rig.consumer, *[optimizer] * 4, None, Position()).train()
             rig.assert_rules_held()
             return time.monotonic() - began
 

@@ -208,11 +208,16 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     2: np.dtype("<f4"),
     3: np.dtype("<i8"),
     4: np.dtype("?"),
+    5: np.dtype("<f8"),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def _pack_array(array: NDArray[Any]) -> msgspec.msgpack.Ext:
+    if array.ndim != 1 or array.dtype not in _CODES:
+        raise TypeError(
+            f"An array must have one dimension, and one of the dtypes {', '.join(map(str, _CODES))}"
+        )
     return msgspec.msgpack.Ext(_CODES[array.dtype], np.ascontiguousarray(array).data)
 
 

@@ -51,6 +51,7 @@ class Trainer:
                 metrics |= step_metrics(batch, stats, waited_from=ended, began=began)
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)
+                self.position, self.updating = batch.position, False
                 background.start_soon(self._after_update, metrics, may_update)
 
     def save(self) -> None:
@@ -72,7 +73,6 @@ class Trainer:
             self.updating = True
             grad_norm = await run_sync(self.learners.update, batch.step)
             probe_seconds = await run_sync(self.publisher.take_probe)
-        self.position, self.updating = batch.position, False
         return {"step": batch.step, "grad_norm": grad_norm, "trainer_probe_seconds": probe_seconds}
 
     async def _after_update(self, metrics: Metrics, may_update: anyio.Semaphore) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -78,7 +79,8 @@ class ClassEnvironment(Environment):
         try:
             self._instance = await self._caller.call("__init__()", construct)
         except TaskRaised as error:
-            if type(error.original) is not RuntimeError:  # which asyncio raises when no event loop is running
+            *_, (frame, _) = traceback.walk_tb(error.original.__traceback__)
+            if "get_running_loop" not in frame.f_code.co_names:  # or else it failed for want of an event loop
                 raise
             self._instance = await self._caller.call("__init__()", construct, on_loop=True)
         if inspect.iscoroutinefunction(self._instance.step):

@@ -59,12 +59,13 @@ def test_every_setting_takes_the_value_that_was_its_default(interface):
         SETTINGS[name].check(SETTINGS[name].default if default == "unset" else json.loads(default))
 
 
-def test_the_manuals_command_lines_the_examples_and_the_recipes_load(interface, files):
+def test_the_manuals_command_lines_the_examples_and_the_recipes_load(interface, files, monkeypatch):
     (files / "trainer").mkdir()
     shutil.copy(ROOT / "trainer/demo.toml", files / "trainer")
     given = [[word for word in shlex.split(line) if word != "--check"] for line in interface["command_lines"]]
     for arguments in [*given, *([str(path)] for path in files.glob("*/*.toml") if path.parent.name != "run")]:
         Tasks(from_arguments(arguments).env, str(files))
+    monkeypatch.setattr("sys.argv", ["example", "eggs.parquet"])
     for script in files.glob("examples/*.py"):
         runpy.run_path(str(script))
 

@@ -172,7 +172,7 @@ async def test_reward_functions_and_own_openings(play, described):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raises", r"(?s)ZeroDivisionError.*test_episode.py.*1 / 0"),
+        ("raises", r"(?s)ZeroDivisionError.*test_episodes.py.*1 / 0"),
         ("exits", "SystemExit"),
         ("blocks", r"(?s)step\(\) took longer than env.timeout_s.*time.sleep\(5\)"),
         ("nan", "finite number, not nan"),

@@ -63,7 +63,7 @@ def test_a_config_file_wins_over_our_flags_and_loses_to_the_command_line(tmp_pat
     )
     command, environment = launch(f"--config {file}")
     assert "--gpu-memory-utilization" not in command and "--load-format" not in command
-    assert "--config-format hf" in command and "vllm_control.Routes" in command
+    assert "--config-format hf" in command and "vllm.control.Routes" in command
     assert "TRITON_F32_DEFAULT" in environment
     assert "TRITON_F32_DEFAULT" not in launch(f"--dtype bfloat16 --config {file}")[1]
 
@@ -145,7 +145,7 @@ def test_installed_from_a_wheel_another_python_gets_our_packages_and_none_beside
     console, neighbour, grandchilds_path = output.split()
     links = Path(console).parents[1]
     assert neighbour == "None" and set(grandchilds_path.split(":")) == {str(links)}
-    assert not links.exists() and (site / "buffer/console.py").exists()
+    assert not links.exists() and (site / "buffer/cli.py").exists()
 
 
 def test_the_pins_the_image_and_the_tested_build_name_one_release_within_our_ranges():

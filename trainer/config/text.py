@@ -17,5 +17,7 @@ def text_lines(path: Path, what: str) -> list[str]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:  # which is valid UTF-8, but no text has it
+        raise ConfigError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
     # Files that were joined end to end have byte order marks in the middle too.
     return [line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None)]

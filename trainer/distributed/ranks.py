@@ -35,7 +35,7 @@ def noticing_lost_ranks() -> Iterator[None]:
         if not isinstance(error, dist.DistError) and set(modules).isdisjoint(_COMMUNICATION):
             raise
         raise RankLost(
-            "Another trainer rank has died or does not answer. Its own output may say why."
+            f"Another trainer rank has died or does not answer. Its own output may say why. ({str(error)[:200]})"
         ) from None
 
 

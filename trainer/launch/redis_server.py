@@ -14,6 +14,7 @@ import anyio
 
 from buffer.client.connection import RedisConnection
 from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
+from buffer.waiting import Reminder
 from trainer.launch.supervisor import Exit, Service, free_port, supervise
 from trainer.storage.folder import RunFolder
 
@@ -81,7 +82,10 @@ class _RedisServer(Service):
         self._folder.write_text(URL_FILE, self.url + "\n", 0o600)
 
     async def before_start(self) -> None:
+        remind = Reminder()
         while _in_use(self._port):  # two servers would write the same files
+            if not self.ready.is_set():
+                remind(f"The private Redis is waiting for port {self._port}")
             await anyio.sleep(0.2)
         self._folder.check_owner()
         with self._folder.writing(self._data):
@@ -93,13 +97,15 @@ class _RedisServer(Service):
         self._failed_starts += 1  # `until_frozen` resets this once the server answers
 
     async def until_frozen(self) -> None:
-        with anyio.move_on_after(START_SECONDS) as silence:
-            while True:
-                if await self._answers():
-                    self.ready.set()
-                    self._failed_starts = 0
-                    silence.deadline = anyio.current_time() + self._frozen_s + 2 * ANSWER_SECONDS
-                await anyio.sleep(0.02 if self._failed_starts else ANSWER_SECONDS)
+        with anyio.move_on_after(START_SECONDS):
+            while not await self._answers():
+                await anyio.sleep(0.02)
+            self.ready.set()
+            self._failed_starts = 0
+        silence = 0.0  # counted in probes, so that a trainer that was itself paused does not blame Redis
+        while silence <= self._frozen_s and not self._failed_starts:
+            await anyio.sleep(0.2 if silence else ANSWER_SECONDS)
+            silence = 0.0 if await self._answers() else silence + ANSWER_SECONDS
 
     def should_restart(self, ended: Exit) -> bool:
         if self._failed_starts == 0:

@@ -90,6 +90,7 @@ class Service:
     log: Path
     environment: Mapping[str, str] = {}
     start_after: anyio.Event | None = None
+    frozen_grace: float = 0  # seconds that a frozen one gets to clean up
 
     async def before_start(self) -> None:
         if self.start_after:
@@ -107,7 +108,7 @@ async def supervise(service: Service, folder: RunFolder) -> None:
     async def kill_when_frozen() -> None:
         await service.until_frozen()
         log.warning(f"{service.name} has stopped responding. Killing it")
-        await child.stop(grace=0)
+        await child.stop(service.frozen_grace)
 
     while True:
         await service.before_start()

@@ -16,7 +16,7 @@ from rollout.engines.vllm.client import preflight
 from rollout.errors import NoAnswer, NotServing
 from rollout.vllm_server import launch
 from trainer.launch.placement import EnginePlace
-from trainer.launch.supervisor import Exit, Restarts, Service, free_port, python_environment
+from trainer.launch.supervisor import GRACE_SECONDS, Exit, Restarts, Service, free_port, python_environment
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -65,6 +65,8 @@ def server_command(config: Config, devices: str, port: int, share: float | None 
 
 class VllmServer(Service):
     """It keeps its URL across restarts, so its workers only see an outage."""
+
+    frozen_grace = GRACE_SECONDS
 
     def __init__(
         self, config: Config, run_dir: Path, index: int, place: EnginePlace, threads: int, restarts: Restarts

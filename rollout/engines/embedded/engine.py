@@ -123,7 +123,9 @@ class EmbeddedEngine:
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._on_thread(int)  # a no-op, which waits in the queue for the forward pass under way
+        await self._on_thread(
+            lambda: None
+        )  # a no-op, which waits in the queue for the forward pass under way
 
     async def load(self, staged: _Staged) -> None:
         await self._on_thread(self._load, staged)

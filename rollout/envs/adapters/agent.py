@@ -26,15 +26,6 @@ def _gist(message: Message) -> tuple[object, ...]:
     return message["role"], message["content"], calls
 
 
-def _is_refusal(error: BaseException | None) -> bool:
-    """Whether an HTTP client raised this, or its cause, for a status of 400."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_refusal, error.exceptions))
-    holders = (error, getattr(error, "response", None))
-    statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
-    return error is not None and (400 in statuses or _is_refusal(error.__cause__ or error.__context__))
-
-
 class AgentEnvironment(Environment):
     async def play(self, conversation: Conversation) -> float:
         self._conversation = conversation
@@ -62,9 +53,9 @@ class AgentEnvironment(Environment):
             return as_reward(
                 await self._caller.call("The agent", partial(self._target, self._row, base_url, **self._args))
             )
-        except TaskRaised as error:
-            if self._answered and self._limit and _is_refusal(error.original):
-                return 0.0  # it ran into a limit and let that error through: no reward was earned
+        except TaskRaised:
+            if self._answered and self._limit:  # it was refused a call, and gave up: no reward was earned
+                return 0.0
             raise
 
     async def _answer(self, exchange: Exchange) -> None:

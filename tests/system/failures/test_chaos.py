@@ -92,7 +92,7 @@ class Chaos:
 @pytest.mark.parametrize(
     ("seed", "rounds", "policy"),
     [
-        (0, 1, "wait"),
+        pytest.param(0, 1, "wait", marks=pytest.mark.faults),
         pytest.param(1, 6, "wait", marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
         pytest.param(2, 2, "requeue", marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
     ],

@@ -50,7 +50,7 @@ async def test_more_steps_extend_a_run_to_the_same_weights_as_one_unbroken_run(m
     assert (final_weights(parts) - final_weights(whole)).norm() < 1e-3 * (
         halfway - final_weights(whole)
     ).norm()
-    assert len({line["salt"].split(":")[1] for line in lines(tensor_files, "ledger")}) == 1
+    assert len({line["salt"].split(":")[1] for line in lines(parts, "ledger")}) == 1
 
 
 async def test_a_change_that_would_corrupt_the_run_is_refused_by_name(model, tmp_path, redis):
@@ -77,7 +77,7 @@ async def test_a_torn_checkpoint_gives_way_to_the_last_good_one(model, tmp_path,
         file.write(b"torn")
     with (tmp_path / "run" / "ledger.jsonl").open("a") as file:
         file.write('{"prompt_id": "half a li')
-    assert checkpoints.newest_good(tmp_path / "run").path == older
+    assert checkpoints.newest_good(tmp_path / "run")[0] == older
     settings["trainer.steps"] = 5
     await run_here(settings, redis)
     assert "does not match its checksum" in caplog.text
@@ -132,6 +132,7 @@ def test_a_replaced_trainer_cannot_finish_a_write_or_delete_anything(tmp_path):
     assert (tmp_path / "kept").exists() and not (tmp_path / "final").exists()
 
 
+@pytest.mark.faults
 def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, start):
     settings = tiny_settings(
         model, tmp_path, LIVELY | {"generator.workers": 0, "trainer.checkpoint_every": 10}
@@ -164,6 +165,7 @@ def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, st
     assert len({line["salt"].split(":")[1] for line in lines(settings, "ledger")}) == 2
 
 
+@pytest.mark.faults
 def test_sigterm_hands_a_workers_prompts_back_at_once(model, tmp_path, redis, start):
     changes = {"redis.url": redis.url, "generator.workers": 0, "redis.lease_s": 600, "env.args.pause": 999}
     start("trainer.main", *as_arguments(tiny_settings(model, tmp_path, changes)))
@@ -175,6 +177,7 @@ def test_sigterm_hands_a_workers_prompts_back_at_once(model, tmp_path, redis, st
     assert [entry["reason"] for entry in redis.entries("run", "prompts")].count("returned") == 2
 
 
+@pytest.mark.faults
 def test_the_trainer_exits_with_the_error_of_workers_that_keep_dying(model, tmp_path, start):
     (tmp_path / "fatal.py").write_text(
         "import os\ndef reward(completion, row):\n    print('Out of luck'); os._exit(3)"

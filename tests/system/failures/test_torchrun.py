@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import torchrun, wait_until
@@ -12,6 +13,7 @@ from trainer.audit import audit
 from trainer.storage import checkpoints
 
 
+@pytest.mark.faults
 async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model, tmp_path, start, redis):
     changes = {f"{ASYNC}.max_staleness_steps": 1, "trainer.steps": 500, "trainer.checkpoint_every": 2}
     settings = tiny_settings(model, tmp_path, changes | {"run.audit": True, "redis.url": redis.url})

@@ -137,6 +137,7 @@ def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
         ("a.csv", b'question,answer\n"two\nlines",1\nOne, two?,3\n', "line 4: it has 3 cells for 2 columns"),
         ("a.csv", b'question,answer\n"open,1\nb,2\n', "line 2: unexpected end of data"),
         ("a.csv", b"question,answer\ncaf\xe9,1\n", "line 2: this is not UTF-8"),
+        ("a.csv", "question\na\n".encode("utf-16-le"), "is not UTF-8 text"),
         ("a.csv", b"question,answer,answer\na,1,2\n", "line 1: the column 'answer' is there twice"),
         ("a.csv", b"question,answer\n ,1\n", "line 2: The prompt is empty"),
         ("a.csv", b"id,question\n1,a\n1,b\n", "line 3: The id '1' is also that of line 2"),

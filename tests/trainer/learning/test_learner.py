@@ -43,7 +43,7 @@ def random_groups(seed, groups=3, samples=4, longest=30):
             spans = [Span(cuts[0], cuts[1], 0), Span(cuts[2], cuts[3], 0)]
             sampled = rng.normal(-6.3, 0.5, cuts[1] - cuts[0] + cuts[3] - cuts[2]).astype(np.float32)
             sequences.append(TokenSequence(made[-1], sampled, spans))
-        result.append(make_group(sequences, [0.0, 1.0, *rng.integers(0, 3, samples - 2) / 2]))
+        result.append(make_group(sequences, [0.0, 1.0, *(rng.integers(0, 3, samples - 2) / 2).tolist()]))
     return [*result, make_group(sequences, [0.1] * samples)]
 
 
