@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rollout.modeling.cores import usable_cores
 from tests.support.servers import ROOT, RedisServer, VllmServer
-from trainer.launch.cpu_threads import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES = str(usable_cores())

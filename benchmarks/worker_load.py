@@ -61,7 +61,7 @@ async def memory(folder, url, chat) -> float:
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", port, backlog=EPISODES).start()
     task = {
-        "env": {"name": "benchmarks.worker_load:Wordy"},
+        "env": {"name": "benchmarks.worker_load:Wordy"},  # on threads: isolation.py measures processes
         "context": 2 * CONTEXT,
         "n_samples_per_prompt": 8,
     }

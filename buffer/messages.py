@@ -45,6 +45,7 @@ class Lease(Struct, frozen=True):
     lineage: str
     start_version: int
     attempt: int  # how many earlier attempts at this prompt failed or were rejected
+    interruptions: int = 0  # how many ended because a process that they shared with other prompts died
 
 
 class Probe(Struct, frozen=True):
@@ -111,6 +112,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     messages: list[dict[str, Any]] = []
     rewards: dict[str, float] = {}  # the parts of `reward`, by name
     metrics: dict[str, float] = {}
+    env_seconds: float = 0.0  # the part of the episode that was not spent waiting for the engine
 
     @property
     def truncated(self) -> bool:
@@ -194,6 +196,7 @@ class WorkerReport(Struct, kw_only=True):
     busy: float = 0.0  # the part of that time in which it had a group to play
     note: str = ""  # about its engine, for the trainer to print
     warning: str = ""
+    task_warning: str = ""
 
 
 class WorkerState(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Claims prompts while admission allows, and sees each lease through to a commit or a return."""
+"""Claims prompts while admission allows, plays each one's group, and commits it or hands the prompt back."""
 
 import anyio
 
@@ -7,11 +7,13 @@ from buffer.errors import SaltstreamError
 from buffer.messages import Lease
 from buffer.waiting import Signal
 from rollout.episodes import Episodes
-from rollout.errors import BadSample, EpisodeError, HeldUp
+from rollout.errors import BadSample, EpisodeError, HeldUp, Interrupted
 from rollout.salt import WeightVersion
 from rollout.weight_sync import WeightSyncer
 
-VOID_ROUNDS = 10  # one restart of an engine voids all that was in flight, which is a single round
+# The worker stops after this many rounds of unusable replies with no commit between them. Groups that were in
+# flight together count as one round, since a single restart of the engine voids them all.
+VOID_ROUNDS = 10
 
 
 class Dispatcher:
@@ -54,17 +56,18 @@ class Dispatcher:
                 self._void_rounds, self._voided = 0, set()
         except EpisodeError as error:
             await producer.give_back(lease.id, "failed", str(error))
-        except HeldUp as error:
-            await producer.give_back(lease.id, "returned", str(error))
+        except (HeldUp, Interrupted) as error:
+            await producer.give_back(lease.id, "interrupted", str(error))
         except BadSample as error:
             syncer.recheck()
             await producer.give_back(lease.id, "rejected", str(error))
             self._void_rounds += round_begun == self._void_rounds
             self._voided.add(lease.prompt.ticket)
-            if self._void_rounds >= VOID_ROUNDS and len(self._voided) > 1:  # else it may be the prompt
+            # If only one prompt is affected, the fault may be in that prompt, which is skipped in the end.
+            if self._void_rounds >= VOID_ROUNDS and len(self._voided) > 1:
                 raise SaltstreamError(
                     f"The engine keeps giving replies that cannot be used. {error}"
                 ) from None
         producer.held.pop(lease.id, None)
-        if self._room() <= 1:  # otherwise room is not what the last claim lacked
+        if self._room() <= 1:  # the worker was full, so it can now claim again
             self._changed.notify()

@@ -1,17 +1,19 @@
 """Plays the episodes of one group, all on one engine and under one salt."""
 
 import time
+import traceback
 from dataclasses import dataclass
 
 import anyio
 import msgspec
 
-from buffer.errors import first_error
+from buffer.errors import SaltstreamError, first_error
 from buffer.messages import Group, Lease, Trajectory
 from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.engines.base import Sampler
-from rollout.envs.registry import Tasks
+from rollout.envs.registry import TaskPlayer
+from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion, salt_for
 from rollout.settings import WorkerSpec
 
@@ -21,7 +23,7 @@ class Episodes:
     run_id: str
     spec: WorkerSpec
     chat: Chat
-    tasks: Tasks
+    tasks: TaskPlayer
     engine: Sampler
 
     async def play_group(self, lease: Lease, worker: str, dtype: str) -> Group:
@@ -36,16 +38,18 @@ class Episodes:
             row = msgspec.json.decode(prompt.row)  # each episode may change its own copy
             seed = (self.spec.seed, prompt.ticket, lease.attempt, sample)
             conversation = Conversation(self.engine, self.chat, self.spec, start, salt, seed)
-            trajectories[sample] = conversation.trajectory(
-                await self.tasks.of(row).play(row, conversation, lease.id)
-            )
+            trajectories[sample] = conversation.trajectory(await self.tasks.play(row, conversation, lease))
 
         try:
             async with anyio.create_task_group() as episodes:
                 for sample in range(samples):
                     episodes.start_soon(play, sample)
         except ExceptionGroup as errors:
-            raise first_error(errors) from None
+            if isinstance(error := first_error(errors), SaltstreamError):
+                raise error from None
+            # Even a fault of ours, which some reply or row has brought out, costs only this prompt.
+            details = "".join(traceback.format_exception(error))
+            raise EpisodeError(f"The worker could not play this prompt: {error!r:.200}\n{details}") from None
         return Group(
             ticket=prompt.ticket,
             prompt_id=prompt.prompt_id,

@@ -7,6 +7,18 @@ class EpisodeError(SaltstreamError):
     """The environment or the prompt is at fault. It uses one of the prompt's retries."""
 
 
+class TaskRaised(EpisodeError):
+    """The user's code raised an exception. In the process where it did, that is the `__cause__`."""
+
+
+class TimedOut(EpisodeError):
+    """A call into the user's code took longer than `env.timeout_s`."""
+
+
+class Interrupted(SaltstreamError):
+    """A process died, and any prompt in it may be at fault. Each is tried again apart, at no cost."""
+
+
 class HeldUp(SaltstreamError):
     """Another prompt's code is at fault. This one is issued again at no cost."""
 

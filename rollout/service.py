@@ -17,7 +17,8 @@ from rollout.chat.template import Chat
 from rollout.dispatcher import Dispatcher
 from rollout.engines.base import Engine
 from rollout.envs.adapters.openai_server import agent_server
-from rollout.envs.registry import Tasks
+from rollout.envs.processes.remote import open_tasks
+from rollout.envs.registry import TaskPlayer
 from rollout.episodes import Episodes
 from rollout.errors import EngineTaken, EngineUnavailable
 from rollout.settings import WorkerSpec
@@ -39,16 +40,17 @@ class Worker:
 
     async def run(self, joined: RunView, warm_up: Callable[[], Awaitable[object]] = checkpoint) -> None:
         """Returns on a run_finished that is newer than `joined`. Cancel it to leave sooner."""
-        reason = ""
+        reason, crashed = "", False
         try:
             async with in_background(partial(self._serve_runs, warm_up)):
                 await self._watch(joined)
         except ExceptionGroup as errors:
             error = first_error(errors)
-            reason = str(error) if isinstance(error, SaltstreamError) else repr(error)
+            crashed = not isinstance(error, SaltstreamError)
+            reason = repr(error) if crashed else str(error)
             raise error from None
         finally:
-            await self._producer.leave(reason)
+            await self._producer.leave(reason, suspect=crashed)
 
     async def _watch(self, joined: RunView) -> None:
         remind = Reminder(delay=1)
@@ -78,7 +80,15 @@ class Worker:
     async def _serve(self, view: RunView) -> None:
         spec = msgspec.json.decode(view.spec, type=WorkerSpec)
         chat = await keep_trying(lambda: anyio.to_thread.run_sync(_load_chat, spec), spec.engine.timeout_s)
-        tasks = await anyio.to_thread.run_sync(Tasks, spec.env, spec.workdir, abandon_on_cancel=True)
+        async with open_tasks(spec.env, spec.workdir, self._warn) as tasks:
+            await self._ride_out_outages(view, spec, chat, tasks)
+
+    def _warn(self, text: str) -> None:
+        if text != self._producer.report.task_warning:
+            log.warning(text)
+            self._producer.report.task_warning = text
+
+    async def _ride_out_outages(self, view: RunView, spec: WorkerSpec, chat: Chat, tasks: TaskPlayer) -> None:
         engine = self._make_engine(spec, view, chat)
         report = self._producer.report
         report.engine = engine.name

@@ -18,6 +18,9 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
     args: Annotated[dict[str, Any], "Keyword arguments for the task."] = {}
     timeout_s: Annotated[Seconds, "Longest that one call into the task may take."] = 60.0
     retries: Annotated[Natural, "Further attempts at a prompt whose task failed."] = 2
+    processes: Annotated[
+        Natural | None, "Most processes for a worker's task code. 0: threads in the worker. Unset: as needed."
+    ] = None
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):
@@ -47,7 +50,7 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
     ] = None
     max_restarts: Annotated[
         Natural, "Restarts of one such worker or server with no step completed in between."
-    ] = 3
+    ] = 8
     use_cache_salt: Annotated[bool, "Key the prefix cache by start version."] = True
     n_samples_per_prompt: Annotated[int, Meta(ge=2), "Trajectories in a group."] = 8
     max_turns: Annotated[Positive, "Most replies in an episode."] = 8

@@ -148,19 +148,27 @@ class Producer:
             self._outbox.remove(commit)
 
     async def give_back(
-        self, lease_id: str, kind: Literal["returned", "rejected", "failed"] = "returned", error: str = ""
+        self,
+        lease_id: str,
+        kind: Literal["returned", "interrupted", "rejected", "failed"] = "returned",
+        error: str = "",
     ) -> None:
         """Have a prompt issued again. Only `failed` uses one of its retries."""
         async with self._writers:
             await self._call("give_back", dict, lease=lease_id, kind=kind, error=_clip(error))
         self.held.pop(lease_id, None)
 
-    async def leave(self, error: str = "") -> None:
-        """Return every lease and the share of new slots. One try is enough: they expire anyway."""
+    async def leave(self, error: str = "", *, suspect: bool = False) -> None:
+        """Return every lease and the share of new slots. One try is enough: they expire anyway.
+
+        `suspect` means that one of the prompts may have caused `error`.
+        """
         self.engine_id = self._loading = ""
         self.held.clear()
         with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
-            await self.connection.call("leave", {"worker": self.report.name, "error": _clip(error)})
+            await self.connection.call(
+                "leave", {"worker": self.report.name, "error": _clip(error), "suspect": suspect}
+            )
 
     async def _call(self, op: str, reply: type[T], blobs: dict[str, bytes] | None = None, **args: Any) -> T:
         args["worker"] = self.report.name
@@ -180,6 +188,7 @@ def _entry(group: Group, preview: str) -> dict[str, object]:
         "tokens": sum(len(sequence.tokens) for sequence in group.sequences),
         "prompt_tokens": sum(t.prompt_tokens for t in trajectories),
         "cached_tokens": sum(t.cached_tokens for t in trajectories),
+        "env_seconds": f"{max(t.env_seconds for t in trajectories):.3f}",
         "worker": group.worker,
         "preview": printable(" ".join(preview.split())[:PREVIEW_CHARS]),
     }

@@ -13,7 +13,15 @@ SHORTEST_SLOW_SECONDS = 1.0
 ASYNC = "trainer.fully_async"
 
 Kind = Literal[
-    "generation", "training", "staleness_bound", "slow_group", "evaluation", "starting", "stopped", "finished"
+    "generation",
+    "environment",
+    "training",
+    "staleness_bound",
+    "slow_group",
+    "evaluation",
+    "starting",
+    "stopped",
+    "finished",
 ]
 
 
@@ -63,6 +71,15 @@ def diagnose(run: Snapshot) -> Bottleneck:
             "training",
             f"Training limits the run ({shares}); add ranks with torchrun, "
             "or raise trainer.micro_batch_tokens if memory allows.",
+        )
+    in_task = sum(group.env_seconds for group in run.recent_groups) / (
+        sum(g.seconds for g in run.recent_groups) + 1e-9
+    )
+    if in_task > 0.5:
+        return Bottleneck(
+            "environment",
+            f"The environment limits the run ({shares}, and {in_task:.0%} of a group's time is in the task's code); "
+            f"speed that up, add workers with more cores, or raise {ASYNC}.max_staleness_steps to play more at once.",
         )
     if idles >= IDLE:
         return Bottleneck(

@@ -20,6 +20,7 @@ class RecentGroup(Struct, frozen=True):
     seconds: float
     prompt_tokens: int
     cached_tokens: int
+    env_seconds: float = 0.0  # of the episode that spent most in its environment
 
 
 class RecentStep(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import time
 from array import array
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -61,6 +62,11 @@ class Conversation:
         self._histories: list[_History] = []
         self._finish: Finish = "done"
         self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
+        self._open_requests = 0
+        self._env_seconds, self._answered_at = (
+            0.0,
+            time.monotonic(),
+        )  # the time with no request open is the task's
 
     def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> "array[int]":
         return array("i", self.chat.opening(messages, tools))
@@ -98,7 +104,12 @@ class Conversation:
             seed=int.from_bytes(seed),  # the same draw for the same turn, whichever worker plays it
         )
         self._turns += 1
-        completion = await self._engine.generate(request)
+        self._env_seconds += 0 if self._open_requests else time.monotonic() - self._answered_at
+        self._open_requests += 1
+        try:
+            completion = await self._engine.generate(request)
+        finally:
+            self._open_requests, self._answered_at = self._open_requests - 1, time.monotonic()
         self._record(context, completion)
         text = self.chat.reply_text(completion.tokens)
         stopped = completion.tokens[-1] in request.stop_tokens or any(s in text for s in request.stop_strings)
@@ -119,6 +130,7 @@ class Conversation:
             cut_turns=self._cut_turns,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
+            env_seconds=self._env_seconds + time.monotonic() - self._answered_at,
         )
 
     def _record(self, context: "array[int]", reply: Completion) -> None:

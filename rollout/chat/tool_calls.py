@@ -42,6 +42,9 @@ def parse_tool_calls(text: str) -> tuple[str, list[ToolCall] | None]:
 def _calls_at(text: str, position: int, name: str | None) -> list[ToolCall] | None:
     try:
         value, _ = json.JSONDecoder().raw_decode(text, position)
+        json.dumps(
+            value, ensure_ascii=False
+        ).encode()  # fails on half a surrogate pair, such as \ud835, which is no text
     except (ValueError, RecursionError):
         return None
     items = [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]

@@ -2,30 +2,42 @@
 
 import inspect
 import logging
+import math
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+
+import anyio
 
 from rollout.chat.conversation import Conversation, Reply
 from rollout.chat.messages import Message, Row, as_messages, as_reward, row_messages
 from rollout.envs.step import Step
-from rollout.envs.user_code import TaskCaller, TaskRaised
-from rollout.errors import EpisodeError, HeldUp
+from rollout.envs.user_code import TaskCaller
+from rollout.errors import EpisodeError, HeldUp, TaskRaised
 
 log = logging.getLogger(__name__)
 
+HURRIED_CLOSE_SECONDS = 5.0  # after a failure or a cancellation
+
 
 class Environment:
-    """One episode of a task. Subclasses reach the user's code only through `caller`."""
+    """One episode of a task. Subclasses reach the user's code only through `caller`.
+
+    `play` runs in the worker. The methods that it calls run where the task's code is, so their results are plain data.
+    """
 
     tools: list[dict[str, Any]] | None = None  # JSON schemas, for the chat template
 
-    def __init__(self, target: Any, args: dict[str, Any], row: Row, caller: TaskCaller) -> None:
+    def __init__(
+        self, target: Any, args: dict[str, Any], row: Row, caller: TaskCaller, max_turns: int
+    ) -> None:
         self._target = target
         self._args = args
         self._row = row
         self._caller = caller
+        self._max_turns = max_turns
 
     async def play(self, conversation: Conversation) -> float:
         """Returns the sum of the steps' rewards."""
@@ -48,6 +60,34 @@ class Environment:
 
     async def close(self) -> None:
         pass
+
+    async def run_agent(self, base_url: str) -> float:
+        """An agent has this in place of `reset` and `step`."""
+        raise NotImplementedError
+
+    def off_the_clock(self) -> AbstractContextManager[None]:
+        return self._caller.off_the_clock()
+
+    async def finish(self) -> None:
+        """Close the environment, and let its thread go."""
+        if self._caller.running():  # a cancelled call still has the thread, so close() needs another
+            self._caller.release()
+        try:
+            await self.close()
+        finally:
+            self._caller.release()
+
+
+async def play_episode(environment: Environment, conversation: Conversation) -> float:
+    """The environment is closed however the episode ends."""
+    patience = HURRIED_CLOSE_SECONDS
+    try:
+        reward = await environment.play(conversation)
+        patience = math.inf
+        return reward
+    finally:
+        with anyio.move_on_after(patience, shield=True):
+            await environment.finish()
 
 
 class ClassEnvironment(Environment):
@@ -79,7 +119,7 @@ class ClassEnvironment(Environment):
         try:
             self._instance = await self._caller.call("__init__()", construct)
         except TaskRaised as error:
-            *_, (frame, _) = traceback.walk_tb(error.original.__traceback__)
+            *_, (frame, _) = traceback.walk_tb(getattr(error.__cause__, "__traceback__", None))
             if "get_running_loop" not in frame.f_code.co_names:  # or else it failed for want of an event loop
                 raise
             self._instance = await self._caller.call("__init__()", construct, on_loop=True)

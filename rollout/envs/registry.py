@@ -2,32 +2,44 @@
 
 import difflib
 import inspect
-import math
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Protocol
 
-import anyio
+from msgspec import Struct
 
 from buffer.errors import ConfigError
+from buffer.messages import Lease
 from rollout.chat.conversation import Conversation, Reply
 from rollout.chat.messages import Row
 from rollout.envs.adapters import rewards, skyrl
 from rollout.envs.adapters.agent import AgentEnvironment
 from rollout.envs.adapters.tools import ToolEnvironment
-from rollout.envs.base import ClassEnvironment, Environment
+from rollout.envs.base import ClassEnvironment, Environment, play_episode
 from rollout.envs.loading import load_object
 from rollout.envs.tools import Tools
-from rollout.envs.user_code import TaskCaller, format_error
+from rollout.envs.user_code import TaskCaller, format_error, is_async
 from rollout.errors import EpisodeError
 from rollout.settings import EnvSettings
 
 BUILT_IN = {"stock": "rollout.tasks.stock:Stock", "gsm8k": "rollout.tasks.gsm8k:Gsm8k"}
-HURRIED_CLOSE_SECONDS = 5.0
+
+
+class TaskForm(Struct, frozen=True):
+    """What a worker must know of a task that it does not import."""
+
+    kind: Literal["class", "reward", "tools", "agent"]
+    tools: list[dict[str, Any]] | None = None
+    plain_reward: bool = False  # it is scored by a function that is not async
+
+
+class TaskPlayer(Protocol):
+    async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
+        """Play one episode of the row's task, and return its reward."""
 
 
 class Task:
-    def __init__(self, name: str, args: dict[str, Any], timeout_s: float, workdir: str) -> None:
+    def __init__(self, name: str, args: dict[str, Any], workdir: str) -> None:
         if ":" not in name and name not in BUILT_IN:
             near = difflib.get_close_matches(name, BUILT_IN, 1)
             raise ConfigError(
@@ -36,7 +48,6 @@ class Task:
             )
         self._name = name
         self._args = args
-        self._timeout_s = timeout_s
         self._kind: type[Environment] = skyrl.SkyrlEnvironment
         if name.startswith("skyrl:"):
             self._target: Any = skyrl.registered(name.removeprefix("skyrl:"))
@@ -60,12 +71,8 @@ class Task:
 
     def check_row(self, row: Row) -> None:
         """Whether the reward functions can take the row, and a static `check_row(row)` accepts it."""
-        scorer = {
-            rewards.RewardEnvironment: self._target,
-            ToolEnvironment: getattr(self._target, "reward", ()),
-        }
-        if self._kind in scorer and tuple(row) not in self._checked_columns:
-            for function in rewards.functions_of(scorer[self._kind]):
+        if tuple(row) not in self._checked_columns:
+            for function in self._reward_functions():
                 try:
                     rewards.bind(function, self._args, row, Reply(array("i"), [], "", True))
                 except (TypeError, ValueError) as error:
@@ -80,22 +87,23 @@ class Task:
         except Exception as error:
             raise EpisodeError(str(error) if isinstance(error, ValueError) else format_error(error)) from None
 
-    async def play(self, row: Row, conversation: Conversation, group: str) -> float:
-        """One episode. Its environment is closed however it ends."""
-        caller = TaskCaller(self._timeout_s, group)
-        environment = self._kind(self._target, self._args, row, caller)
-        patience = HURRIED_CLOSE_SECONDS
-        try:
-            reward = await environment.play(conversation)
-            patience = math.inf
-            return reward
-        except anyio.get_cancelled_exc_class():
-            caller.release_if_busy()
-            raise
-        finally:
-            with anyio.move_on_after(patience, shield=True):
-                await environment.close()
-            caller.release()
+    def form(self) -> TaskForm:
+        kinds: dict[type[Environment], Any] = {
+            rewards.RewardEnvironment: "reward",
+            ToolEnvironment: "tools",
+            AgentEnvironment: "agent",
+        }
+        return TaskForm(
+            kinds.get(self._kind, "class"), self.tools, not all(map(is_async, self._reward_functions()))
+        )
+
+    def environment(self, row: Row, caller: TaskCaller, max_turns: int) -> Environment:
+        return self._kind(self._target, self._args, row, caller, max_turns)
+
+    def _reward_functions(self) -> list[Any]:
+        if self._kind is ToolEnvironment:
+            return rewards.functions_of(self._target.reward)
+        return rewards.functions_of(self._target) if self._kind is rewards.RewardEnvironment else []
 
     def _kind_of(self, target: Any) -> type[Environment]:
         if isinstance(target, Tools):
@@ -141,7 +149,7 @@ class Tasks:
         self._settings = settings
         self._workdir = workdir
         self._loaded: dict[tuple[str, str], Task] = {}
-        self.only = Task(settings.name, settings.args, settings.timeout_s, workdir) if settings.name else None
+        self.only = Task(settings.name, settings.args, workdir) if settings.name else None
         for key, value in settings.args.items():
             if not self.only and not isinstance(value, dict):
                 raise ConfigError(
@@ -149,6 +157,19 @@ class Tasks:
                 )
         for route, name in settings.routes.items():
             self._load(route, name)
+
+    def forms(self) -> dict[str, TaskForm]:
+        """By `env_class`, or under "" if one task plays every row."""
+        return (
+            {"": self.only.form()}
+            if self.only
+            else {route: task.form() for (route, _), task in self._loaded.items()}
+        )
+
+    async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
+        """On threads of this process."""
+        caller = TaskCaller(self._settings.timeout_s, lease.id)
+        return await play_episode(self.of(row).environment(row, caller, conversation.max_turns), conversation)
 
     def of(self, row: Row) -> Task:
         if self.only:
@@ -166,5 +187,5 @@ class Tasks:
     def _load(self, route: str, name: str) -> Task:
         if (route, name) not in self._loaded:
             args = self._settings.args.get(route, {})
-            self._loaded[route, name] = Task(name, args, self._settings.timeout_s, self._workdir)
+            self._loaded[route, name] = Task(name, args, self._workdir)
         return self._loaded[route, name]

@@ -244,3 +244,18 @@ def test_gsm8k_finds_the_final_number(text, number):
 def test_a_worker_that_drives_vllm_loads_no_torch():
     check = "import sys, rollout.worker, rollout.tasks.stock; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
+
+
+async def test_env_seconds_counts_the_tasks_time_and_not_the_engines(play):
+    class Slow(Scripted):
+        async def generate(self, request):
+            await anyio.sleep(2)
+            return await super().generate(request)
+
+    group = await play("slow_reward", engine=Slow([9, 2]))
+    assert all(0.3 <= trajectory.env_seconds <= group.seconds - 2 for trajectory in group.trajectories)
+
+
+def slow_reward(completion, row):
+    time.sleep(0.3)
+    return 1.0

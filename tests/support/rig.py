@@ -175,7 +175,7 @@ def worker_spec(folder, env=None, engine=None, context=4096, chat=None, **genera
         max_context_tokens=context,
         chat_folder=str(folder),
         workdir=str(folder),
-        env=EnvSettings(**{"name": "tests.support.tasks:Chatter"} | (env or {})),
+        env=EnvSettings(**{"name": "tests.support.tasks:Chatter", "processes": 0} | (env or {})),
         engine=EngineSettings(**engine or {}),
         generator=GeneratorSettings(**{"n_samples_per_prompt": 2} | generator),
     )

@@ -81,8 +81,8 @@ class Recorded(EmbeddedEngine):
 
 
 async def run_here(settings, redis, make_engine=Recorded, workers=1):
-    """Trainer and workers inside this process, which saves each from importing torch. Returns the engines."""
-    config = build(settings | {"redis.url": redis.url, "generator.workers": 0})
+    """Trainer, workers and task inside this process, which saves each its start-up. Returns the engines."""
+    config = build({"env.processes": 0} | settings | {"redis.url": redis.url, "generator.workers": 0})
     engines, ended = [], threading.Event()
 
     def train():

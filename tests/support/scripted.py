@@ -4,10 +4,11 @@ import json
 
 import anyio
 
+from buffer.errors import first_error
 from buffer.messages import Lease, Prompt
 from rollout.engines.base import Completion
 from rollout.envs.adapters.openai_server import agent_server
-from rollout.envs.registry import Tasks
+from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
 from tests.support.rig import worker_spec
 
@@ -28,10 +29,11 @@ async def play_one(folder, chat, engine, name, row=None, env=None, **generator):
         folder, {"name": name} | (env or {}), **{"n_samples_per_prompt": 1, "context": 10**5} | generator
     )
     lease = Lease("id", Prompt(0, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
-    async with agent_server():
-        group = await Episodes("run", spec, chat, Tasks(spec.env, "."), engine).play_group(
-            lease, "w", "float32"
-        )
+    try:
+        async with agent_server(), open_tasks(spec.env, ".", print) as tasks:
+            group = await Episodes("run", spec, chat, tasks, engine).play_group(lease, "w", "float32")
+    except ExceptionGroup as errors:
+        raise first_error(errors) from None
     return group.trajectories[0]
 
 

@@ -1,7 +1,11 @@
 """Tasks whose rewards vary even for a random model, so that every step has a gradient."""
 
 import asyncio
+import ctypes
 import random
+import subprocess
+import time
+from pathlib import Path
 
 from rollout import Step
 
@@ -38,3 +42,27 @@ class Broken(Chatter):
 class Keyed(Chatter):
     def __init__(self, row, api_key):
         super().__init__(row, pause=0.1)
+
+
+class Unruly(Chatter):
+    """Every two seconds, one call somewhere computes, spins, leaks a child or crashes."""
+
+    def __init__(self, row, folder, pause):
+        super().__init__(row, pause=pause)
+        self.folder = Path(folder)
+
+    def reset(self):
+        try:
+            (self.folder / f"slot-{time.time() // 2}").touch(exist_ok=False)
+        except FileExistsError:
+            return
+        kind = ("compute", "spin", "leak", "crash")[len(list(self.folder.glob("slot-*"))) % 4]
+        (self.folder / kind).touch()
+        if kind in ("leak", "crash"):
+            child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+            (self.folder / f"child-{child.pid}").touch()
+        if kind == "crash":
+            ctypes.string_at(0)
+        end = time.thread_time() + {"compute": 0.3, "spin": 600}.get(kind, 0)
+        while time.thread_time() < end:
+            pass

@@ -1,18 +1,23 @@
 """The end of `--check`: one episode of the real task against a fixed reply, and a summary."""
 
+import logging
+from functools import cache
+
 import anyio
 from msgspec.structs import replace
 
 from buffer.cli import printable, without_password
-from buffer.errors import ConfigError
+from buffer.errors import ConfigError, first_error
 from buffer.messages import Lease, Trajectory
 from rollout.engines.base import Completion, Request
 from rollout.envs.adapters.openai_server import agent_server
-from rollout.envs.registry import Tasks
+from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
 from trainer.launch.preflight import Prepared
+
+log = logging.getLogger(__name__)
 
 REPLY = "1"
 LABEL = WeightVersion("check", "check", 0)
@@ -30,15 +35,19 @@ class _FixedReply:
 async def _play(run: Prepared) -> Trajectory:
     spec = replace(run.spec, generator=replace(run.spec.generator, n_samples_per_prompt=1))
     engine = _FixedReply([*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]])
-    episodes = Episodes(LABEL.run_id, spec, run.chat, Tasks(spec.env, spec.workdir), engine)
     lease = Lease("check", run.dataset.prompt_at(0), LABEL.lineage, 0, 0)
-    async with agent_server():
-        try:
-            return (await episodes.play_group(lease, "check", spec.dtype)).trajectories[0]
-        except EpisodeError as error:
-            raise ConfigError(
-                f"The task fails on prompt {lease.prompt.prompt_id} when the model replies {REPLY!r}: {error}"
-            ) from None
+    try:
+        async with agent_server(), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
+            group = await Episodes(LABEL.run_id, spec, run.chat, tasks, engine).play_group(
+                lease, "check", spec.dtype
+            )
+    except Exception as errors:
+        if not isinstance(error := first_error(errors), EpisodeError):
+            raise error from None
+        raise ConfigError(
+            f"The task fails on prompt {lease.prompt.prompt_id} when the model replies {REPLY!r}: {error}"
+        ) from None
+    return group.trajectories[0]
 
 
 def dry_run(run: Prepared) -> list[str]:

@@ -16,8 +16,9 @@ from anyio.to_thread import run_sync
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
 from buffer.waiting import in_background
+from rollout.modeling.cores import usable_cores
 from trainer.config.parse import to_toml
-from trainer.launch.cpu_threads import divide_cores, usable_cores
+from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.preflight import Prepared
 from trainer.launch.redis_server import URL_FILE, private_redis
 from trainer.launch.supervisor import supervise

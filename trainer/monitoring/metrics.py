@@ -41,6 +41,7 @@ def _batch_metrics(batch: Batch) -> Metrics:
         "staleness_max": max(ages),
         "staleness_mean": float(np.mean(ages)),
         "turns_mean": float(np.mean([t.turns for t in trajectories])),
+        "env_seconds": float(np.mean([t.env_seconds for t in trajectories])),
         "truncated_fraction": float(np.mean([t.truncated for t in trajectories])),
         "sampled_tokens": sum(len(s.logprobs) for t in trajectories for s in t.sequences),
         "prompt_tokens": prompt_tokens,

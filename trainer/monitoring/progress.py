@@ -25,7 +25,11 @@ class Progress:
     def engines(self, reports: list[WorkerReport]) -> None:
         """Print each of the engines' notes and warnings once, since few people read a worker's own log."""
         for report in reports:
-            for level, text in ((logging.INFO, report.note), (logging.WARNING, report.warning)):
+            for level, text in (
+                (logging.INFO, report.note),
+                (logging.WARNING, report.warning),
+                (logging.WARNING, report.task_warning),
+            ):
                 if text and text not in self._relayed:
                     self._relayed.add(text)
                     log.log(level, f"{text} [worker {report.name}]")

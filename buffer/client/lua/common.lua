@@ -6,6 +6,8 @@
 local prefix = ARGV[1]
 local ops = {}
 
+local MOST_LOSSES_ALONE = 3
+
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -108,14 +110,27 @@ local function leave_engine(worker)
   if redis.call('EXISTS', key('engine', engine)) == 0 then redis.call('ZREM', key('engines'), engine) end
 end
 
--- Forget a worker and issue its prompts again. Returns their ids.
-local function dismiss(worker, reason)
-  local held = {}
+-- A prompt may be what kills its worker. From its second such loss on, it shares a worker with an eighth as many
+-- prompts as it last did. Returns whether it has now been lost so often by itself that it must be the cause.
+local function note_loss(ticket, company)
+  local name = key('ticket', ticket.id)
+  if redis.call('HINCRBY', name, 'lost', 1) < 2 then return false end
+  redis.call('HSET', name, 'company', math.max(1, math.floor(company / 8)))
+  return company == 1 and redis.call('HINCRBY', name, 'lost_alone', 1) >= MOST_LOSSES_ALONE
+end
+
+-- Forget a worker and issue its prompts again. Returns their ids. `loss` says how it failed, if it did.
+local function dismiss(worker, reason, loss)
+  local held, company = {}, redis.call('HLEN', key('leases', worker))
   for id, lease in pairs(hash('leases', worker)) do
     local ticket = read_ticket(id)
     if ticket.lease == lease then
       vacate(ticket)
-      enqueue(ticket, reason)
+      if loss and note_loss(ticket, company) then
+        skip(ticket, 'error', 'Its worker failed ' .. MOST_LOSSES_ALONE .. ' times while playing only this prompt: ' .. loss)
+      else
+        enqueue(ticket, reason)
+      end
       held[#held + 1] = ticket.prompt_id
     end
   end
@@ -127,7 +142,7 @@ end
 
 local function expire_workers()
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', key('workers'), '-inf', now)) do
-    local held = dismiss(worker, 'expired')
+    local held = dismiss(worker, 'expired', 'it died or froze, and its heartbeat stopped')
     count('expired', #held)
     append('errors', 'worker', worker, 'kind', 'expired', 'prompt_id', table.concat(held, ' ', 1, math.min(#held, 8)),
       'error', 'its heartbeat stopped; ' .. #held .. ' prompts are issued again')

@@ -2,6 +2,7 @@
 
 local SHARE_MS = 2000 -- how long a share of new slots is kept for its worker
 local EVAL_SHARE_MS = 200
+local REFUSED_MS = 200 -- until a worker that could not take the next prompt asks again
 local MOST_REJECTIONS = 15 -- more than it takes a broken engine to stop its worker
 
 -- Renew all of a worker's leases, and tell it how the run stands.
@@ -49,20 +50,41 @@ local function fair_share(worker, engine, version, free)
   return math.max(0, math.min(free, of_worker - (round[4] or 0))), round[3] - now
 end
 
+-- Whether a worker may add `ticket` to its leases. Prompts that are suspected of killing workers (see note_loss) run
+-- only with each other, and in small numbers.
+local function may_join(ticket, worker)
+  if not (ticket.company or worker.company) then return true end
+  local held = redis.call('HLEN', key('leases', worker.name))
+  local most = math.min(ticket.company or 0, worker.company or 0)
+  if held > 0 and held >= most then return false end
+  worker.company = held > 0 and most or ticket.company
+  if worker.company then
+    redis.call('HSET', key('worker', worker.name), 'company', worker.company)
+  else
+    redis.call('HDEL', key('worker', worker.name), 'company')
+  end
+  return true
+end
+
 -- Move up to `most` tickets from `queue` into `leases`. Returns how many.
-local function lease_out(queue, most, a, leases)
+local function lease_out(queue, most, a, leases, worker)
   local before = #leases
   while #leases < math.min(before + most, a.want) do
-    local id = redis.call('ZPOPMIN', key(queue))[1]
+    local id, place = unpack(redis.call('ZPOPMIN', key(queue)))
     if not id then break end
     local ticket, lease = read_ticket(id), id .. '-' .. a.nonce
+    if not may_join(ticket, worker) then
+      redis.call('ZADD', key(queue), place, id)
+      worker.refused = true
+      break
+    end
     if ticket.row then
       redis.call('HSET', key('ticket', id), 'lease', lease, 'worker', a.worker, 'start_version', a.version, 'claimed_at', now)
       redis.call('HSET', key('leases', a.worker), id, lease)
       if not ticket.evaluation then redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id) end
       leases[#leases + 1] = {
         id = lease, lineage = a.lineage, start_version = a.version,
-        attempt = (ticket.failed or 0) + (ticket.rejected or 0),
+        attempt = (ticket.failed or 0) + (ticket.rejected or 0), interruptions = tonumber(ticket.interrupted or 0),
         prompt = {ticket = tonumber(id), prompt_id = ticket.prompt_id, epoch = tonumber(ticket.epoch), row = ticket.row},
       }
     end
@@ -73,14 +95,15 @@ end
 -- Admission: start groups only while trained + buffered + in flight < (v + S + 1) x B.
 function ops.claim(a)
   expire_workers()
-  local engine = redis.call('HGET', key('worker', a.worker), 'engine_id')
+  local engine, company = unpack(redis.call('HMGET', key('worker', a.worker), 'engine_id', 'company'))
+  local worker = {name = a.worker, company = company}
   if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
   local leases, retry_ms = {}, nil
 
   local to_evaluate = redis.call('ZCARD', key('eval_pending'))
   if to_evaluate > 0 and a.version >= tonumber(run.eval_version) then
     local part = math.ceil(to_evaluate / redis.call('ZCARD', key('workers')))
-    if lease_out('eval_pending', part, a, leases) < to_evaluate then retry_ms = EVAL_SHARE_MS end
+    if lease_out('eval_pending', part, a, leases, worker) < to_evaluate then retry_ms = EVAL_SHARE_MS end
   end
 
   local limit = math.min(a.version + run.bound + 1, tonumber(run.steps)) * run.batch_size
@@ -89,11 +112,12 @@ function ops.claim(a)
   local free = limit - admitted
   if free > 0 then
     local share, wait_ms = fair_share(a.worker, engine, a.version, free)
-    local claimed = lease_out('pending', share, a, leases)
+    local claimed = lease_out('pending', share, a, leases, worker)
     redis.call('HINCRBY', key('shares'), 'claimed', claimed)
     redis.call('HINCRBY', key('shares'), 'by:' .. a.worker, claimed)
     retry_ms = retry_ms or share < free and wait_ms or nil
   end
+  if worker.refused then retry_ms = REFUSED_MS end
   return {leases = list(leases), retry_s = retry_ms and retry_ms / 1000}
 end
 
@@ -142,11 +166,11 @@ function ops.give_back(a)
   local ticket = read_ticket(id)
   if ticket.lease ~= a.lease or ticket.end_version then return {} end
   vacate(ticket)
-  count(a.kind)
+  count(a.kind == 'interrupted' and 'returned' or a.kind)
   if a.error ~= '' then
     append('errors', 'worker', ticket.worker, 'kind', a.kind, 'prompt_id', ticket.prompt_id, 'error', a.error)
   end
-  local limit = ({failed = tonumber(run.retries), rejected = MOST_REJECTIONS})[a.kind]
+  local limit = ({failed = tonumber(run.retries), rejected = MOST_REJECTIONS, interrupted = MOST_REJECTIONS})[a.kind]
   if limit and redis.call('HINCRBY', key('ticket', id), a.kind, 1) > limit then
     skip(ticket, 'error', a.error)
   else
@@ -156,7 +180,7 @@ function ops.give_back(a)
 end
 
 function ops.leave(a)
-  count('returned', #dismiss(a.worker, 'returned'))
+  count('returned', #dismiss(a.worker, 'returned', a.suspect and a.error))
   if a.error ~= '' then append('errors', 'worker', a.worker, 'kind', 'stopped', 'prompt_id', '', 'error', a.error) end
   return {}
 end

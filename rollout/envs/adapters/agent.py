@@ -16,8 +16,7 @@ from rollout.chat.tool_calls import ToolCall, parse_tool_calls
 from rollout.envs.adapters.openai_api import Answer, ApiError, ChatRequest
 from rollout.envs.adapters.openai_server import ENDED, Exchange, endpoint
 from rollout.envs.base import Environment
-from rollout.envs.user_code import TaskRaised
-from rollout.errors import EpisodeError
+from rollout.errors import EpisodeError, TaskRaised
 
 
 def _gist(message: Message) -> tuple[object, ...]:
@@ -40,19 +39,21 @@ class AgentEnvironment(Environment):
                         tasks.start_soon(self._answer, exchange)
 
                 tasks.start_soon(serve)
-                reward = await self._run_agent(base_url)
+                reward = await self._reward(base_url)
                 tasks.cancel_scope.cancel()
-        except (
-            ExceptionGroup
-        ) as errors:  # an engine's failure ends the episode, whatever the agent would catch
-            raise first_error(errors) from None
+        except ExceptionGroup as errors:
+            raise first_error(
+                errors
+            ) from None  # an engine's failure ends the episode, whatever the agent catches
         return conversation.end(self._limit, reward) if self._limit else reward
 
-    async def _run_agent(self, base_url: str) -> float:
+    async def run_agent(self, base_url: str) -> float:
+        agent = partial(self._target, self._row, base_url, **self._args)
+        return as_reward(await self._caller.call("The agent", agent))
+
+    async def _reward(self, base_url: str) -> float:
         try:
-            return as_reward(
-                await self._caller.call("The agent", partial(self._target, self._row, base_url, **self._args))
-            )
+            return await self.run_agent(base_url)
         except TaskRaised:
             if self._answered and self._limit:  # it was refused a call, and gave up: no reward was earned
                 return 0.0
@@ -92,7 +93,7 @@ class AgentEnvironment(Environment):
             raise ApiError(message, "context_length_exceeded")
 
         most = request.max_completion_tokens or request.max_tokens
-        with self._caller.off_the_clock():
+        with self.off_the_clock():
             reply = await conversation.ask(context, most, request.stop_strings)
         text = reply.text
         for stop in request.stop_strings:

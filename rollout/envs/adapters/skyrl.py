@@ -1,11 +1,14 @@
 """Environments from `skyrl-gym`: a registered id, or a subclass of its `BaseTextEnv`."""
 
+import dataclasses
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from buffer.errors import ConfigError
-from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages, as_reward, row_messages
 from rollout.envs.adapters.rewards import ground_truth
 from rollout.envs.base import ClassEnvironment
@@ -19,23 +22,34 @@ def is_skyrl_class(target: object) -> bool:
 
 def registered(env_id: str) -> Callable[..., Any]:
     try:
-        import skyrl_gym
-        from skyrl_gym.envs.registration import registry
+        from skyrl_gym.envs.registration import load_env_creator, registry
     except ImportError:
         raise ConfigError(
             f'skyrl:{env_id} needs skyrl-gym. In the checkout, run: pip install ".[skyrl]"'
         ) from None
     if env_id not in registry:
         raise ConfigError(f"skyrl-gym has no environment {env_id!r}. It has: {', '.join(sorted(registry))}")
-    return partial(skyrl_gym.make, env_id)
+    spec = registry[env_id]
+    try:
+        creator = spec.entry_point if callable(spec.entry_point) else load_env_creator(spec.entry_point)
+    except ImportError as error:
+        raise ConfigError(f"skyrl:{env_id} needs another package ({error}). Install it.") from None
+    return partial(creator, **spec.kwargs)
+
+
+def _config_defaults(creator: Callable[..., Any]) -> dict[str, Any]:
+    """SkyRL's trainer starts from the defaults of the dataclass that `env_config` is annotated with."""
+    with suppress(NameError, KeyError, AttributeError, ValueError):
+        annotation = inspect.signature(creator, eval_str=True).parameters["env_config"].annotation
+        for kind in (annotation, *get_args(annotation)):
+            with suppress(TypeError):  # it is no dataclass, or has a field without a default
+                if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+                    return dataclasses.asdict(kind())
+    return {}
 
 
 class SkyrlEnvironment(ClassEnvironment):
     """`env.args` are its `env_config`, and the row's other columns its `extras`."""
-
-    async def play(self, conversation: Conversation) -> float:
-        self._max_turns = conversation.max_turns
-        return await super().play(conversation)
 
     async def reset(self) -> list[Message]:
         await self._create(self._construct)
@@ -56,13 +70,18 @@ class SkyrlEnvironment(ClassEnvironment):
         del extras["prompt"]
         extras.pop("env_class", None)
         extra_info = extras["extra_info"] if isinstance(extras["extra_info"], dict) else {}
-        extras.setdefault("max_turns", extra_info.get("max_turns", self._max_turns))
+        # Many pay only on their last turn, so they must know of the run's limit if that is the lower one.
+        wanted = extras.get("max_turns", extra_info.get("max_turns", self._max_turns))
+        extras["max_turns"] = min(int(wanted), self._max_turns)
+        if "max_turns" in extra_info:
+            extra_info["max_turns"] = min(int(extra_info["max_turns"]), self._max_turns)
         if (truth := ground_truth(self._row)) is not None:
             if isinstance(truth, int | float) or "####" in str(truth):  # SkyRL compares it with text
                 truth = str(truth).rpartition("####")[2].replace(",", "").strip()
             for column in ("reward_spec", "reward_model"):
                 extras.setdefault(column, {"ground_truth": truth})
-        return self._target(env_config=DictConfig(self._args), extras=extras)
+        config: Any = _config_defaults(self._target) | self._args
+        return self._target(env_config=DictConfig(config), extras=extras)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -31,6 +31,7 @@ async def watched(redis, folder, bound=2, engine_s=0.001, trainer_s=0.0, slow_ti
     [
         ({"engine_s": 0.3}, "generation", "engine.urls"),
         ({"engine_s": 0.15, "bound": 0}, "generation", "engine.urls"),
+        ({"engine_s": 0.02, "env": {"args": {"pause": 0.3}}}, "environment", "in the task's code"),
         ({"trainer_s": 0.3}, "training", "trainer.micro_batch_tokens"),
         ({"trainer_s": 1.0, "bound": 0}, "training", "torchrun"),
         ({"engine_s": 0.1, "trainer_s": 0.2, "bound": 0}, "staleness_bound", "max_staleness_steps from 0"),

@@ -127,3 +127,14 @@ class Flood:
 async def test_an_observation_over_the_limit_is_refused_without_being_tokenised(tmp_path):
     with pytest.raises(EpisodeError, match="the limit is 1048576"):
         await play(tmp_path, "Flood", {"prompt": "?"}, "4")
+
+
+async def test_a_skyrl_environment_is_told_the_runs_limit_if_its_row_asks_for_more_turns(tmp_path):
+    row, engine = SKYRL | {"max_turns": 9}, Dictated(CHAT, ["Hm<|im_end|>", "#### 5<|im_end|>"])
+    trajectory = await play_one(tmp_path, CHAT, engine, "skyrl:gsm8k_multi_turn", row, max_turns=2)
+    assert (trajectory.finish, trajectory.turns, trajectory.reward) == ("done", 2, pytest.approx(0.1))
+
+
+async def test_skyrls_search_runs_with_its_configs_defaults(tmp_path):
+    row = {"prompt": ASKED, "reward_spec": {"ground_truth": {"target": "four"}}}
+    assert (await play(tmp_path, "skyrl:search", row, "<answer>four</answer>")).reward == 1

@@ -102,7 +102,11 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
         "run.audit": policy == "wait",  # the other run has clean-up of old weights instead
         "generator.max_restarts": 10,
         "redis.lease_s": LEASE,
+        "env.name": "tests.support.tasks:Unruly",
         "env.args.pause": 0.5,
+        "env.args.folder": str(tmp_path),
+        "env.timeout_s": 2,
+        "env.retries": 100,
         "trainer.steps": 10**5,
         "trainer.lr": 3e-4,
         "trainer.checkpoint_every": 3,
@@ -133,4 +137,12 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
         fresh = audit(Path(settings["run.dir"]))["fresh"]
         assert fresh["tokens"] and fresh["max_gap"] < 1e-4
     assert not [log.name for log in tmp_path.rglob("*.log") if "Traceback" in log.read_text()]
+    assert all((tmp_path / kind).exists() for kind in ("compute", "spin", "leak", "crash"))
+    leaked = {int(path.name.removeprefix("child-")) for path in tmp_path.glob("child-*")}
+    wait_until(
+        lambda: (
+            not [p for p in psutil.process_iter(["name"]) if p.pid in leaked and p.info["name"] == "sleep"]
+        ),
+        10,
+    )
     print(f"\n{len(faults)} faults, {settings['trainer.steps']} steps")

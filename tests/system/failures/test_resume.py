@@ -186,6 +186,7 @@ def test_the_trainer_exits_with_the_error_of_workers_that_keep_dying(model, tmp_
     changes = {
         "env.name": "fatal.py:reward",
         "data.train": "rows.jsonl",
+        "env.processes": 0,
         "generator.max_restarts": 1,
         "redis.lease_s": 1,
     }

@@ -43,6 +43,7 @@ def test_one_command_trains_and_leaves_no_process_behind(model, tmp_path, start)
     assert_accounted(settings, ROWS)
     rewards = [line["reward_mean"] for line in lines(settings, "metrics")]
     assert sum(rewards[-5:]) / 5 > sum(rewards[:3]) / 3 + 0.2
+    assert all(0 < line["env_seconds"] < 60 for line in lines(settings, "metrics"))
     assert len(list((folder / "weights").glob("v*"))) <= 3
     assert transformers.AutoModelForCausalLM.from_pretrained(folder / "final").config.model_type == "llama"
     assert transformers.AutoTokenizer.from_pretrained(folder / "final").chat_template

@@ -1,5 +1,6 @@
 """Each example as it stands, with a tiny model in place of the real one."""
 
+import json
 import subprocess
 import sys
 import tomllib
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reasoning_gym
 
 from buffer.messages import unpack_groups
 from tests.support import tiny
 from tests.support.runs import Recorded, assert_accounted, lines, on_vllm, run_here
+from tests.support.scripted import Dictated, play_one
 from tests.support.servers import ROOT
-from tests.support.templates import tokenizer_for
+from tests.support.templates import chat_for, tokenizer_for
 from trainer.audit import audit
 from trainer.config.parse import _flatten
 
@@ -45,6 +48,7 @@ def example(model, tmp_path, redis, monkeypatch):
         settings |= {
             "run.dir": str(tmp_path / "run"),
             "run.audit": True,
+            "env.processes": None,
             "model.name": model,
             "trainer.lr": 3e-3,
         }
@@ -95,3 +99,32 @@ async def test_skyrl_on_parquet(example, tmp_path):
 async def test_an_agent_that_edits_its_history(example, server):
     for trajectory in await example("agent", rows=4, engine=on_vllm(server) if server else Recorded):
         assert (trajectory.turns, len(trajectory.sequences)) == (3, 2)
+
+
+async def test_reasoning_gym(example, tmp_path):
+    await example("reasoning", rows=64, **{"generator.max_new_tokens": 4})
+    chat = chat_for(tokenizer_for("qwen2_5"))
+    env, entry = {"args": {"name": "chain_sum"}}, reasoning_gym.create_dataset("chain_sum", seed=0)[5]
+    for answer, reward in ((entry["answer"], 1), ("no idea", 0)):
+        engine, row = Dictated(chat, [f"So <answer>{answer}</answer><|im_end|>"]), {"prompt": "?", "index": 5}
+        played = await play_one(tmp_path, chat, engine, "examples/reasoning.py:Puzzle", row, env)
+        assert played.reward == reward
+
+
+GRADE_THE_REFERENCE = """
+import runpy
+reward = runpy.run_path("examples/maths.py")["reward"]
+def reference(completion, row):
+    return reward(row["answer"], row) - reward(row["answer"] + "1", row)
+"""
+
+
+async def test_math_verify_scores_a_right_answer_1_and_a_wrong_one_0_through_a_run(example, tmp_path):
+    answers = ["2 * 9 = <<2*9=18>>18\n#### 18", "Half of 2,500 is 1,250.\n#### 1,250", "#### -3"]
+    (tmp_path / "rows.jsonl").write_text(
+        "".join(json.dumps({"question": "?", "answer": a}) + "\n" for a in answers)
+    )
+    (tmp_path / "grade.py").write_text(GRADE_THE_REFERENCE)
+    changes = {"data.train": str(tmp_path / "rows.jsonl"), "env.name": f"{tmp_path}/grade.py:reference"}
+    trajectories = await example("maths", rows=3, **changes, **{"generator.max_new_tokens": 4})
+    assert {trajectory.reward for trajectory in trajectories} == {1}

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from rollout.modeling import cores as core_count
 from trainer.config.parse import build
 from trainer.launch import cpu_threads
 
@@ -12,10 +13,10 @@ from trainer.launch import cpu_threads
 )
 def test_a_container_uses_no_more_cores_than_its_quota(tmp_path, monkeypatch, quota, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
-    monkeypatch.setattr(cpu_threads, "CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(core_count, "CPU_QUOTA", tmp_path / "cpu.max")
     if quota:
-        cpu_threads.CPU_QUOTA.write_text(f"{quota}\n")
-    assert cpu_threads.usable_cores() == cores
+        core_count.CPU_QUOTA.write_text(f"{quota}\n")
+    assert core_count.usable_cores() == cores
 
 
 @pytest.mark.parametrize(("bound", "workers", "shares"), [(0, 2, (16, 8)), (1, 2, (8, 4)), (1, 3, (10, 2))])

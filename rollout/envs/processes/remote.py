@@ -1,0 +1,132 @@
+"""Plays episodes whose environments live in other processes. The worker itself never imports the task."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import anyio
+
+from buffer.errors import SaltstreamError
+from buffer.messages import Lease
+from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.messages import Message, Row, row_messages
+from rollout.chat.tool_calls import parse_tool_calls
+from rollout.envs.adapters.agent import AgentEnvironment
+from rollout.envs.base import Environment, play_episode
+from rollout.envs.processes.pool import Need, Pool
+from rollout.envs.processes.process import Host
+from rollout.envs.registry import TaskForm, TaskPlayer, Tasks
+from rollout.envs.step import Step
+from rollout.settings import EnvSettings
+
+
+class _Session:
+    """One episode's environment in some host. Its first call finds the host, and makes the environment there."""
+
+    def __init__(self, pool: Pool, need: Need, row: Row, max_turns: int) -> None:
+        self._pool = pool
+        self._need = need
+        self._opening = (need.group, row, max_turns)
+        self._place: tuple[Host, int] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._place is not None
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        if self._place is None:
+            self._place = await self._pool.acquire(self._need)
+            method, arguments = "open", (*self._opening, method, *arguments)
+        host, episode = self._place
+        result = await host.call(episode, self._need.group, method, *arguments)
+        return result
+
+    def send(self, method: str) -> None:
+        if self._place:
+            self._place[0].send(self._place[1], method)
+
+    async def close(self, *, wait: bool) -> None:
+        """Without `wait`, the host closes the environment in its own time."""
+        if self._place and wait:
+            with suppress(SaltstreamError):  # the episode is over, so nothing is lost with its process
+                await self.call("close")
+        else:
+            self.send("close")
+
+
+class _RemoteEnvironment(Environment):
+    def __init__(self, pool: Pool, form: TaskForm, row: Row, lease: Lease, max_turns: int) -> None:
+        self.tools, self._form, self._row = form.tools, form, row
+        self._shared, self._on_main = (
+            _Session(pool, Need(lease.id, main_thread, lease.interruptions), row, max_turns)
+            for main_thread in (False, True)
+        )
+
+    async def reset(self) -> list[Message]:
+        messages: list[Message] = (
+            await self._shared.call("reset") if self._form.kind == "class" else row_messages(self._row)
+        )
+        return messages
+
+    async def step(self, reply: Reply) -> Step:
+        scores = self._form.kind == "reward" or (
+            self._form.kind == "tools" and parse_tool_calls(reply.text)[1] == []
+        )
+        # Once a tool has run, the reward function stays in its process, and can read what the tool left there.
+        session = (
+            self._on_main if scores and self._form.plain_reward and not self._shared.is_open else self._shared
+        )
+        return Step(*await session.call("step", reply.tokens, reply.text, reply.stopped))
+
+    async def run_agent(self, base_url: str) -> float:
+        return float(await self._shared.call("run_agent", base_url))
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        self._shared.send("pause_clock")
+        try:
+            yield
+        finally:
+            self._shared.send("resume_clock")
+
+    async def finish(self) -> None:
+        await self._on_main.close(wait=False)
+        await self._shared.close(wait=self._form.kind == "class")
+
+
+class _RemoteAgent(_RemoteEnvironment, AgentEnvironment):
+    """The agent's endpoint stays in the worker, with the conversation."""
+
+
+class _RemoteTasks:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
+        await self._pool.loaded.wait()
+        forms = self._pool.forms  # a task that only rows name is a built-in or SkyRL's, and so a class
+        form = forms.get("") or forms.get(str(row.get("env_class"))) or TaskForm("class")
+        kind = _RemoteAgent if form.kind == "agent" else _RemoteEnvironment
+        return await play_episode(kind(self._pool, form, row, lease, conversation.max_turns), conversation)
+
+
+@asynccontextmanager
+async def open_tasks(
+    settings: EnvSettings, workdir: str, warn: Callable[[str], None]
+) -> AsyncIterator[TaskPlayer]:
+    """The run's tasks, in processes unless `env.processes` is 0. None of those outlives this block."""
+    if settings.processes == 0:
+        yield await anyio.to_thread.run_sync(Tasks, settings, workdir, abandon_on_cancel=True)
+        return
+    pool, lifetime = Pool(settings, workdir, warn), anyio.CancelScope(shield=True)
+
+    async def run_pool() -> None:
+        with lifetime:  # shielded, so that cancelled episodes can still close their environments
+            await pool.run()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run_pool)
+        try:
+            yield _RemoteTasks(pool)
+        finally:
+            lifetime.cancel()
