@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import reasoning_gym
 
 from buffer.messages import unpack_groups
 from tests.support import tiny
@@ -101,7 +100,11 @@ async def test_an_agent_that_edits_its_history(example, server):
         assert (trajectory.turns, len(trajectory.sequences)) == (3, 2)
 
 
-async def test_reasoning_gym(example, tmp_path):
+@pytest.mark.services
+async def test_reasoning_gym(example, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / ".venv-services/python")
+    import reasoning_gym
+
     await example("reasoning", rows=64, **{"generator.max_new_tokens": 4})
     chat = chat_for(tokenizer_for("qwen2_5"))
     env, entry = {"args": {"name": "chain_sum"}}, reasoning_gym.create_dataset("chain_sum", seed=0)[5]
@@ -115,7 +118,7 @@ GRADE_THE_REFERENCE = """
 import runpy
 reward = runpy.run_path("examples/maths.py")["reward"]
 def reference(completion, row):
-    return reward(row["answer"], row) - reward(row["answer"] + "1", row)
+    return reward(row["answer"], row) - reward("#### 7", row)
 """
 
 
