@@ -16,7 +16,7 @@ test-vllm: setup setup-vllm
 	$(PY) -m pytest -m vllm
 
 test-services: setup setup-services
-	$(PY) -m pytest -n 2 --dist loadfile -m services
+	$(PY) -m pytest -m services
 
 soak: setup
 	$(PY) -m pytest -m soak -s

@@ -70,7 +70,7 @@ def test_a_run_completes_through_s3_and_a_redis_with_tls_and_a_password(model, t
         "weights.url": "s3://weights/a",
         "weights.full_every": 4,
         "generator.workers": 0,
-        "trainer.steps": 30,
+        "trainer.steps": 50,  # long enough for the second worker to start on a slow machine
     }
     settings = tiny_settings(model, tmp_path / "trainer", changes | {f"{ASYNC}.max_staleness_steps": 1})
     settings |= {"model.dtype": "bfloat16", "trainer.lr": 1e-6, "env.args.pause": 0.3}
