@@ -1,0 +1,282 @@
+"""Training, sampling and a whole step on one GPU, each beside its baseline, on Qwen2.5-1.5B's shape.
+
+Training is a forward and backward pass over groups of 8, with the settings that a run would choose. Its
+baseline is a padded batch in bfloat16 with SDPA, with logits for the replies alone, at the best micro-batch
+size that fits. All rows are equally long, so it wastes nothing on padding. Sampling is beside Hugging Face's
+`generate`, and the whole step beside TRL's GRPOTrainer. Each contestant has a process of its own.
+Training needs a card of 48 GB or more. On a smaller one, give --only decode.
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from benchmarks.common import in_new_process, report, scratch
+from benchmarks.gpu.counts import count_decoding, count_training
+from benchmarks.gpu.shapes import QWEN_1_5B, SAMPLES, TINY, as_samples, random_model, random_tokens
+from benchmarks.versus_trl import Match, coin, run_ours, run_trl
+from buffer.errors import ConfigError
+from rollout.engines.base import Request, Update
+from rollout.engines.embedded.engine import EmbeddedEngine
+from rollout.modeling.devices import best_device
+from rollout.modeling.models import ATTENTION
+from rollout.salt import WeightVersion
+from trainer.config.parse import build
+from trainer.distributed.ranks import Ranks
+from trainer.launch.placement import find_gpus, place_on_cpu, place_on_gpus
+from trainer.learning.learner import Learner, RankBatch
+from trainer.losses import LossInputs, ppo
+from trainer.model.footprint import footprint
+from trainer.prefix_tree.packing import pack_trees
+from trainer.settings import TrainerSettings
+
+PARTS = ("train", "decode", "step")
+PEAK_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "A100": 312}  # dense bfloat16, from NVIDIA's data sheets
+
+
+@dataclass(frozen=True)
+class Sizes:
+    shape: dict[str, Any]
+    trainings: tuple[tuple[int, int, int, float], ...]  # groups, prompt, reply, and the target
+    requests: tuple[int, ...]
+    prompts: int  # in a whole step
+    prompt: int
+    reply: int
+    rounds: int = 3
+
+
+FULL = Sizes(
+    QWEN_1_5B,
+    ((16, 1024, 64, 5), (2, 4096, 1024, 3), (8, 128, 512, 1.3), (1, 256, 4096, 1.15)),
+    (32, 256),
+    32,
+    128,
+    256,
+)
+SMOKE = Sizes(TINY, ((2, 32, 8, 1),), (8,), 2, 8, 4, rounds=1)
+
+
+def seconds(work: Callable[[], Any], rounds: int) -> float:
+    """The median, after a first round that compiles and allocates."""
+    times = []
+    for _ in range(1 + rounds):
+        began = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:])
+
+
+def train_padded(sizes: Sizes, groups: int, prompt: int, reply: int) -> float:
+    device, vocabulary = best_device(), sizes.shape["vocab_size"]
+    model = random_model(sizes.shape, device, torch.bfloat16, "sdpa")
+    tokens = torch.from_numpy(random_tokens(groups, prompt, reply, vocabulary)).long().to(device)
+    sampled = -torch.tensor(vocabulary, device=device).log()
+
+    def step(rows: int) -> None:
+        model.zero_grad()
+        for ids in tokens.split(rows):
+            logits = model(ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
+            logprobs = -torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1).float(), ids[:, -reply:].flatten(), reduction="none"
+            )
+            ppo(LossInputs(logprobs, sampled, torch.ones_like(logprobs), None, TrainerSettings()))[
+                0
+            ].sum().backward()
+
+    times = []
+    with suppress(torch.OutOfMemoryError):
+        for rows in (rows for rows in (1, 2, 4, 8, 16, 32) if rows <= len(tokens)):
+            times.append(seconds(partial(step, rows), sizes.rounds))
+    if not times:
+        raise ConfigError("Even one padded row does not fit in this GPU's memory.")
+    return min(times)
+
+
+def train_ours(sizes: Sizes, groups: int, prompt: int, reply: int, profile: bool) -> dict[str, Any]:
+    device, shape, gpus = best_device(), sizes.shape, find_gpus()
+    config = build(
+        {"model.name": "random", "model.dtype": "bfloat16", "generator.workers": 0}
+        | {
+            "generator.max_context_tokens": prompt + reply,
+            "trainer.compute_dtype": "bfloat16",
+            "trainer.kernels": "fused",
+        }
+    )
+    model = random_model(shape, device, torch.float32, ATTENTION)
+    config, _ = place_on_gpus(config, gpus, footprint(model, config, 1)) if gpus else place_on_cpu(config)
+    learner = Learner(model, config.trainer, 1.0, ranks=Ranks(device))
+    samples = as_samples(
+        random_tokens(groups, prompt, reply, shape["vocab_size"]), reply, shape["vocab_size"]
+    )
+
+    def step() -> None:
+        model.zero_grad()
+        budget = learner.micro_batch_tokens
+        learner.backward(RankBatch(pack_trees(samples, budget), len(samples) * reply, budget=budget))
+
+    taken = seconds(step, sizes.rounds)
+    if profile:
+        with torch.profiler.profile() as profiler:
+            step()
+        print(profiler.key_averages().table(sort_by="self_device_time_total", row_limit=25))
+
+    # Each distinct token counts once: 6 operations for each weight that it meets, and 12 for each value it attends to.
+    (tree,), head = pack_trees(samples, 10**9), shape["vocab_size"] * shape["hidden_size"]
+    attended = int((tree.positions + 1).sum()) * shape["hidden_size"] * shape["num_hidden_layers"]
+    operations = 6 * (model.num_parameters() - head) * len(tree.tokens) + 6 * head * len(set(tree.predictors))
+    return {
+        "seconds": taken,
+        "tflops": (operations + 12 * attended) / taken / 1e12,
+        "fused": learner.sharded_model.fused,
+        "compiled": learner.sharded_model.compiled,
+        "recomputes": learner.sharded_model.recomputes,
+        "micro_batch_tokens": learner.micro_batch_tokens,
+    }
+
+
+def decode_generate(sizes: Sizes, path: str, requests: int) -> float:
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16).to(best_device())
+    ids = torch.from_numpy(random_tokens(requests // SAMPLES, sizes.prompt, 0, sizes.shape["vocab_size"]))
+    ids = ids.long().to(model.device)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": sizes.reply, "eos_token_id": None}
+    return seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options), sizes.rounds)
+
+
+def decode_ours(sizes: Sizes, path: str, requests: int) -> dict[str, Any]:
+    prompts = random_tokens(requests // SAMPLES, sizes.prompt, 0, sizes.shape["vocab_size"]).tolist()
+    engine = EmbeddedEngine("bfloat16", sizes.prompt + sizes.reply, None, kernels="fused")
+
+    async def generate() -> None:
+        salt = str(time.time_ns())  # nothing is cached from the round before
+        asked = (Request(tokens=p, max_tokens=sizes.reply, salt=salt, seed=n) for n, p in enumerate(prompts))
+        await asyncio.gather(*map(engine.generate, asked))
+
+    with asyncio.Runner() as loop:
+        loop.run(engine.sync(Update(WeightVersion("bench", "a", 0), path)))
+        taken = seconds(lambda: loop.run(generate()), sizes.rounds)
+        return {"seconds": taken, "warning": loop.run(engine.status()).warning}
+
+
+def save_model(sizes: Sizes, folder: Path) -> None:
+    """With a tokenizer whose words are its ids, and prompts for a whole step."""
+    vocabulary = sizes.shape["vocab_size"]
+    random_model(sizes.shape, best_device(), torch.bfloat16, "sdpa").save_pretrained(folder)
+    core = Tokenizer(models.WordLevel({f"w{n}": n for n in range(vocabulary)}, "w1"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="w0", eos_token="w2", chat_template=template
+    ).save_pretrained(folder)
+    texts = (
+        " ".join(f"w{n}" for n in row) for row in random_tokens(512, sizes.prompt, 0, vocabulary)[::SAMPLES]
+    )
+    rows = ({"prompt": [{"role": "user", "content": text}], "answer": "0"} for text in texts)
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def measure(
+    sizes: Sizes, parts: list[str], peak: float | None, profile: bool
+) -> tuple[list[str], dict[str, Any]]:
+    lines, raw = [], {}
+    for *case, target in sizes.trainings if "train" in parts else ():
+        ours, padded = (
+            in_new_process(train_ours, sizes, *case, profile),
+            in_new_process(train_padded, sizes, *case),
+        )
+        raw[name := f"train {case[1]} + {case[2]}"] = ours | {"baseline_seconds": padded}
+        of_peak = f", {ours['tflops'] / peak:.0%} of peak" if peak else ""
+        lines.append(
+            f"{name}: {ours['seconds']:.3f} s, {padded / ours['seconds']:.2f} times a padded batch (target {target}), "
+            f"{ours['tflops']:.0f} TFLOP/s{of_peak}"
+        )
+    with scratch() as folder:
+        if {"decode", "step"} & set(parts):
+            in_new_process(save_model, sizes, model := folder / "model")
+        for requests in sizes.requests if "decode" in parts else ():
+            ours, theirs = (
+                in_new_process(side, sizes, str(model), requests) for side in (decode_ours, decode_generate)
+            )
+            raw[name := f"decode {requests} requests"] = ours | {"baseline_seconds": theirs}
+            lines.append(
+                f"{name}: {requests * sizes.reply / ours['seconds']:.0f} tokens/s, "
+                f"{theirs / ours['seconds']:.2f} times generate (target 3)"
+            )
+        if "step" in parts:
+            task = "benchmarks.versus_trl:coin"
+            match = Match(
+                str(model),
+                task,
+                coin,
+                sizes.prompts,
+                sizes.reply,
+                1e-6,
+                sizes.prompt + sizes.reply + 8,
+                bfloat16=True,
+            )
+            data, steps = model / "rows.jsonl", 1 + sizes.rounds
+            micro_batch = min(32, sizes.prompts * SAMPLES)
+            runs = (
+                run_ours(folder, data, steps, 0, match),
+                in_new_process(run_trl, folder, data, steps, micro_batch, 0, match),
+            )
+            ours, theirs = (statistics.median(taken for taken, _ in run[1:]) for run in runs)
+            raw["step"] = {"seconds": ours, "baseline_seconds": theirs}
+            lines.append(f"step: {ours:.2f} s, {theirs / ours:.2f} times TRL's GRPOTrainer (target 3)")
+    return lines, raw
+
+
+def counts(shape: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    cases = {
+        f"train {groups} x 8 x ({prompt} + {reply})": count_training(shape, groups, prompt, reply)
+        for groups, prompt, reply in ((8, 1024, 64), (1, 4096, 1024), (4, 128, 512))
+    } | {f"decode {requests} requests": count_decoding(shape, requests) for requests in (8, 256)}
+    line = (
+        "{}: {operators} operators, {attention_calls_per_layer:g} attention a layer, {read_backs} read-back"
+    )
+    first, *_, last = cases.values()
+    return [line.format(name, **case) for name, case in cases.items()], {
+        "train": first,
+        "decode": last,
+        "counts": cases,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--count", action="store_true", help="only count operators, which needs no GPU")
+    parser.add_argument("--json", action="store_true", help="end with a line of JSON")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the measurements to make")
+    parser.add_argument(
+        "--profile", action="store_true", help="print where our training pass spends its time"
+    )
+    parser.add_argument(
+        "--peak", type=float, metavar="TFLOPS", help="the card's bfloat16 peak, if it is not known"
+    )
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes on any device, to test this script")
+    options = parser.parse_args()
+    if not (options.count or options.smoke or torch.cuda.is_available()):
+        raise ConfigError("There is no GPU to measure. --count needs none.")
+    sizes = SMOKE if options.smoke else FULL
+    lines, raw = counts(sizes.shape)
+    if not options.count:
+        card = in_new_process(torch.cuda.get_device_name) if torch.cuda.is_available() else "CPU"
+        peak = options.peak or next((peak for name, peak in PEAK_TFLOPS.items() if name in card), None)
+        timed, raw["measured"] = measure(sizes, options.only, peak, options.profile)
+        lines += [f"on {card}, with torch {torch.__version__}:", *timed]
+    report("gpu", lines, raw)
+    if options.json:
+        print(json.dumps(raw))
