@@ -10,7 +10,9 @@ Training needs a card of 48 GB or more. On a smaller one, give --only decode.
 import argparse
 import asyncio
 import json
+import random
 import statistics
+import string
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +23,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 from benchmarks.common import in_new_process, report, scratch
 from benchmarks.gpu.counts import count_decoding, count_training
@@ -172,18 +174,16 @@ def decode_ours(sizes: Sizes, path: str, requests: int) -> dict[str, Any]:
 
 
 def save_model(sizes: Sizes, folder: Path) -> None:
-    """With a tokenizer whose words are its ids, and prompts for a whole step."""
-    vocabulary = sizes.shape["vocab_size"]
+    """With prompts for a whole step, and a tokenizer of Qwen's kind in which each letter is one token."""
     random_model(sizes.shape, best_device(), torch.bfloat16, "sdpa").save_pretrained(folder)
-    core = Tokenizer(models.WordLevel({f"w{n}": n for n in range(vocabulary)}, "w1"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="w0", eos_token="w2", chat_template=template
-    ).save_pretrained(folder)
-    texts = (
-        " ".join(f"w{n}" for n in row) for row in random_tokens(512, sizes.prompt, 0, vocabulary)[::SAMPLES]
+    tokens = ["<|pad|>", "<|start|>", "<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [f"w{n}" for n in range(len(tokens), sizes.shape["vocab_size"])]
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab={token: n for n, token in enumerate(tokens)}, merges=[], pad_token="<|pad|>"
     )
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    texts = ("".join(random.Random(n).choices(string.ascii_letters, k=sizes.prompt)) for n in range(512))
     rows = ({"prompt": [{"role": "user", "content": text}], "answer": "0"} for text in texts)
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
