@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 class Overview(Struct, frozen=True):
     workers: list[WorkerState] = []
     counts: dict[str, int] = {}  # attempts that ended without a trained group, by cause
+    newest: tuple[str, int] = ("", 0)  # the latest lineage and version that Redis or an engine has seen
 
 
 class _Survey(Struct):
@@ -50,6 +51,7 @@ class _Survey(Struct):
     running: list[Cohort] = []
     skipped: list[tuple[int, SkipReason, str]] = []
     errors: list[tuple[str, str, str, str]] = []  # entry id, worker, prompt id, text
+    newest: tuple[str, int] = ("", 0)  # as in Overview
 
     def __str__(self) -> str:
         ready, running = _total(self.ready), _total(self.running)
@@ -86,6 +88,8 @@ class Consumer:
         self._skipped: list[Skip] = []
         self._errors_after = ""
         self._last_error = ""
+        self.keep_groups = True
+        """Clear this before `start` to have every group that an earlier trainer left generated again."""
 
     async def acquire(self, home: str) -> None:
         """Become the run's only trainer. `home` names the place where its checkpoints live."""
@@ -195,8 +199,10 @@ class Consumer:
             "fork_origin": fork_origin,
         }
         prompts = [self._prompt_at(ticket) for ticket in sorted(self._open)]
-        args = {"run": run, "prompts": prompts, "lineages": self._history, **self._current()}
+        lineages = self._history if self.keep_groups else {}
+        args = {"run": run, "prompts": prompts, "lineages": lineages, **self._current()}
         reply = await self._session.call("restore", _Reply, **args)
+        self.keep_groups = True
         self._errors_after = self._errors_after or reply.last_error  # skip what earlier trainers logged
         return reply.kept
 
@@ -204,6 +210,11 @@ class Consumer:
         assert self._weights is not None
         step = self.taken + 1
         survey = await self._survey(step)
+        if survey.newest > (self._weights.lineage, self._weights.version):
+            raise SaltstreamError(
+                f"An engine has later weights of this run (version {survey.newest[1]}) than the trainer has made, as "
+                "happens when a disk is rolled back. Run the same command again, which starts a new lineage."
+            )
         if tickets := self._open_more():
             await self._session.call("issue", _Reply, prompts=[self._prompt_at(t) for t in tickets])
         early = self._weights.version < self.taken

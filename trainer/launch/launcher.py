@@ -50,6 +50,7 @@ class Launcher:
         self._folder = folder
         self._identity = identity
         self._checkpoint, self._state = checkpoints.newest_good(folder.path)
+        self._untouched = checkpoints.is_untouched(folder.path, self._state)  # before we write anything
         self._trainer: Trainer | None = None
         position = self._state.position
         settings = run.config.trainer
@@ -115,7 +116,7 @@ class Launcher:
         records = Records(folder, position.step, self._state.records, audit=config.run.audit)
         files.enter_context(closing(records))
         trackers = files.enter_context(closing(Trackers(config, run_id, position.step)))
-        lineage = versions.lineage_after(folder.path, self._state.lineage, position.step)
+        lineage = await self._choose_lineage(consumer)
         publisher = Publisher(config, folder, learners, consumer, lineage)
         self._announce(position.step, await publisher.open_run(run_id, run.spec, run.chat, position))
         meter = WorkerMeter(await consumer.overview())
@@ -134,6 +135,15 @@ class Launcher:
         self._write_identity(finished_step=self._trainer.position.step)
         self._write_report()
         log.info(f"Finished. The trained model is in {folder.path / FINAL}")
+
+    async def _choose_lineage(self, consumer: Consumer) -> str:
+        path, state, seen = self._folder.path, self._state, (await consumer.overview()).newest
+        # The groups in Redis are kept only if this folder published their weights, or no audit could find those.
+        newest_here = dict(versions.published(path)).get(seen[0], -1)
+        consumer.keep_groups = newest_here >= min(seen[1], state.position.step)
+        return versions.lineage_after(
+            path, state.lineage, state.position.step, seen, untouched=self._untouched
+        )
 
     def _write_final(self) -> None:
         with self._folder.creating(self._folder.path / FINAL, durable=True) as staged:

@@ -12,7 +12,7 @@ from buffer.errors import SaltstreamError
 from buffer.messages import Position
 from rollout.weights.files import MANIFEST, verify_manifest, write_manifest
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import FORMAT
+from trainer.storage.identity import FORMAT, METRICS
 from trainer.storage.records import Records
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,25 @@ class State(Struct, frozen=True):
     lineage: str
     position: Position
     records: dict[str, int]  # the length of each .jsonl file
+    stamp: str = ""  # see `_stamp`
+
+
+def _stamp(run_dir: Path) -> str:
+    """The inode and the change time of the metrics file.
+
+    The system sets both, and no program can copy them. So the stamp changes when a step is logged, and also
+    when the folder is replaced by a copy, even one that keeps every byte and modification time.
+    """
+    try:
+        status = (run_dir / METRICS).stat()
+    except OSError:
+        return "missing"
+    return f"{status.st_ino}:{status.st_ctime_ns}"
+
+
+def is_untouched(run_dir: Path, state: State) -> bool:
+    """Whether this is the very folder that `state` was saved in, with no step logged since."""
+    return state.stamp == _stamp(run_dir)
 
 
 def saved(run_dir: Path) -> list[Path]:
@@ -66,7 +85,7 @@ class Checkpointer:
     def save(self, position: Position) -> None:
         if position.step <= self.step:
             return
-        state = State(self.lineage, position, self.records.sync_to_disk())
+        state = State(self.lineage, position, self.records.sync_to_disk(), _stamp(self.folder.path))
         path = self.folder.path / FOLDER / f"step-{position.step:06d}"
         with self.folder.creating(path, durable=True) as staged:
             staged.mkdir()

@@ -26,12 +26,16 @@ def published(run_dir: Path) -> list[tuple[str, int]]:
     return sorted(filter(None, (parse(path.name) for path in (run_dir / FOLDER).glob("v*"))))
 
 
-def lineage_after(run_dir: Path, lineage: str, step: int) -> str:
-    """The lineage to resume under: the checkpoint's own, or a new one if later versions were published."""
-    newest, version = (published(run_dir) or [("", 0)])[-1]
-    if lineage and newest == lineage and version <= step:
+def lineage_after(run_dir: Path, lineage: str, step: int, seen: tuple[str, int], *, untouched: bool) -> str:
+    """The lineage to resume under. The checkpoint's own goes on only if no engine can have seen a later version.
+
+    That needs two witnesses: the folder, and `seen`, the newest lineage and version that Redis knows of. An empty
+    Redis is no witness. Neither is a folder that is not `untouched`: a copy cannot know how its original went on.
+    """
+    witnesses = [(published(run_dir) or [("", 0)])[-1], seen]
+    if lineage and untouched and all(name == lineage and version <= step for name, version in witnesses):
         return lineage
-    return new_lineage(after=max(lineage, newest))
+    return new_lineage(after=max(lineage, *(name for name, _ in witnesses)))
 
 
 def prune(folder: RunFolder, in_use: Collection[str]) -> None:

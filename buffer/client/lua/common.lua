@@ -149,6 +149,18 @@ local function expire_workers()
   end
 end
 
+-- Whether `one` is later than `other`. Each is {lineage, version}, and lineage ids sort by age.
+local function is_later(one, other)
+  return one[1] > other[1] or one[1] == other[1] and one[2] > other[2]
+end
+
+-- The newest weights that Redis knows of, as {lineage, version}: those announced, or any later that an engine has.
+local function newest_seen()
+  local announced = run.lineage and {run.lineage, tonumber(run.version)}
+  local on_engine = run.engine_ahead and cjson.decode(run.engine_ahead)
+  return on_engine and announced and is_later(on_engine, announced) and on_engine or announced
+end
+
 local function workers()
   local found = {}
   for _, name in ipairs(redis.call('ZRANGE', key('workers'), 0, -1)) do

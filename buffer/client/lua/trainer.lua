@@ -50,6 +50,7 @@ function ops.restore(a)
   set_run('term', a.term, 'restored', a.term, 'taken_at', now, 'trainer_deadline', now + a.run.lease_ms)
   if first then set_run('opened_after', a.run.taken) end
   redis.call('HDEL', key('run'), 'finished')
+  if not same_lineage then redis.call('HDEL', key('run'), 'engine_ahead') end
   run.history = a.run.history
   if not same_run then
     redis.call('DEL', key('counts'), key('sample'))
@@ -188,6 +189,7 @@ function ops.survey(a)
   return {
     ready = cohorts('ready'), running = cohorts('running'), pending = redis.call('ZCARD', key('pending')),
     skipped = list(skipped), errors = list(errors), workers = redis.call('ZCARD', key('workers')),
+    newest = newest_seen(),
     cursors = cursors('groups', 'prompts', 'events', 'errors'),
   }
 end
@@ -257,7 +259,7 @@ function ops.overview()
   expire_workers()
   local counts = hash('counts')
   for name, value in pairs(counts) do counts[name] = tonumber(value) end
-  return {workers = workers(), counts = counts}
+  return {workers = workers(), counts = counts, newest = newest_seen()}
 end
 
 function ops.finish()

@@ -97,6 +97,9 @@ function ops.claim(a)
   expire_workers()
   local engine, company = unpack(redis.call('HMGET', key('worker', a.worker), 'engine_id', 'company'))
   local worker = {name = a.worker, company = company}
+  if run.lineage and is_later({a.lineage, a.version}, newest_seen()) then -- Redis or the trainer has gone back in time
+    redis.call('HSET', key('run'), 'engine_ahead', cjson.encode({a.lineage, a.version}))
+  end
   if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
   local leases, retry_ms = {}, nil
 

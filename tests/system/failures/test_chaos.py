@@ -1,6 +1,7 @@
 """Seeded faults against real processes: a trainer, its Redis, its worker and an outside worker."""
 
 import random
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -24,7 +25,14 @@ FAULTS = [
     ),
     ("cut", "connections"),
     ("replace", "trainer"),
+    ("restore", "folder"),
 ]
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 class Chaos:
@@ -64,7 +72,27 @@ class Chaos:
                     return child
         return None
 
+    def restore_folder(self):
+        """Back the run folder up, Redis's data included, train on, and put the backup in its place."""
+        folder, trainer = self.url_file.parent, self.find("trainer")
+        backup = folder.with_name("backup")
+        trainer.suspend()  # so that the copy is of one instant
+        wait_until(lambda: trainer.status() == psutil.STATUS_STOPPED)
+        shutil.copytree(folder, backup, ignore=shutil.ignore_patterns("logs"))
+        trainer.resume()
+        self.await_steps(3)
+        children = trainer.children(recursive=True)
+        trainer.kill()
+        wait_until(lambda: not any(map(is_alive, children)), what="the trainer's children to end")
+        (folder / "logs").rename(backup / "logs")
+        shutil.rmtree(folder)
+        backup.rename(folder)
+        self.start_trainer()
+
     def inflict(self, fault, victim):
+        if fault == "restore":
+            self.restore_folder()
+            return
         if fault == "cut":
             for _ in range(20):
                 with redis_py.from_url(self.url) as client, suppress(redis_py.ConnectionError):
