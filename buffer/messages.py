@@ -133,6 +133,8 @@ class Group(Struct, frozen=True, kw_only=True):
     dtype: str = "float32"  # the less precise of the published weights' dtype and the engine's
     started_at: float = 0.0  # Unix time on the worker
     seconds: float = 0.0
+    weights_proved: bool = False  # each version that sampled it was first read back from the engine
+    cache_proved: bool = False  # cached-token counts showed that it began on no KV of earlier versions
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -191,12 +193,14 @@ class WorkerReport(Struct, kw_only=True):
     groups: int = 0
     sampled_tokens: int = 0
     paused_seconds: float = 0.0
+    proof_seconds: float = 0.0  # the part of the pauses spent reading weights back
     probe_seconds: float = 0.0
     tokens_per_second: float = 0.0  # over the last few versions
     busy: float = 0.0  # the part of that time in which it had a group to play
     note: str = ""  # about its engine, for the trainer to print
     warning: str = ""
     task_warning: str = ""
+    sync_warning: str = ""
 
 
 class WorkerState(Struct, frozen=True):

@@ -48,6 +48,7 @@ class Dispatcher:
                 group = await self._episodes.play_group(lease, producer.report.name, syncer.dtype)
                 newest = WeightVersion(self._episodes.run_id, lease.lineage, group.end_version)
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
+                group = syncer.with_proofs(group)
             if not while_leased.cancel_called and await producer.commit(
                 lease, group, self._episodes.preview(group)
             ):

@@ -29,8 +29,8 @@ class Episodes:
     async def play_group(self, lease: Lease, worker: str, dtype: str) -> Group:
         """If one episode fails, the others are cancelled and its error is raised."""
         settings, prompt, started_at = self.spec.generator, lease.prompt, time.time()
-        salt = salt_for(self.spec.run_name, lease) if settings.use_cache_salt else None
         start = WeightVersion(self.run_id, lease.lineage, lease.start_version)
+        salt = salt_for(self.spec.run_name, start) if settings.use_cache_salt else None
         samples = (prompt.is_evaluation and settings.eval_samples) or settings.n_samples_per_prompt
         trajectories: dict[int, Trajectory] = {}
 

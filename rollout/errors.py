@@ -57,3 +57,9 @@ class WrongWeights(SaltstreamError):
     """The engine does not compute what the trainer's weights do."""
 
     permanent = True
+
+
+class StaleCache(SaltstreamError):
+    """The engine served KV that a salt or a flush should have put out of reach."""
+
+    permanent = True

@@ -1,42 +1,50 @@
-"""Judges whether an engine computes what the trainer does. docs/freshness.md has the measurements."""
+"""Judges whether an engine computes what the trainer does. docs/freshness.md has the measurements.
+
+The read-back proves the weights. The probe sees what is done with them: the model's config, the engine's loader
+and its kernels.
+"""
 
 import numpy as np
 
-from buffer.messages import Weights
-from rollout.errors import WrongWeights
+from buffer.messages import Probe
 
 TOLERANCE = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.15}
 """The largest mean gap in logprob that counts as numerical noise."""
 
 
-def tolerance(dtype: str) -> float:
-    return TOLERANCE.get(dtype, TOLERANCE["bfloat16"])
+TRIES = 3  # kernels round differently from one batch to the next
+
+
+def tolerance(dtype: str, chosen: float | None = None) -> float:
+    """`chosen` is `engine.probe_tolerance`."""
+    return chosen or TOLERANCE.get(dtype, TOLERANCE["bfloat16"])
 
 
 def coarsest(*dtypes: str) -> str:
     return max(dtypes, key=tolerance)
 
 
-def check_probe(weights: Weights, scored: list[float], allowed: float, engine: str, *, first: bool) -> None:
-    """`first` means that no version has passed on this engine yet."""
-    assert weights.probe is not None
-    expected = weights.probe.logprobs
-    gap = float(np.abs(np.subtract(scored, expected)).mean()) if len(scored) == len(expected) else np.nan
-    if gap <= allowed:
-        return
+def mean_gap(probe: Probe, scored: list[float]) -> float:
+    if len(scored) != len(probe.logprobs):
+        return np.nan
+    return float(np.abs(np.subtract(scored, probe.logprobs)).mean())
+
+
+def explain(gap: float, allowed: float, *, first: bool, proved: bool) -> str:
+    """Why a probe failed. `first` means that no version has passed on this engine yet."""
     if np.isnan(gap):
-        cause = "It gave no finite logprobs, so its weights or its dtype are broken."
+        return "It gave no finite logprobs, so the model may overflow in its dtype."
+    found = f"Its logprobs are {gap:.2g} from the trainer's on average, and {allowed:g} is allowed."
+    if not proved:
+        cause = "Its weights were not read back, so they may be wrong."
     elif first:
         cause = (
-            "It probably holds a different model or config, is quantised, or kept part of its old weights "
-            "(such as a tied output head). Start it on the run's model.name with python -m rollout.vllm_server."
+            "The published weights were read back from it exactly, so it computes something else with them. Either "
+            "it was started on a different model or config than model.name, or the fault is in its kernels or in "
+            "Saltstream."
         )
     else:
         cause = (
-            "Earlier versions passed, so the reload probably kept some old weights, such as the output head of "
-            "a model with tied embeddings. Start vLLM with python -m rollout.vllm_server, which corrects that."
+            "Its weights were read back exactly and earlier versions passed, so this is probably rounding."
         )
-    raise WrongWeights(
-        f"The engine ({engine}) failed the probe for version {weights.version}: its logprobs are {gap:.2g} "
-        f"from the trainer's on average, and {allowed:g} is allowed. {cause}"
-    )
+    return f"{found} {cause} To accept such a gap, raise engine.probe_tolerance."

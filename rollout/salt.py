@@ -4,8 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from buffer.messages import Lease
-
 
 class WeightVersion(Struct, frozen=True):
     """Which weights an engine is serving. As text it is the engine's label, reported with every token."""
@@ -31,9 +29,9 @@ class WeightVersion(Struct, frozen=True):
         return same_history and self.version >= earlier.version
 
 
-def salt_for(run_name: str, lease: Lease) -> str:
+def salt_for(run_name: str, start: WeightVersion) -> str:
     """The one salt of a group. vLLM refuses '@' and '/' in it, and over 128 characters."""
-    return f"{run_name}:{lease.lineage}:v{lease.start_version}"
+    return f"{run_name}:{start.lineage}:v{start.version}"
 
 
 def sync_action(

@@ -122,7 +122,7 @@ class Worker:
 
 def _load_chat(spec: WorkerSpec) -> Chat:
     mirror = Mirror()
-    return Chat.load(Path(mirror.fetch(spec.chat_folder)))
+    return Chat.load(Path(mirror.fetch(spec.chat_folder).whole))
 
 
 async def _wait_for(engine: Engine, seconds: float, error: EngineUnavailable) -> None:

@@ -32,6 +32,13 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     vllm_args: Annotated[list[str], "Further flags for those servers."] = []
     vllm_python: Annotated[str | None, "The Python that has vLLM, for those servers. Unset: this one."] = None
     timeout_s: Annotated[Seconds, "Longest that an engine may be stuck or down."] = 300.0
+    prove_weights: Annotated[
+        bool, "Read each version back from the engine. False: load it whole, and rely on the probe."
+    ] = True
+    probe_tolerance: Annotated[
+        Annotated[float, Meta(gt=0, le=100)] | None,
+        "Mean gap in logprob that the probe and the audit allow. Unset: by dtype.",
+    ] = None
     cache_tokens: Annotated[
         Positive | None, "Size of the embedded engine's KV cache. Unset: what fits on a GPU, else 32768."
     ] = None

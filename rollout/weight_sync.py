@@ -1,9 +1,10 @@
 """Keeps an engine on the run's newest weights, and knows what it is serving.
 
 `live` advances only after a load has ended, so a salt is never ahead of the engine. `verified`
-advances only after the probe has passed, and no group is committed ahead of it.
+advances only after the weights, the cache and the probe have all been checked, and no group is committed ahead of it.
 """
 
+import asyncio
 import logging
 import math
 import time
@@ -11,14 +12,23 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 import anyio
+import msgspec
 
 from buffer.client.producer import Producer
 from buffer.errors import ConfigError
-from buffer.messages import Weights
+from buffer.messages import Group, Weights
 from buffer.waiting import Signal, keep_trying
-from rollout.engines.base import Engine, Status, Update
-from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable
-from rollout.probe import check_probe, coarsest, tolerance
+from rollout import probe
+from rollout.cache_proof import CacheProof
+from rollout.engines.base import Engine, Status, Synced, Update
+from rollout.errors import (
+    BadSample,
+    EngineTaken,
+    EngineUnavailable,
+    StoreUnavailable,
+    WeightsUnreadable,
+    WrongWeights,
+)
 from rollout.salt import WeightVersion, sync_action
 from rollout.settings import WorkerSpec
 
@@ -37,6 +47,7 @@ class WeightSyncer:
         self._changed = changed
         self._run_id = producer.view.run_id
         self._status: Status | None = None
+        self._cache: CacheProof | None = None
         self._inspect_at = 0.0
         self._progressed_at = time.monotonic()
         self._refused_since = math.inf
@@ -45,6 +56,12 @@ class WeightSyncer:
         """Start no more groups until the engine's status has been read again."""
         self.live, self._inspect_at = None, 0.0
         self._changed.notify()
+
+    def with_proofs(self, group: Group) -> Group:
+        """The group, with a record of what was proved. `verified` must have reached its last version."""
+        assert self._cache is not None
+        proved = self._spec.engine.prove_weights
+        return msgspec.structs.replace(group, weights_proved=proved, cache_proved=self._cache.proved)
 
     async def run(self) -> None:
         while True:
@@ -75,7 +92,7 @@ class WeightSyncer:
         now = time.monotonic()
         self._status, self._producer.engine_id = status, status.id
         self._producer.report.note, self._producer.report.warning = status.note, status.warning
-        self.dtype = coarsest(self._spec.dtype, status.dtype)
+        self.dtype = probe.coarsest(self._spec.dtype, status.dtype)
         self._inspect_at = now + self._producer.view.lease_s / 5
         if status.max_context < self._spec.max_context_tokens:
             raise ConfigError(
@@ -97,43 +114,91 @@ class WeightSyncer:
                     f"The engine ({self._engine.name}) restarted, was left paused or changed. Repairing it."
                 )
             self._advance(None, None)
+            self._cache = CacheProof(self._engine, self._spec, status.cache_block, self._warn)
 
     async def _sync(self) -> bool:
-        """Load the newest version and probe it. False if the engine is already past that one."""
+        """Load the newest version and check it. False if the engine is already past that one."""
         producer, report = self._producer, self._producer.report
         try:
             view = await producer.beat(pin=True)
             target = self._target(view.weights)
             if view.weights is None or target is None or target == self.verified:
                 return False
-            update = Update(target, view.weights.path, view.last_flush)
-            loading = keep_trying(
-                lambda: self._engine.sync(update), self._spec.engine.timeout_s, on=StoreUnavailable
+            synced = await self._load(
+                Update(target, view.weights.path, view.last_flush, self._spec.engine.prove_weights)
             )
-            synced = await self._timed(loading, f"load version {target.version}")
         finally:
             producer.unpin()
         report.paused_seconds += synced.paused_seconds
+        report.proof_seconds += synced.proof_seconds
+        if self._spec.engine.prove_weights and not synced.proved:
+            raise ConfigError(
+                f"The engine ({self._engine.name}) cannot read its weights back. If it runs an earlier release of "
+                "Saltstream, restart it on this one. Otherwise set engine.prove_weights=false."
+            )
+        if synced.repaired:
+            self._warn(
+                f"had wrong weights for version {target.version}, and was repaired: {synced.repaired}."
+            )
         self._progressed_at = time.monotonic()
         self._advance(WeightVersion.parse(synced.label), self.verified)
         if self.live != target:
             return False
-        if await self._probe(view.weights, target):
+        began = time.monotonic()
+        passed = await self._probe(view.weights, target) and await self._check_cache(target, view.last_flush)
+        report.probe_seconds += time.monotonic() - began
+        if passed:
             report.version = target.version
             self._advance(self.live, target)
         return True
+
+    async def _load(self, update: Update) -> Synced:
+        """A load may take any time, so long as the engine reports progress within each `engine.timeout_s`."""
+        seconds, progress = self._spec.engine.timeout_s, self._status and self._status.progress
+        loading = asyncio.ensure_future(
+            keep_trying(lambda: self._engine.sync(update), seconds, on=StoreUnavailable)
+        )
+        try:
+            while not (await asyncio.wait([loading], timeout=seconds))[0]:
+                status = await self._timed(self._engine.status(), f"load version {update.label.version}")
+                if status.progress == progress and not loading.done():
+                    raise self._stuck(f"load version {update.label.version}")
+                progress = status.progress
+                log.info(f"The engine ({self._engine.name}) is still fetching version {update.label.version}")
+            return loading.result()
+        finally:
+            loading.cancel()
 
     async def _probe(self, weights: Weights, target: WeightVersion) -> bool:
         """False if another sync overlapped the probe, which must then be repeated."""
         if weights.probe is None:
             return True
-        began = time.monotonic()
-        scored, label = await self._timed(self._engine.score(weights.probe.tokens), "answer the probe")
-        self._producer.report.probe_seconds += time.monotonic() - began
-        if label != str(target):
+        allowed = probe.tolerance(self.dtype, self._spec.engine.probe_tolerance)
+        for _ in range(probe.TRIES):
+            scored, label = await self._timed(self._engine.score(weights.probe.tokens), "answer the probe")
+            if label != str(target):
+                return False
+            if (gap := probe.mean_gap(weights.probe, scored)) <= allowed:
+                return True
+        why = probe.explain(gap, allowed, first=self.verified is None, proved=self._spec.engine.prove_weights)
+        raise WrongWeights(
+            f"The engine ({self._engine.name}) failed the probe for version {target.version}, {probe.TRIES} times. "
+            + why
+        )
+
+    async def _check_cache(self, version: WeightVersion, last_flush: int) -> bool:
+        assert self._cache is not None
+        try:
+            await self._timed(self._cache.check(version, last_flush), "answer the check of its cache")
+        except BadSample:  # the engine restarted or dropped the request
+            self._advance(None, None)
+            self.recheck()
             return False
-        check_probe(weights, scored, tolerance(self.dtype), self._engine.name, first=self.verified is None)
         return True
+
+    def _warn(self, text: str) -> None:
+        self._producer.report.sync_warning = f"The engine ({self._engine.name}) {text}"
+        log.warning(self._producer.report.sync_warning)
 
     async def _tolerate(self, error: Exception) -> None:
         """Pause before another try, and raise `error` once it has lasted one and a half leases.

@@ -1,4 +1,4 @@
-"""Checks every sampled logprob of a run against the weights that it claims to come from.
+"""Checks every sampled logprob of a run against the weights that it claims to come from, and says what is proved.
 
 The forward pass here is Hugging Face's own, on one whole sequence at a time. It shares no code with
 the engines or the prefix trees, so it cannot share their mistakes.
@@ -7,6 +7,7 @@ the engines or the prefix trees, so it cannot share their mistakes.
 import json
 import tomllib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,16 @@ from trainer.storage.identity import AUDIT, CONFIG, existing_run
 from trainer.weights.versions import version_path
 
 KINDS = ("fresh", "carried")
+_PROOFS = {
+    "weights_proved": (
+        "a sample of every weight was read back from the engine before each version was used",
+        "the weights were not read back (engine.prove_weights, or an earlier release)",
+    ),
+    "cache_proved": (
+        "the engine's cached-token counts showed that a new salt or a flush hits no older KV",
+        "the prefix cache (neither salt nor flush, no cache hit to test with, or an earlier release)",
+    ),
+}
 WORST_TOKEN = 10  # the tolerance is for a mean, so a single token may be off by this many times as much
 
 
@@ -44,7 +55,7 @@ class Gaps:
 
 def audit(run_dir: Path) -> dict[str, Any]:
     """`fresh` tokens were sampled by their trajectory's start version, and `carried` ones after a sync."""
-    temperature, steps = _read(run_dir)
+    temperature, chosen_tolerance, steps = _read(run_dir)
     wanted = defaultdict(list)
     for step, groups in steps.items():
         for group in groups:
@@ -65,7 +76,8 @@ def audit(run_dir: Path) -> dict[str, Any]:
             by_step[step][kind].add(gaps)
             remind(f"Checked {sum(done.tokens for done in totals.values())} of {total} sampled tokens")
 
-    allowed = tolerance(coarsest(*(group.dtype for groups in steps.values() for group in groups)))
+    trained = [group for groups in steps.values() for group in groups]
+    allowed = tolerance(coarsest(*(group.dtype for group in trained)), chosen_tolerance)
     fresh = {step: gaps["fresh"] for step, gaps in by_step.items()}
     failed = [step for step, g in fresh.items() if g.mean_gap > allowed or g.max_gap > WORST_TOKEN * allowed]
     return {
@@ -73,17 +85,24 @@ def audit(run_dir: Path) -> dict[str, Any]:
         "ok": not failed,
         "tolerance": allowed,
         "failed_steps": failed,
+        "groups": len(trained),
+        "weights_proved": sum(group.weights_proved for group in trained),
+        "cache_proved": sum(group.cache_proved for group in trained),
         "steps": [
             {"step": step, **{k: asdict(g) for k, g in gaps.items()}} for step, gaps in by_step.items()
         ],
     }
 
 
-def _read(run_dir: Path) -> tuple[float, dict[int, list[Group]]]:
+def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
     existing_run(run_dir)
     path = run_dir / CONFIG
     try:
-        temperature = tomllib.loads(path.read_text(encoding="utf-8"))["generator"]["temperature"]
+        config = tomllib.loads(path.read_text(encoding="utf-8"))
+        temperature, chosen_tolerance = (
+            config["generator"]["temperature"],
+            config["engine"].get("probe_tolerance"),
+        )
         steps = {}
         for path in (run_dir / AUDIT).glob("step-*.msgpack"):
             steps[int(path.stem.removeprefix("step-"))] = unpack_groups(path.read_bytes())
@@ -93,7 +112,7 @@ def _read(run_dir: Path) -> tuple[float, dict[int, list[Group]]]:
         raise ConfigError(f"{run_dir} has kept no groups to audit. Train a run with run.audit=true.")
     if missing := set(range(1, max(steps))) - steps.keys():
         raise ConfigError(f"{run_dir / AUDIT} lacks the groups of step {min(missing)}. Restore them.")
-    return temperature, dict(sorted(steps.items()))
+    return temperature, chosen_tolerance, dict(sorted(steps.items()))
 
 
 def _load(path: Path) -> Any:
@@ -122,24 +141,37 @@ def _gaps(model: Any, sequence: TokenSequence, version: int, temperature: float)
     return np.asarray(np.abs(logprobs.cpu().numpy() - sequence.logprobs[own]))
 
 
-def _table(result: dict[str, Any]) -> str:
+def table(result: dict[str, Any]) -> str:
     rows = [f"{'':8} {'tokens':>9} {'mean gap':>9} {'max gap':>9}"]
     for kind in KINDS:
         rows.append("{:8} {tokens:9} {mean_gap:9.1e} {max_gap:9.1e}".format(kind, **result[kind]))
-    if result["failed_steps"]:
-        rows.append(
-            f"FAILED: fresh tokens are off in {len(result['failed_steps'])} steps, first in step "
-            f"{result['failed_steps'][0]}. They were sampled over stale KV, or by other weights than they claim."
+    return "\n".join([*rows, *_exact_proofs(result), *_logprob_verdict(result)])
+
+
+def _exact_proofs(result: dict[str, Any]) -> Iterator[str]:
+    """Workers made these during the run, and noted them in each group."""
+    groups = result["groups"]
+    for name, (proved, unproved) in _PROOFS.items():
+        if result[name]:
+            yield f"Proved exactly, for {result[name]} of {groups} groups: {proved}."
+        if result[name] < groups:
+            yield f"Not proved, for {groups - result[name]} of {groups} groups: {unproved}."
+
+
+def _logprob_verdict(result: dict[str, Any]) -> Iterator[str]:
+    within = f"in every step, fresh tokens are within {result['tolerance']:g} on average."
+    if failed := result["failed_steps"]:
+        yield (
+            f"FAILED: fresh tokens are off in {len(failed)} steps, first in step {failed[0]}. They were sampled "
+            "over stale KV, or by other weights than they claim."
         )
-    elif result["fresh"]["tokens"]:
-        rows.append(f"Passed: in every step, fresh tokens are within {result['tolerance']:g} on average.")
-        if result["tolerance"] > tolerance("float32"):
-            rows.append(
-                "Rounding in 16 bits is as large as many faults. Audit a short float32 run to rule them out."
-            )
+    elif not result["fresh"]["tokens"]:
+        yield "Nothing to judge: every token was sampled after a sync."
+    elif result["tolerance"] <= tolerance("float32"):
+        yield f"Passed: {within}"
     else:
-        rows.append("Nothing to judge: every token was sampled after a sync.")
-    return "\n".join(rows)
+        yield f"Within a tolerance: {within} That rules out a different model or a broken kernel."
+        yield "Cannot tell from logprobs: stale weights or stale KV, which move them less than that tolerance."
 
 
 def main() -> int:
@@ -149,7 +181,7 @@ def main() -> int:
     arguments = parser.parse_args()
     keep_freed_memory()
     result = audit(arguments.run_dir)
-    print(json.dumps(result) if arguments.json else _table(result))
+    print(json.dumps(result) if arguments.json else table(result))
     return 0 if result["ok"] else 1
 
 

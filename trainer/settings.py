@@ -50,8 +50,10 @@ class WeightsSettings(Settings, frozen=True, kw_only=True):
         str | None, "A folder or fsspec URL to publish at. Unset: engines read the run folder."
     ] = None
     full_every: Annotated[
-        int, Meta(ge=1, le=LONGEST_CHAIN), "Most versions from one full copy there to the next."
-    ] = 16
+        int,
+        Meta(ge=1, le=LONGEST_CHAIN),
+        "Most versions from one whole copy to the next, with patches in between.",
+    ] = 64
 
 
 class LoraSettings(Settings, frozen=True, kw_only=True):

@@ -29,6 +29,7 @@ class Update(Struct, frozen=True):
     label: WeightVersion
     path: str  # a folder or a URL, with a model or a LoRA adapter
     last_flush: int = -1  # flush if the engine's version is below this
+    prove: bool = True  # read the weights back. Without that they are always loaded whole
 
 
 class Synced(Struct, frozen=True):
@@ -36,6 +37,9 @@ class Synced(Struct, frozen=True):
     paused_seconds: float = 0.0
     flushed: bool = False
     adapter: str = ""  # the LoRA adapter that requests must name, if there is one
+    proved: bool = False  # the weights under `label` were read back, and found right
+    proof_seconds: float = 0.0  # the part of the pause that this took
+    repaired: str = ""  # what was wrong, if the weights had to be loaded a second time
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -43,7 +47,8 @@ class Status(Struct, frozen=True, kw_only=True):
     label: str
     dtype: str
     max_context: int
-    progress: int  # grows as long as the engine gets work done
+    progress: int  # grows as long as the engine gets work done, fetching weights included
+    cache_block: int = 0  # the prefix cache hits in blocks of this many tokens. 0: there is no such cache
     paused: bool = False  # it was left paused, with no sync under way
     open_requests: int = 0  # of this worker
     note: str = ""  # what the engine chose, for the trainer to print
@@ -62,7 +67,7 @@ class Engine(Sampler, Protocol):
         """The logprob of each token after the first, using no cached KV, and the label."""
 
     async def sync(self, update: Update) -> Synced:
-        """Load new weights through `sync.sync_weights`. Running requests pause once, and then carry on."""
+        """Load and prove new weights through `sync.sync_weights`. Running requests pause once, and then carry on."""
 
     async def status(self) -> Status: ...
 

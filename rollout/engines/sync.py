@@ -1,25 +1,29 @@
-"""The order of a weight sync, for every engine: pause, load, flush, label, resume."""
+"""The order of a weight sync, for every engine: pause, load, read back, flush, label, resume."""
 
 import time
 from typing import Protocol, TypeVar
 
 from rollout.engines.base import Synced, Update
+from rollout.errors import WrongWeights
 from rollout.salt import WeightVersion, sync_action
 
 Staged = TypeVar("Staged")
 
-# The engine's label during a sync. If the sync fails it stays, and workers reject what is sampled under it.
+# The engine's label during a sync. If the sync fails it stays, and so does the pause.
 BROKEN = "broken"
 
 
 class SyncSteps(Protocol[Staged]):
-    async def stage(self, location: str) -> Staged:
-        """Fetch and check a version while generation goes on."""
+    async def stage(self, update: Update, *, whole: bool) -> Staged:
+        """Fetch, check and prepare a version while generation goes on. Unless `whole`, it may be as patches."""
 
     async def pause(self) -> None:
         """Running requests stop where they are, and keep their KV."""
 
     async def load(self, staged: Staged) -> None: ...
+
+    async def read_back(self, staged: Staged) -> list[str]:
+        """A line for each weight that the engine computes with, and that is not what `staged` should have made it."""
 
     async def flush(self) -> None:
         """Forget all KV, that of running requests too."""
@@ -32,19 +36,47 @@ class SyncSteps(Protocol[Staged]):
 async def sync_weights(
     engine: SyncSteps[Staged], label: str, update: Update, *, repair: bool = False
 ) -> Synced:
-    """Bring an engine that has `label` to `update`. The label changes last, so no salt is ahead of the weights."""
-    action = sync_action(WeightVersion.parse(label), update.label, update.last_flush, repair=repair)
+    """Bring an engine that has `label` to `update`.
+
+    The label changes last. So no salt is ahead of the weights, and no token is sampled by weights that are not
+    proved. Wrong weights are loaded whole once more, and if they are still wrong the engine stays paused.
+    """
+    current = WeightVersion.parse(label)
+    action = sync_action(current, update.label, update.last_flush, repair=repair)
     if action == "keep":
-        return Synced(label)
-    staged = await engine.stage(update.path)
-    try:
-        await engine.pause()
-        began = time.monotonic()
-        await engine.set_label(BROKEN)
+        return Synced(label, proved=update.prove)
+    follows = current is not None and update.label.continues(current) and not repair
+    staged = await engine.stage(update, whole=not (follows and update.prove))
+    await engine.pause()
+    began = time.monotonic()
+    await engine.set_label(BROKEN)
+    await engine.load(staged)
+    loaded = time.monotonic()
+    wrong = await engine.read_back(staged) if update.prove else []
+    proof_seconds = time.monotonic() - loaded
+    if wrong:
+        staged = await engine.stage(update, whole=True)
         await engine.load(staged)
-        if action == "load_and_flush":
-            await engine.flush()
-        await engine.set_label(str(update.label))
-    finally:
-        await engine.resume()
-    return Synced(str(update.label), time.monotonic() - began, action == "load_and_flush")
+        if still_wrong := await engine.read_back(staged):
+            raise WrongWeights(
+                f"The engine does not compute with the weights of version {update.label.version}, even after "
+                f"loading them a second time: {_first_few(still_wrong)}. Nothing was sampled from them. If it "
+                "quantises or otherwise alters weights as it loads them, set engine.prove_weights=false. If not, "
+                "the fault is in Saltstream or the engine, and not in your settings: please report it."
+            )
+    if flushed := bool(wrong) or action == "load_and_flush":
+        await engine.flush()
+    await engine.set_label(str(update.label))
+    await engine.resume()
+    return Synced(
+        str(update.label),
+        time.monotonic() - began,
+        flushed,
+        proved=update.prove,
+        proof_seconds=proof_seconds,
+        repaired=_first_few(wrong),
+    )
+
+
+def _first_few(lines: list[str]) -> str:
+    return "; ".join(lines[:3]) + (f"; and {len(lines) - 3} more" if lines[3:] else "")

@@ -1,1 +1,1 @@
-"""Published weights: how they are checked, and how they reach an engine on another host."""
+"""Published weights: how they reach an engine's memory, and how they are read back from it."""

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
 from rollout.errors import WeightsUnreadable
+from rollout.weights.store import is_url
 
 MANIFEST = "manifest.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -24,13 +25,13 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
 
 class Entry(Struct, frozen=True, omit_defaults=True):
     checksum: str
-    whole: bool = True  # the folder has the full file
-    delta_from: str = ""  # if set, `<name>.delta` is there too, and applies to the file with this checksum
+    whole: bool = True  # False only in a store of format 1, where `<name>.delta` stands in for the file
 
 
 class Manifest(Struct, frozen=True):
     files: dict[Name, Entry]
-    previous: Name | None = None  # the folder beside this one that the deltas start from
+    previous: Name | None = None  # the folder beside this one that its patch applies to
+    patch_from: str = ""  # the checksum of that folder's manifest, and so the id of the weights in it
 
 
 def checksum(path: Path) -> str:
@@ -45,7 +46,11 @@ def write_manifest(folder: Path, **further_fields: object) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    fields = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict)
+    return parse_manifest((folder / MANIFEST).read_bytes())
+
+
+def parse_manifest(text: bytes) -> Manifest:
+    fields = msgspec.json.decode(text, type=dict)
     if fields.get("format") == 1:  # such a checkpoint has a bare checksum for each file
         files = msgspec.convert(fields.get("files"), dict[str, str])
         fields["files"] = {name: {"checksum": digest} for name, digest in files.items()}
@@ -62,32 +67,29 @@ def is_adapter(folder: Path | str) -> bool:
     return (Path(folder) / ADAPTER_CONFIG).exists()
 
 
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / INDEX).exists():
+        names = json.loads((folder / INDEX).read_text())["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    return [folder / (ADAPTER_WEIGHTS if is_adapter(folder) else WEIGHTS)]
+
+
 @contextmanager
-def _reading(path: str) -> Iterator[Path]:
+def reading(location: str) -> Iterator[None]:
+    """Turns whatever damaged files can raise into one error."""
     try:
-        yield Path(path)
+        yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
+        advice = " Engines must see the run folder at the same path as the trainer, or else set weights.url."
         raise WeightsUnreadable(
-            f"The weights in {path} are missing or damaged ({error}). Engines must see the run folder "
-            "at the same path as the trainer, or else set weights.url."
+            f"The weights in {location} are missing or damaged ({error}).{'' if is_url(location) else advice}"
         ) from None
-
-
-def verify_checksums(path: str) -> None:
-    """A folder without a manifest, such as one straight from `save_pretrained`, passes."""
-    with _reading(path) as folder:
-        if (folder / MANIFEST).exists():
-            verify_manifest(folder)
 
 
 def check_folder(path: str) -> dict[str, Any]:
     """The config of the model or adapter, once every file is seen to be there at its full length."""
-    with _reading(path) as folder:
-        config = ADAPTER_CONFIG if is_adapter(folder) else "config.json"
-        names = [ADAPTER_WEIGHTS if is_adapter(folder) else WEIGHTS]
-        if (folder / INDEX).exists():
-            names = json.loads((folder / INDEX).read_text())["weight_map"].values()
-        for name in set(names):
-            with safe_open(folder / name, "numpy"):
+    with reading(path):
+        for file in weight_files(Path(path)):
+            with safe_open(file, "numpy"):
                 pass
-        return dict(json.loads((folder / config).read_text()))
+        return dict(json.loads(Path(path, ADAPTER_CONFIG if is_adapter(path) else "config.json").read_text()))

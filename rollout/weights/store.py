@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,11 @@ def read(url: str) -> bytes:
         return bytes(system.cat_file(path))
 
 
-def download(url: str, file: Path) -> None:
+def download(url: str, file: Path, on_progress: Callable[[], object]) -> None:
+    from fsspec.callbacks import Callback
+
     with _opened(url) as (system, path):
-        system.get_file(path, str(file))
+        system.get_file(path, str(file), callback=Callback(hooks={"progress": lambda *_: on_progress()}))
 
 
 def upload(file: Path, url: str) -> None:

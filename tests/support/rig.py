@@ -176,7 +176,7 @@ def worker_spec(folder, env=None, engine=None, context=4096, chat=None, **genera
         chat_folder=str(folder),
         workdir=str(folder),
         env=EnvSettings(**{"name": "tests.support.tasks:Chatter", "processes": 0} | (env or {})),
-        engine=EngineSettings(**engine or {}),
+        engine=EngineSettings(**{"prove_weights": False} | (engine or {})),
         generator=GeneratorSettings(**{"n_samples_per_prompt": 2} | generator),
     )
 

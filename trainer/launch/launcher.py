@@ -120,7 +120,15 @@ class Launcher:
         publisher = Publisher(config, folder, learners, consumer, lineage)
         self._announce(position.step, await publisher.open_run(run_id, run.spec, run.chat, position))
         meter = WorkerMeter(await consumer.overview())
-        run_log = RunLog(consumer, records, Progress(settings.steps), trackers, meter, run.chat.decode)
+        run_log = RunLog(
+            consumer,
+            records,
+            Progress(settings.steps),
+            trackers,
+            meter,
+            run.chat.decode,
+            config.engine.probe_tolerance,
+        )
         saver = Checkpointer(
             folder, lineage, records, learners.save_state, settings.keep_checkpoints, position.step
         )

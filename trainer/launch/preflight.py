@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from buffer.client.connection import RedisConnection
 from buffer.errors import ConfigError
 from rollout.chat.template import Chat
-from rollout.engines.embedded.engine import check_servable
+from rollout.engines.embedded.staging import check_servable
 from rollout.engines.vllm.client import preflight
 from rollout.envs.registry import Tasks
 from rollout.settings import Dtype, WorkerSpec

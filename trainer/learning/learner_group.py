@@ -24,8 +24,10 @@ from buffer.cli import printable
 from buffer.errors import SaltstreamError
 from buffer.messages import Group, Probe, array_decoder, encode_arrays
 from rollout.settings import Dtype
+from rollout.weights.patches import patch_files
 from trainer.distributed.ranks import IDLE_TIMEOUT, Channel, RankLost, Ranks, noticing_lost_ranks
 from trainer.learning import model_io
+from trainer.learning.changes import Changes
 from trainer.learning.learner import MORE_MEMORY, ForwardStats, Learner, RankBatch
 from trainer.settings import Config
 
@@ -54,11 +56,15 @@ class _Save(Struct, tag=True):
     optimizer: str  # empty to leave it out
 
 
+class _Patch(Struct, tag=True):
+    folder: str
+
+
 class _Stop(Struct, tag=True):
     pass
 
 
-_Command = _Load | _Backward | _Update | _Probe | _Save | _Stop
+_Command = _Load | _Backward | _Update | _Probe | _Save | _Patch | _Stop
 
 
 def _send(channel: Channel, message: object, to: int) -> None:
@@ -70,6 +76,7 @@ class LearnerGroup:
         self.ranks = ranks
         self.interrupted = threading.Event()  # ends `backward` early
         self._learner: Learner
+        self._changes: Changes | None = None
 
     def load(
         self, config: Config, checkpoint: Path | None, memory_shares: dict[int, float] | None = None
@@ -100,11 +107,19 @@ class LearnerGroup:
         return probe
 
     def save_weights(self, folder: Path, dtype: Dtype = "float32", optimizer: Path | None = None) -> None:
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         command = _Save(str(folder), dtype, str(optimizer or ""))
         written = self._broadcast(self.ranks.files, command, dict[str, str])
         files = {name: file for part in written for name, file in part.items()}
         model_io.write_configs(self._learner.model, folder, dtype, files)
+
+    def save_patch(self, folder: Path) -> bool:
+        """Write what has changed in bfloat16 since the last call. False if this is the first, or too much has."""
+        if all(self._broadcast(self.ranks.files, _Patch(str(folder)), bool)):
+            return True
+        for file in patch_files(folder):
+            file.unlink()
+        return False
 
     def save_state(self, folder: Path) -> None:
         self.save_weights(folder / model_io.MODEL, optimizer=folder)
@@ -197,4 +212,9 @@ class LearnerGroup:
                 if optimizer:
                     model_io.save_optimizer(self._learner, Path(optimizer))
                 return model_io.save_weights(self._learner, Path(weights), dtype)
+            case _Patch(folder):
+                if self._changes:
+                    return self._changes.write_patch(Path(folder))
+                self._changes = Changes(self._learner.model, self._learner.weights, self.ranks)
+                return False
         return None

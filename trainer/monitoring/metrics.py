@@ -77,9 +77,10 @@ def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
     }
 
 
-def warn_of_mismatch(batch: Batch, metrics: Metrics) -> None:
+def warn_of_mismatch(batch: Batch, metrics: Metrics, chosen_tolerance: float | None) -> None:
     """Only trajectories begun at the trainer's own version should match it; carried KV differs by design."""
-    gap, noise = metrics["logprob_gap_fresh"], tolerance(coarsest(*(group.dtype for group in batch.groups)))
+    gap = metrics["logprob_gap_fresh"]
+    noise = tolerance(coarsest(*(group.dtype for group in batch.groups)), chosen_tolerance)
     if gap is not None and gap > noise:
         log.warning(
             f"Step {batch.step}: trajectories begun at the trainer's current version have logprobs {gap:.2g} from "
@@ -97,7 +98,7 @@ class WorkerMeter:
         last, self._last = self._last, now
         before = {worker.report.name: worker.report for worker in last.workers}
         metrics: Metrics = {"workers": len(now.workers)}
-        for name in ("paused_seconds", "probe_seconds"):
+        for name in ("paused_seconds", "proof_seconds", "probe_seconds"):
             metrics[name] = sum(
                 getattr(worker.report, name) - getattr(before.get(worker.report.name), name, 0.0)
                 for worker in now.workers

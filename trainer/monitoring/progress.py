@@ -29,6 +29,7 @@ class Progress:
                 (logging.INFO, report.note),
                 (logging.WARNING, report.warning),
                 (logging.WARNING, report.task_warning),
+                (logging.WARNING, report.sync_warning),
             ):
                 if text and text not in self._relayed:
                     self._relayed.add(text)

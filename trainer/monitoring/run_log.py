@@ -22,6 +22,7 @@ class RunLog:
     trackers: Trackers
     workers: WorkerMeter
     decode: Callable[[list[int]], str]
+    tolerance: float | None = None  # engine.probe_tolerance
     _pending: tuple[Batch, Metrics] | None = None
 
     def add_step(self, batch: Batch, metrics: Metrics) -> None:
@@ -46,7 +47,7 @@ class RunLog:
         self._pending = None
         self.progress.step(metrics)
         self.trackers.add(metrics)
-        warn_of_mismatch(batch, metrics)
+        warn_of_mismatch(batch, metrics, self.tolerance)
         return sample
 
     def has_evaluation(self, step: int) -> bool:

@@ -13,7 +13,8 @@ from buffer.messages import Position, Probe, Weights
 from buffer.waiting import keep_trying
 from rollout.chat.template import Chat
 from rollout.settings import WorkerSpec
-from rollout.weights.files import write_manifest
+from rollout.weights.files import MANIFEST, checksum, write_manifest
+from rollout.weights.patches import patch_files
 from trainer.learning.learner_group import LearnerGroup
 from trainer.settings import Config
 from trainer.storage.folder import RunFolder
@@ -37,17 +38,23 @@ class Publisher:
         self._lineage = lineage
         self._probe = Probe([], [])
         self._uploads: Uploads | None = None
+        # Float32 weights nearly all change in every step, and an adapter is small.
+        self._patches = (
+            config.model.dtype == "bfloat16" and config.engine.prove_weights and not config.trainer.lora.rank
+        )
+        self._link: dict[str, str] = {}  # the manifest's fields that tie a patch to the last version
+        self._since_whole = 0
 
     async def open_run(self, run_id: str, spec: WorkerSpec, chat: Chat, position: Position) -> int:
         """Publish the tokenizer and the starting weights. Returns how many groups in Redis are still good."""
         if url := self._config.weights.url:
-            self._uploads = Uploads(f"{url}/{run_id}", self._config.weights.full_every)
+            self._uploads = Uploads(f"{url}/{run_id}")
         path = self._folder.path / versions.FOLDER / "chat"
         with self._folder.creating(path, durable=True) as staged:
             staged.mkdir()
             chat.save(staged)
             write_manifest(staged)
-        await self._in_store(lambda uploads: uploads.put_whole(path))
+        await self._in_store(lambda uploads: uploads.put(path))
         spec = msgspec.structs.replace(spec, chat_folder=self._location(path))
         length = min(PROBE_TOKENS, spec.max_context_tokens - 1)
         self._probe = Probe(list(chat.encode(PROBE_TEXT))[:length], [])
@@ -76,15 +83,24 @@ class Publisher:
     async def _put(self, version: int) -> tuple[Weights, int]:
         """Write and upload a version. Also returns the bytes that an engine on the version before must read."""
         path = versions.version_path(self._folder.path, self._lineage, version)
-        size = await run_sync(self._write, path)
-        size = await self._in_store(lambda uploads: uploads.put_version(path)) or size
+        await run_sync(self._write, path, version)
+        await self._in_store(lambda uploads: uploads.put_version(path))
+        size = sum(file.stat().st_size for file in patch_files(path) or path.iterdir())
         return Weights(self._lineage, version, self._location(path), self._probe), size
 
-    def _write(self, path: Path) -> int:
+    def _write(self, path: Path, version: int) -> None:
+        """A patch where one is worth having. The whole version too if there is none, or if a whole one is due."""
+        config, link = self._config, {}
         with self._folder.creating(path) as staged:
-            self._learners.save_weights(staged, self._config.model.dtype or "float32")
-            write_manifest(staged)
-            return sum(file.stat().st_size for file in staged.iterdir())
+            staged.mkdir()
+            if self._patches and self._learners.save_patch(staged):
+                link = self._link
+            due = self._since_whole >= config.weights.full_every or version == config.trainer.steps
+            if whole := not link or due or config.run.audit:
+                self._learners.save_weights(staged, config.model.dtype or "float32")
+            write_manifest(staged, **link)
+            self._link = {"previous": path.name, "patch_from": checksum(staged / MANIFEST)}
+        self._since_whole = 1 if whole else self._since_whole + 1
 
     def _location(self, path: Path) -> str:
         return f"{self._uploads.url}/{path.name}" if self._uploads else str(path)

@@ -1,7 +1,7 @@
-"""Copies published versions to `weights.url`, as deltas where those are smaller.
+"""Copies published versions to `weights.url`.
 
 A folder's manifest is written last, so a version that has one is complete. Every version can be
-rebuilt from the last full copy before it, and nothing in such a chain is deleted while it is needed.
+rebuilt from the last whole one before it, and nothing in such a chain is deleted while it is needed.
 """
 
 import secrets
@@ -9,16 +9,11 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-import msgspec
-
 from buffer.errors import ConfigError
 from rollout.errors import StoreUnavailable, WeightsUnreadable
 from rollout.weights import store
-from rollout.weights.deltas import write_delta
-from rollout.weights.files import MANIFEST, Entry, Manifest, read_manifest
+from rollout.weights.files import MANIFEST, read_manifest
 from trainer.weights import versions
-
-SMALL_FILE = 2**12  # bytes; such a file always goes whole
 
 
 def check_store(url: str) -> None:
@@ -39,32 +34,22 @@ def check_store(url: str) -> None:
 class Uploads:
     """`url` is this run's own folder in the store. Each method is safe to repeat after a failure."""
 
-    def __init__(self, url: str, full_every: int) -> None:
+    def __init__(self, url: str) -> None:
         self.url = url
-        self._full_every = full_every
-        self._chains: list[list[str]] = []  # each is a full copy, then the deltas that follow it
-        self._chain_bytes = 0
-        self._previous: Path | None = None
+        self._chains: list[list[str]] = []  # each is a whole version, then the patches that follow it
 
-    def put_whole(self, folder: Path) -> None:
-        self._put(folder, None, whole=True)
+    def put(self, folder: Path) -> None:
+        for name in (*read_manifest(folder).files, MANIFEST):
+            store.upload(folder / name, f"{self.url}/{folder.name}/{name}")
 
-    def put_version(self, folder: Path) -> int:
-        """Returns the bytes that an engine on the version before must download."""
+    def put_version(self, folder: Path) -> None:
         if not self._chains:  # versions that earlier trainers left count as one chain, and are pruned as one
             names = store.names_in(self.url)
             self._chains.append([name for name in names if versions.parse(name) and name != folder.name])
-        size = sum(file.stat().st_size for file in folder.iterdir())
-        full = (
-            self._previous is None or len(self._chains[-1]) >= self._full_every or self._chain_bytes >= size
-        )
-        sent, has_all = self._put(folder, self._previous, whole=full)
-        if has_all:
+        self.put(folder)
+        if versions.is_whole(folder):
             self._chains.append([])
         self._chains[-1].append(folder.name)
-        self._chain_bytes = 0 if has_all else self._chain_bytes + sent
-        self._previous = folder
-        return sent
 
     def prune(self, in_use: Collection[str]) -> None:
         """`in_use` has the URLs that workers are loading."""
@@ -75,24 +60,3 @@ class Uploads:
                     store.remove(f"{self.url}/{chain[-1]}")
                     chain.pop()
         self._chains = [chain for chain in self._chains if chain]
-
-    def _put(self, folder: Path, previous: Path | None, *, whole: bool) -> tuple[int, bool]:
-        """Returns the bytes to download after `previous`, and whether every file went whole."""
-        before = read_manifest(previous).files if previous else {}
-        entries, sent = {}, 0
-        with tempfile.NamedTemporaryFile() as temporary:
-            scratch = Path(temporary.name)
-            for name, entry in read_manifest(folder).files.items():
-                url, size, start = f"{self.url}/{folder.name}/{name}", (folder / name).stat().st_size, ""
-                if previous and name in before and SMALL_FILE < size == (previous / name).stat().st_size:
-                    write_delta(previous / name, folder / name, scratch)
-                    if scratch.stat().st_size < size:
-                        store.upload(scratch, f"{url}.delta")
-                        size, start = scratch.stat().st_size, before[name].checksum
-                entries[name] = Entry(entry.checksum, whole or not start, start)
-                if entries[name].whole:
-                    store.upload(folder / name, url)
-                sent += size
-            scratch.write_bytes(msgspec.json.encode(Manifest(entries, previous.name if previous else None)))
-            store.upload(scratch, f"{self.url}/{folder.name}/{MANIFEST}")
-        return sent, all(entry.whole for entry in entries.values())

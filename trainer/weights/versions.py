@@ -38,9 +38,17 @@ def lineage_after(run_dir: Path, lineage: str, step: int, seen: tuple[str, int],
     return new_lineage(after=max(lineage, *(name for name, _ in witnesses)))
 
 
+def is_whole(path: Path) -> bool:
+    """Whether a version's folder has all of its weights, and not only a patch."""
+    return any(path.glob("*.safetensors"))
+
+
 def prune(folder: RunFolder, in_use: Collection[str]) -> None:
-    """Keep the newest versions, and the one that each live worker is loading."""
-    for lineage, version in published(folder.path)[:-KEEP]:
+    """Keep the newest versions and the one that each live worker is loading, with all that they are built from."""
+    needed = False
+    for age, (lineage, version) in enumerate(reversed(published(folder.path))):
         path = version_path(folder.path, lineage, version)
-        if str(path) not in in_use:
+        if needed or age < KEEP or str(path) in in_use:
+            needed = not is_whole(path)
+        else:
             folder.discard(path)

@@ -8,26 +8,25 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 import torch
-import transformers
 
-from buffer.errors import ConfigError, SaltstreamError
+from buffer.errors import SaltstreamError
 from rollout.engines.base import Completion, Request, Status, Synced, Update
 from rollout.engines.embedded.kv_store import CPU_SLOTS, slots_that_fit, spare_gpu_bytes, workspace_bytes
-from rollout.engines.embedded.lora import Adapter, Attached, read_adapter
+from rollout.engines.embedded.lora import Attached, halves
 from rollout.engines.embedded.model_runner import ModelRunner
 from rollout.engines.embedded.scheduler import CPU_LIMITS, GPU_LIMITS, Job, Scheduler
+from rollout.engines.embedded.staging import Staged, Stager, read_weight, weight_named
 from rollout.engines.sync import sync_weights
 from rollout.errors import EpisodeError, WeightsUnreadable
-from rollout.modeling.cpu_linear import speed_up_inference
 from rollout.modeling.devices import GB, best_device, uses_fused_kernels
-from rollout.modeling.models import AttentionSurvey, load_model, why_unsupported
+from rollout.modeling.models import AttentionSurvey
 from rollout.settings import Dtype, Kernels
-from rollout.weights.files import check_folder, is_adapter
+from rollout.weights.memory import write
 from rollout.weights.mirror import Mirror
 
 T = TypeVar("T")
@@ -37,18 +36,6 @@ OUT_OF_MEMORY = (
     "The embedded engine ran out of GPU memory. Lower engine.cache_tokens, raise engine.memory_share, "
     "or give the engine a GPU of its own."
 )
-
-
-def check_servable(config: Any) -> None:
-    if reason := why_unsupported(config):
-        raise ConfigError(f"The embedded engine cannot serve this model: {reason}. Use vLLM (engine.urls).")
-
-
-@dataclass(frozen=True)
-class _Staged:
-    model: Any
-    adapter: Adapter
-    base: str | None = None  # the name of the model under the adapter
 
 
 class EmbeddedEngine:
@@ -76,7 +63,7 @@ class EmbeddedEngine:
         self._device = best_device()
         self._fused = uses_fused_kernels(kernels, self._device)
         # A CPU computes faster with weights in oneDNN's own layout, which cannot be overwritten in place.
-        self._reorders_weights = self._device.type == "cpu" and not self._fused
+        self._stager = Stager(dtype, reorder=self._device.type == "cpu" and not self._fused)
         self._decode = decode
         self._id = secrets.token_hex(6)
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -85,7 +72,7 @@ class EmbeddedEngine:
         self._note = ""
         self._model: Any = None
         self._mirror = Mirror()
-        self._base: str | None = None
+        self._serving = Staged()
         self._adapter = Attached({}, self._device)
         self._label = ""
         self._syncing, self._unpaused = asyncio.Lock(), asyncio.Event()
@@ -118,17 +105,18 @@ class EmbeddedEngine:
         async with self._syncing:
             return await sync_weights(self, self._label, update)
 
-    async def stage(self, location: str) -> _Staged:
-        return await anyio.to_thread.run_sync(self._stage, location)
+    async def stage(self, update: Update, *, whole: bool) -> Staged:
+        return await anyio.to_thread.run_sync(self._stage, update, whole)
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._on_thread(
-            lambda: None
-        )  # a no-op, which waits in the queue for the forward pass under way
+        await self._on_thread(lambda: None)  # it waits in the queue for the forward pass under way
 
-    async def load(self, staged: _Staged) -> None:
+    async def load(self, staged: Staged) -> None:
         await self._on_thread(self._load, staged)
+
+    async def read_back(self, staged: Staged) -> list[str]:
+        return await self._on_thread(self._read_back, staged)
 
     async def flush(self) -> None:
         await self._on_thread(self._scheduler.flush)
@@ -145,7 +133,8 @@ class EmbeddedEngine:
             label=self._label,
             dtype=self._dtype,
             max_context=self._max_context,
-            progress=self._passes,
+            progress=self._passes + self._mirror.progress,
+            cache_block=1,
             open_requests=len(self._replies),
             note=self._note,
             warning=self._runner.warning if self._runner else "",
@@ -202,35 +191,34 @@ class EmbeddedEngine:
         assert self._runner is not None
         return self._runner.score(tokens), self._label
 
-    def _stage(self, location: str) -> _Staged:
-        path = self._mirror.fetch(location)
-        config = check_folder(path)
+    def _stage(self, update: Update, whole: bool) -> Staged:
+        version = self._mirror.fetch(update.path, "" if whole else self._serving.id)
         try:
-            if not is_adapter(path):
-                return _Staged(self._read(path), {})
-            base = config["base_model_name_or_path"]
-            model = self._model if base == self._base else self._read(base)
-            return _Staged(model, read_adapter(path, config, model), base)
+            return self._stager.stage(version, self._serving, prove=update.prove)
         except (OSError, ValueError, RuntimeError, KeyError, AttributeError) as error:
-            raise WeightsUnreadable(f"The weights in {location} cannot be loaded: {error}") from None
+            raise WeightsUnreadable(f"The weights in {update.path} cannot be loaded: {error}") from None
 
-    def _read(self, path: str) -> Any:
-        check_servable(transformers.AutoConfig.from_pretrained(path))
-        model = load_model(path, self._dtype, packed=True)
-        if self._reorders_weights:
-            speed_up_inference(model)
-        return model
-
-    def _load(self, staged: _Staged) -> None:
-        if self._model is None:
+    def _load(self, staged: Staged) -> None:
+        if staged.model is None:
+            write(staged.writes, partial(weight_named, self._model))
+        elif self._model is None:
             self._replace(staged)
         elif staged.model is self._model:
             if not self._adapter.overwrite(staged.adapter):
                 self._replace(staged)
-        elif self._reorders_weights or staged.base or self._base:
+        elif self._stager.reorder or staged.base or self._serving.base:
             self._replace(staged)
         else:
             self._overwrite(staged.model)
+        self._serving = Staged(staged.id, self._model, staged.layout, base=staged.base)
+
+    def _read_back(self, staged: Staged) -> list[str]:
+        assert staged.proof is not None and self._runner is not None
+        model = self._runner.model
+        if staged.base is None:
+            return staged.proof.run(partial(read_weight, model))
+        in_use = halves(self._adapter.layers, model)
+        return staged.proof.run(lambda check: check.read_from(in_use[check.name]))
 
     def _overwrite(self, source: Any) -> None:
         """Copy in place, since a GPU may not hold two models and CUDA graphs read the weights at fixed addresses."""
@@ -238,11 +226,11 @@ class EmbeddedEngine:
         for name, weight in self._model.named_parameters():  # tied weights appear once
             weight.copy_(weights[name])
 
-    def _replace(self, staged: _Staged) -> None:
+    def _replace(self, staged: Staged) -> None:
         if self._memory_share and self._device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(self._memory_share)
         self._adapter.detach()
-        self._model, self._base = staged.model.to(self._device), staged.base
+        self._model = staged.model.to(self._device)
         self._adapter = Attached(staged.adapter, self._device)
         self._runner = self._runner or self._first_runner()
         self._runner.use(self._model)

@@ -30,22 +30,31 @@ def read_adapter(folder: str, config: dict[str, Any], model: Any) -> Adapter:
     return adapter
 
 
+def halves(adapter: Adapter, model: Any) -> dict[str, Tensor]:
+    """Each layer's A and B, under their names in an adapter's file."""
+    return {
+        f"base_model.model.{name}.lora_{half}.weight": tensor
+        for name, module in model.named_modules()
+        for half, tensor in zip("AB", adapter[module][:2] if module in adapter else (), strict=False)
+    }
+
+
 class Attached:
     """An adapter that forward hooks add to the output of its layers."""
 
     def __init__(self, adapter: Adapter, device: Any) -> None:
-        self._adapter = {
+        self.layers = {
             module: (down.to(device), up.to(device), scale) for module, (down, up, scale) in adapter.items()
         }
         self._hooks = [
-            module.register_forward_hook(partial(_add, *lora)) for module, lora in self._adapter.items()
+            module.register_forward_hook(partial(_add, *lora)) for module, lora in self.layers.items()
         ]
 
     def overwrite(self, adapter: Adapter) -> bool:
         """Take the values of `adapter` in place. False, with nothing changed, if it has another shape."""
-        if _shape(adapter) != _shape(self._adapter):
+        if _shape(adapter) != _shape(self.layers):
             return False
-        for module, (down, up, _) in self._adapter.items():
+        for module, (down, up, _) in self.layers.items():
             down.copy_(adapter[module][0])
             up.copy_(adapter[module][1])
         return True

@@ -40,26 +40,26 @@ class ModelRunner:
         self._slots = slots
         self._max_context = max_context
         self._store = KVStore(slots + 1)  # the last one is for a graph's padding
-        self._model: Any = None
+        self.model: Any = None
         self._graphs: DecodeGraphs | None = None
 
     def use(self, model: Any) -> None:
         """Call it whenever the model or its adapter is replaced, and not merely overwritten in place."""
-        self._model, self._graphs = model, None
+        self.model, self._graphs = model, None
         if self.fused and (capture := capture_for(model)):
             self._graphs = DecodeGraphs(model, self._store, self._slots, self._max_context, capture)
 
     def step(self, work: list[Work], sampling: list[Job]) -> list[tuple[int, float]]:
         """The next token of each job in `sampling`, with its logprob."""
         hidden, rows = self._compute(work, self._store)
-        return _sample(self._model, hidden, rows, sampling) if sampling else []
+        return _sample(self.model, hidden, rows, sampling) if sampling else []
 
     def score(self, tokens: list[int]) -> list[float]:
         """The logprob of each token after the first, from a KV store of its own."""
         job = Job(Request(tokens=tokens[:-1], max_tokens=0))
         job.slots = array("q", range(len(job.tokens)))
         hidden, _ = self._compute([Work(job, len(job.slots))], KVStore(len(job.slots)))
-        logprobs = head_logits(self._model, hidden).float().log_softmax(-1)
+        logprobs = head_logits(self.model, hidden).float().log_softmax(-1)
         return logprobs[range(len(job.slots)), tokens[1:]].tolist()
 
     def _compute(self, work: list[Work], store: KVStore) -> tuple[Tensor, dict[int, int]]:
@@ -82,12 +82,12 @@ class ModelRunner:
             if self._graphs.failure:
                 self.warning, self._graphs = self._graphs.failure, None
             return hidden, rows
-        given = to_device(inputs, self._model.device)
+        given = to_device(inputs, self.model.device)
         if self.fused:
             backend: AttentionBackend = PagedAttention.of(paths, given[2], store)
         else:
             backend = TiledCacheAttention(work, given[2], store)
-        return hidden_states(self._model, given[0], given[1], backend), rows
+        return hidden_states(self.model, given[0], given[1], backend), rows
 
 
 def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -> list[tuple[int, float]]:

@@ -1,12 +1,12 @@
 """The messages of the routes that `rollout.vllm_server` adds to vLLM."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.engines.base import Status, Update
-from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable
+from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable, WrongWeights
 
 CONTROL = "/inference/v1/saltstream"  # under /inference, so that --api-key guards it
 
@@ -14,12 +14,13 @@ CONTROL = "/inference/v1/saltstream"  # under /inference, so that --api-key guar
 # name and path, whatever the version, or a later turn would lose its prefix at each sync.
 ADAPTER, ADAPTER_ID = "saltstream", 2**20
 
-Reason = Literal["taken", "unreadable", "unreachable", "wrong_model", "failed"]
+Reason = Literal["taken", "unreadable", "unreachable", "wrong_model", "wrong_weights", "failed"]
 _ERRORS: dict[Reason, type[SaltstreamError]] = {
     "taken": EngineTaken,
     "unreadable": WeightsUnreadable,
     "unreachable": StoreUnavailable,
     "wrong_model": ConfigError,
+    "wrong_weights": WrongWeights,
     "failed": EngineUnavailable,
 }
 
@@ -55,3 +56,17 @@ class Refusal(Struct, frozen=True):
 
     def as_error(self, where: str) -> SaltstreamError:
         return _ERRORS[self.refused](f"{where} {self.message}")
+
+
+class Refused(Exception):
+    """Raised inside the server, and sent as its `refusal`."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        self.refusal = Refusal(reason, message)
+
+
+class RankReply(Struct, frozen=True):
+    """From one of the server's model workers."""
+
+    result: Any = None
+    refusal: Refusal | None = None

@@ -123,7 +123,8 @@ class VllmEngine:
         choice = reply.choices[0]
         if choice.finish_reason not in ("stop", "length"):
             raise BadSample(f"vLLM ended a request with {choice.finish_reason!r}")
-        details = reply.usage.prompt_tokens_details
+        # A request that was sent twice may have hit what its first try left in the cache.
+        details = reply.usage.prompt_tokens_details if outages == self._outages else None
         return Completion(
             tokens=choice.token_ids or [],
             logprobs=[_number(entry) for entry in (choice.logprobs and choice.logprobs.content) or []],

@@ -1,8 +1,8 @@
 """Runs inside vLLM's API server, and carries out each weight sync as a whole.
 
-Driven over HTTP, a sync is five calls: pause, load, flush, label, resume. A worker that died
+Driven over HTTP, a sync is several calls, from the pause to the resume. A worker that died
 between two would leave the server paused, and one that froze could later label weights that it did
-not load. Here the five run under one lock, and finish whatever becomes of the caller.
+not load. Here they run under one lock, and finish whatever becomes of the caller.
 """
 
 import asyncio
@@ -18,17 +18,23 @@ import msgspec
 from buffer.errors import ConfigError
 from rollout.engines.base import Status, Synced, Update
 from rollout.engines.sync import sync_weights
-from rollout.engines.vllm.api import ADAPTER, ADAPTER_ID, CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
-from rollout.errors import StoreUnavailable, WeightsUnreadable
+from rollout.engines.vllm.api import (
+    ADAPTER,
+    ADAPTER_ID,
+    CONTROL,
+    RankReply,
+    Refusal,
+    Refused,
+    ServerStatus,
+    ServerUser,
+    SyncCall,
+)
+from rollout.errors import StoreUnavailable, WeightsUnreadable, WrongWeights
 from rollout.weights.files import is_adapter
-from rollout.weights.mirror import Mirror
+from rollout.weights.mirror import Fetched, Mirror
 
+POLL_SECONDS = 0.005
 _PROGRESS = ("vllm:generation_tokens", "vllm:prompt_tokens")
-
-
-class _Refused(Exception):
-    def __init__(self, refusal: Refusal) -> None:
-        self.refusal = refusal
 
 
 class Control:
@@ -51,23 +57,33 @@ class Control:
         self._id = secrets.token_hex(6)
         self._lock = asyncio.Lock()
         self._mirror = Mirror()
+        self._held = ""  # the id of the version in the engine, which the next one's patch applies to
+        self._proved = False
+        self._label = ""  # as it is between syncs
+        self._sync_edges = 0  # how often a sync has begun or ended
         self._adapter = ""
         self._overwritten = False  # whether a sync has replaced the weights that the server started with
+        self._syncing_for: list[ServerUser] = []  # whose hold lasts as long as the sync does
         self._users: dict[ServerUser, float] = {}  # when each worker's hold on this server ends
 
     async def status(self, caller: ServerUser) -> ServerStatus | Refusal:
-        async with self._lock:
-            if refusal := self._admit(caller):
-                return refusal
-            label, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
-            self._admit(caller)
+        """It takes no lock, so that it answers however long a download takes. It hides a sync's own pause."""
+        if refusal := self._admit(caller):
+            return refusal
+        edges = self._sync_edges
+        label, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
+        self._admit(caller)
+        if edges % 2 or edges != self._sync_edges:
+            label, paused = self._label, False
+        cache = self._engine.vllm_config.cache_config
         model = self._engine.model_config
         status = Status(
             id=self._id,
             label=label,
             dtype=str(model.dtype).removeprefix("torch."),
             max_context=model.max_model_len,
-            progress=self._progress(),
+            progress=self._progress() + self._mirror.progress,
+            cache_block=cache.block_size if cache.enable_prefix_caching else 0,
             paused=paused,
         )
         needed = {
@@ -92,7 +108,7 @@ class Control:
             return None
         now = time.monotonic()
         self._users = {user: until for user, until in self._users.items() if until > now}
-        for user in self._users:
+        for user in [*self._users, *self._syncing_for]:
             if user.run_id != caller.run_id:
                 return Refusal(
                     "taken", f"serves the live run {user.run_name!r}. Give each run its own server."
@@ -104,49 +120,83 @@ class Control:
         async with self._lock:
             if refusal := self._admit(call.caller):
                 return refusal
+            self._label, paused = await asyncio.gather(
+                self._engine.get_weight_version(), self._engine.is_paused()
+            )
+            self._syncing_for, self._sync_edges = [call.caller], self._sync_edges + 1
             try:
-                return await self._apply(call.update)
+                return await self._apply(call.update, repair=paused or call.update.prove > self._proved)
             finally:
+                self._syncing_for, self._sync_edges = [], self._sync_edges + 1
                 self._admit(call.caller)  # renew the hold, which may have run out during the load
 
-    async def _apply(self, update: Update) -> Synced | Refusal:
-        label, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
+    async def _apply(self, update: Update, *, repair: bool) -> Synced | Refusal:
         try:
-            synced = await sync_weights(self, label, update, repair=paused)
-        except _Refused as refused:
+            synced = await sync_weights(self, self._label, update, repair=repair)
+        except Refused as refused:
             return refused.refusal
+        except WrongWeights as error:
+            return Refusal("wrong_weights", f"is left paused. {error}")
         except Exception as error:
             return Refusal("failed", f"could not load version {update.label.version}: {error}")
+        if synced.paused_seconds:
+            self._label, self._proved = synced.label, synced.proved
         return msgspec.structs.replace(synced, adapter=self._adapter)
 
-    async def stage(self, location: str) -> str:
-        """Fetch and check a version. Returns a local folder that is safe to load."""
+    async def _on_every_rank(self, step: str, **arguments: object) -> list[Any]:
+        """Each rank's result from `RankSync`'s method of that name. A failure on any of them is raised."""
+        core, call = (
+            self._engine.engine_core,
+            ("saltstream", None, (step, msgspec.to_builtins(arguments)), None),
+        )
+        if hasattr(
+            core, "call_utility_all_async"
+        ):  # `collective_rpc` returns one data-parallel rank's results
+            engines = await core.call_utility_all_async("collective_rpc", *call)
+        else:
+            engines = [await self._engine.collective_rpc(*call)]
+        replies = msgspec.convert([reply for engine in engines for reply in engine], list[RankReply])
+        for rank, reply in enumerate(replies):
+            if reply.refusal and reply.refusal.refused == "failed":
+                raise RuntimeError(f"{reply.refusal.message} (rank {rank})")
+            if reply.refusal:
+                raise Refused(reply.refusal.refused, reply.refusal.message)
+        return [reply.result for reply in replies]
+
+    async def stage(self, update: Update, *, whole: bool) -> Fetched:
         try:
-            path = await asyncio.to_thread(self._mirror.fetch, location)
+            version = await asyncio.to_thread(self._mirror.fetch, update.path, "" if whole else self._held)
         except WeightsUnreadable as error:
-            raise _Refused(Refusal("unreadable", f"cannot load weights. {error}")) from None
+            raise Refused("unreadable", f"cannot load weights. {error}") from None
         except StoreUnavailable as error:
-            raise _Refused(Refusal("unreachable", f"cannot fetch weights. {error}")) from None
+            raise Refused("unreachable", f"cannot fetch weights. {error}") from None
         except ConfigError as error:
-            raise _Refused(Refusal("wrong_model", f"cannot fetch weights. {error}")) from None
-        for problem in filter(None, await self._engine.collective_rpc("saltstream_check", args=(path,))):
-            raise _Refused(msgspec.convert(problem, Refusal))
-        if is_adapter(path) and self._overwritten:
-            raise _Refused(
-                Refusal("wrong_model", "holds an earlier run's weights, not the adapter's base. Restart it.")
+            raise Refused("wrong_model", f"cannot fetch weights. {error}") from None
+        await self._on_every_rank("prepare", version=version, prove=update.prove)
+        while not all(await self._on_every_rank("is_prepared")):
+            await asyncio.sleep(POLL_SECONDS)
+        if is_adapter(version.newest) and self._overwritten:
+            raise Refused(
+                "wrong_model", "holds an earlier run's weights, not the adapter's base. Restart it."
             )
-        return path
+        return version
 
     async def pause(self) -> None:
         await self._engine.pause_generation(mode="keep", clear_cache=False)
 
-    async def load(self, staged: str) -> None:
-        self._adapter = ADAPTER if is_adapter(staged) else ""
+    async def load(self, staged: Fetched) -> None:
+        self._adapter = ADAPTER if is_adapter(staged.newest) else ""
         self._overwritten |= not self._adapter
-        for problem in filter(None, await self._engine.collective_rpc("saltstream_load", args=(staged,))):
-            raise RuntimeError(problem)
+        self._held = "" if self._adapter else staged.id
+        await self._on_every_rank("load")
         if self._adapter:
             self._offer_adapter()
+
+    async def read_back(self, staged: Fetched) -> list[str]:
+        ranks = await self._on_every_rank("read_back")
+        return [
+            line + (f" on rank {n}" if ranks[1:] else "") for n, lines in enumerate(ranks) for line in lines
+        ]
 
     async def flush(self) -> None:
         if not await self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):

@@ -1,12 +1,32 @@
-"""Mixed into each of vLLM's model workers. An exception here kills the engine, so none is raised."""
+"""Mixed into each of vLLM's model workers: one rank's part in a sync.
 
-from typing import Any
+The engine does not generate during a call to a worker, and an exception there would kill it. So slow
+preparation runs on a thread, and errors are returned.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+import torch
 
-from rollout.engines.vllm.api import ADAPTER, ADAPTER_ID, Refusal, lora_flags
+from rollout.engines.vllm.api import RankReply, Refusal, Refused, lora_flags
 from rollout.errors import WeightsUnreadable
-from rollout.weights.files import check_folder, is_adapter
+from rollout.weights.files import check_folder, is_adapter, reading
+from rollout.weights.layout import Layout
+from rollout.weights.memory import ReadBack, Write, prepare_writes
+from rollout.weights.mirror import Fetched
+from rollout.weights.patches import Named
+from rollout.weights.samples import sample_in
+
+if TYPE_CHECKING:
+    from rollout.engines.vllm.weights import ModelWeights
+
+log = logging.getLogger(__name__)
 
 _SHAPE = (
     "model_type",
@@ -21,64 +41,103 @@ _SHAPE = (
 )
 
 
-class _NoHeadAdapter:
-    def add_lora_logits(self, logits: Any, *_: object, **__: object) -> Any:
-        return logits
+@dataclass
+class Prepared:
+    whole: str  # a folder, or empty for patches
+    sample: list[Named]
+    writes: list[Write] = field(default_factory=list)
+    proof: ReadBack | None = None
 
 
-def _bypass_head_adapter(model: Any) -> None:
-    """Switch off vLLM's LoRA on the output head, which our adapters never change.
+class RankSync:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._model = worker.model_runner.get_model()
+        self._thread = ThreadPoolExecutor(1, "prepare")
+        self._prepared: Future[Prepared]
+        self._layout: Layout
+        self._read_back: Callable[[], list[str]]
 
-    vLLM looks that adapter up with one index for each request. Prompt logprobs have a row for each token
-    instead, so a probe in a batch with other requests would crash the engine.
-    """
-    for module in model.modules():
-        if type(module).__name__ == "LogitsProcessorWithLoRA":
-            if module.lora_b_stacked.any():
-                raise ValueError("the adapter changes the output head, which is not supported")
-            module.punica_wrapper = _NoHeadAdapter()
+    @functools.cached_property
+    def weights(self) -> "ModelWeights":
+        from rollout.engines.vllm.weights import ModelWeights
+
+        return ModelWeights(self._model, self._worker.vllm_config, self._worker.device)
+
+    def prepare(self, version: Fetched, prove: bool) -> None:
+        self._prepared = self._thread.submit(self._prepare, version, prove)
+
+    def is_prepared(self) -> bool:
+        return self._prepared.done() and bool(self._prepared.result())
+
+    def load(self) -> None:
+        from rollout.engines.vllm.adapter import LoadedAdapter, bypass_head_adapter
+
+        prepared = self._prepared.result()
+        del self._prepared  # a large model's patch takes much memory
+        if prepared.whole and is_adapter(prepared.whole):
+            self._read_back = LoadedAdapter(self._worker, prepared.whole, prepared.sample).read_back
+        elif self._worker.vllm_config.quant_config:
+            self._worker.reload_weights(weights_path=prepared.whole)
+        else:
+            if prepared.whole:
+                self._layout = self.weights.load(prepared.whole)
+            else:
+                self.weights.patch(prepared.writes)
+            proof = prepared.proof or ReadBack(prepared.sample, self._layout)
+            self._read_back = functools.partial(proof.run, self.weights.read)
+        bypass_head_adapter(self._model)
+
+    def read_back(self) -> list[str]:
+        return self._read_back()
+
+    def _prepare(self, version: Fetched, prove: bool) -> Prepared:
+        with reading(version.newest):
+            if version.whole:
+                self._check(version.whole, prove)
+                return Prepared(version.whole, sample_in(version.whole) if prove else [])
+            writes = prepare_writes(version.patches, self._layout)
+            return Prepared("", [], writes, ReadBack(sample_in(version.newest), self._layout))
+
+    def _check(self, folder: str, prove: bool) -> None:
+        config, served = check_folder(folder), self._worker.vllm_config
+        if is_adapter(folder):
+            if served.lora_config is None or served.lora_config.max_lora_rank < config["r"]:
+                flags = " ".join(lora_flags(config["r"]))
+                raise Refused("wrong_model", f"cannot hold the run's adapter. Start it with {flags}.")
+        elif prove and served.quant_config:
+            raise Refused(
+                "wrong_model",
+                "quantises its weights, so they cannot equal the trainer's. Start it without quantisation, or set "
+                "engine.prove_weights=false.",
+            )
+        for name in _SHAPE:
+            ours, theirs = config.get(name), getattr(served.model_config.hf_config, name, None)
+            if None not in (ours, theirs) and ours != theirs:
+                raise Refused(
+                    "wrong_model",
+                    f"holds a different model: its {name} is {theirs}, and the run's is {ours}. "
+                    "Start it on the run's model.name.",
+                )
 
 
 class Extension:
-    def saltstream_check(self: Any, path: str) -> dict[str, str] | None:
-        """Why the folder must not be loaded, if there is a reason. It runs before the pause."""
+    saltstream_sync: type[RankSync] = RankSync
+
+    def saltstream(self: Any, step: str, arguments: dict[str, Any]) -> Any:
+        """Call one of `RankSync`'s methods, and return a `RankReply` as plain data."""
         try:
-            config = check_folder(path)
+            if not isinstance(self.saltstream_sync, RankSync):
+                self.saltstream_sync = self.saltstream_sync(self)
+            if "version" in arguments:
+                arguments = arguments | {"version": msgspec.convert(arguments["version"], Fetched)}
+            with torch.no_grad():
+                reply = RankReply(getattr(self.saltstream_sync, step)(**arguments))
+        except Refused as refused:
+            reply = RankReply(refusal=refused.refusal)
         except WeightsUnreadable as error:
-            return msgspec.structs.asdict(Refusal("unreadable", f"cannot load weights. {error}"))
-        lora = self.vllm_config.lora_config
-        if is_adapter(path) and (lora is None or lora.max_lora_rank < config["r"]):
-            message = f"cannot hold the run's adapter. Start it with {' '.join(lora_flags(config['r']))}."
-            return msgspec.structs.asdict(Refusal("wrong_model", message))
-        served = self.vllm_config.model_config.hf_config
-        for name in _SHAPE:
-            ours, theirs = config.get(name), getattr(served, name, None)
-            if None not in (ours, theirs) and ours != theirs:
-                message = (
-                    f"holds a different model: its {name} is {theirs}, and the run's is {ours}. "
-                    "Start it on the run's model.name."
-                )
-                return msgspec.structs.asdict(Refusal("wrong_model", message))
-        return None
-
-    def saltstream_load(self: Any, path: str) -> str | None:
-        try:
-            if is_adapter(path):
-                from vllm.lora.request import LoRARequest
-
-                self.add_lora(LoRARequest(ADAPTER, ADAPTER_ID, path, load_inplace=True))
-                self.pin_lora(ADAPTER_ID)  # once evicted, it would be looked for at the requests' path
-            else:
-                self.reload_weights(weights_path=path)
-                self.saltstream_refresh_head()
-            _bypass_head_adapter(self.model_runner.get_model())
+            reply = RankReply(refusal=Refusal("unreadable", f"cannot load weights. {error}"))
         except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        return None
-
-    def saltstream_refresh_head(self: Any) -> None:
-        """On a CPU the head computes with a reordered copy of its weights, which a reload skips if they are tied."""
-        head = getattr(self.model_runner.get_model(), "lm_head", None)
-        tied = getattr(self.vllm_config.model_config.hf_config, "tie_word_embeddings", False)
-        if tied and hasattr(head, "quant_method"):
-            head.quant_method.process_weights_after_loading(head)  # type: ignore[union-attr]
+            log.exception(f"The sync failed at {step}")
+            reply = RankReply(refusal=Refusal("failed", f"{type(error).__name__}: {error}"))
+        return msgspec.to_builtins(reply)

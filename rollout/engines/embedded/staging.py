@@ -1,0 +1,98 @@
+"""A version made ready for the embedded engine while it generates, and how its weights are read back."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from buffer.errors import ConfigError
+from rollout.engines.embedded.lora import Adapter, halves, read_adapter
+from rollout.modeling.cpu_linear import speed_up_inference
+from rollout.modeling.models import load_model, why_unsupported
+from rollout.settings import Dtype
+from rollout.weights.files import check_folder, is_adapter
+from rollout.weights.layout import Layout, Trace, saved_layout
+from rollout.weights.memory import Check, ReadBack, Write, prepare_writes
+from rollout.weights.mirror import Fetched
+from rollout.weights.samples import sample_in
+
+# A layer adds its bias to what it reads out. Beside an input this large, the bias is rounded away.
+LARGE = 2.0**100
+
+
+def check_servable(config: Any) -> None:
+    if reason := why_unsupported(config):
+        raise ConfigError(f"The embedded engine cannot serve this model: {reason}. Use vLLM (engine.urls).")
+
+
+@dataclass(frozen=True)
+class Staged:
+    id: str = ""  # of the version, if later ones can patch it
+    model: Any = None  # None for patches, which go into the engine's own model
+    layout: Layout | None = None  # from the checkpoint to the model's weights
+    proof: ReadBack | None = None
+    writes: list[Write] = field(default_factory=list)
+    adapter: Adapter = field(default_factory=dict)
+    base: str | None = None  # the name of the model under the adapter
+
+
+@dataclass(frozen=True)
+class Stager:
+    dtype: Dtype
+    reorder: bool  # lay float32 weights out for the CPU
+
+    def stage(self, version: Fetched, serving: Staged, *, prove: bool) -> Staged:
+        if not version.whole:
+            assert serving.layout is not None
+            sample = sample_in(version.newest)
+            writes = prepare_writes(version.patches, serving.layout)
+            return Staged(version.id, None, serving.layout, ReadBack(sample, serving.layout), writes)
+        config = check_folder(version.whole)
+        sample = sample_in(version.whole) if prove else []
+        if is_adapter(version.whole):
+            base = config["base_model_name_or_path"]
+            model = serving.model if base == serving.base else self._read(base)[0]
+            adapter = read_adapter(version.whole, config, model)
+            trace = Trace()
+            layout = trace.layout({name: trace.source(name, h) for name, h in halves(adapter, model).items()})
+            return Staged(model=model, proof=ReadBack(sample, layout), adapter=adapter, base=base)
+        model, layout = self._read(version.whole)
+        # Some checkpoints, such as GPT-2's, leave the base model's prefix out of their names.
+        prefix = f"{model.base_model_prefix}."
+        sample = [(name if layout.targets_of([name]) else prefix + name, part) for name, part in sample]
+        if self.dtype != "bfloat16":
+            return Staged("", model, layout, ReadBack(sample, layout))
+        for weight in model.parameters() if self.reorder else ():
+            weight.data = (
+                weight.data.clone()
+            )  # it is mapped from its file, where a patch would copy each page
+        return Staged(version.id, model, layout, ReadBack(sample, layout))
+
+    def _read(self, path: str) -> tuple[Any, Layout]:
+        check_servable(transformers.AutoConfig.from_pretrained(path))
+        model = load_model(path, self.dtype, packed=True)
+        layout = saved_layout(model, model.state_dict(keep_vars=True)).reversed()
+        if self.reorder:
+            speed_up_inference(model)
+        return model, layout
+
+
+def weight_named(model: Any, name: str) -> Tensor:
+    owner, _, leaf = name.rpartition(".")
+    weight: Tensor = getattr(model.get_submodule(owner), leaf)
+    return weight
+
+
+def read_weight(model: Any, check: Check) -> Tensor:
+    """A linear layer is read by running it. Any other weight is read from the tensor that its kernel is given."""
+    owner, _, leaf = check.name.rpartition(".")
+    module = model.get_submodule(owner)
+    if isinstance(module, nn.Linear) and leaf == "weight":
+        return check.read_through(partial(_without_bias, module), model.dtype, model.device)
+    return check.read_from(getattr(module, leaf))
+
+
+def _without_bias(layer: nn.Linear, rows: Tensor) -> Tensor:
+    return layer.forward(rows) if layer.bias is None else layer.forward(rows * LARGE) / LARGE

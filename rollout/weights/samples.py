@@ -1,0 +1,96 @@
+"""Which of a version's values an engine must read back. docs/freshness.md says what a sample can miss.
+
+A linear layer is read one column at a time, so a matrix's sample keeps to few columns. They are spread over
+equal bands, so that each tensor-parallel rank has some of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from rollout.weights.files import is_adapter, weight_files
+from rollout.weights.patches import Named, Sparse, patch_files, read_patch
+
+Positions = NDArray[np.int64]
+
+BANDS = 8
+CANDIDATES = 256  # of a matrix's changes, among which one is looked for in each band
+ROWS_AIMED, ROWS_BLIND = (
+    16,
+    256,
+)  # read in each chosen column, when the changes are known and when they are not
+ADAPTER_VALUES = 4096
+
+
+def aim(shape: Sequence[int], changed: Positions, random: Generator) -> Positions:
+    """Some of the `changed` positions: for each matrix, one in every band of columns and of rows that has any."""
+    count, height, width = _matrices(shape)
+    if width <= BANDS:
+        return changed[:0]  # such a tensor is read whole
+    aimed = []
+    for within in np.split(changed, changed.searchsorted(np.arange(1, count) * height * width)):
+        candidates = random.permutation(within[_spread(len(within), CANDIDATES, random)])
+        rows, columns = np.divmod(candidates % (height * width), width)
+        # The first in each band. Those for the columns go first for the rows too, so few more are needed.
+        first = np.unique(columns * BANDS // width, return_index=True)[1]
+        order = np.concatenate([first, np.arange(len(candidates))])
+        further = order[np.unique(rows[order] * BANDS // height, return_index=True)[1]]
+        aimed.append(candidates[np.concatenate([first, further])])
+    return np.unique(np.concatenate(aimed))
+
+
+def choose(shape: Sequence[int], aimed: Positions | None, random: Generator) -> Positions:
+    """All of a vector, and a grid in each matrix. `aimed` is None if nobody knows what changed."""
+    count, height, width = _matrices(shape)
+    if width <= BANDS:
+        return np.arange(prod(shape))
+    chosen = []
+    for start in range(0, count * height * width, height * width):
+        columns = _spread(width, BANDS, random)
+        if aimed is None:  # one whole column passes through every row, such as each token's embedding
+            chosen.append(start + np.arange(height) * width + random.choice(columns))
+        else:
+            chosen.append(own := aimed[slice(*aimed.searchsorted([start, start + height * width]))])
+            columns[own % width * BANDS // width] = own % width  # these are read anyway
+        rows = _spread(height, ROWS_BLIND if aimed is None else ROWS_AIMED, random)
+        chosen.append((start + rows[:, None] * width + columns).ravel())
+    positions = np.sort(np.concatenate(chosen))
+    return positions[np.diff(positions, prepend=-1) > 0]
+
+
+def sample_in(folder: Path | str) -> list[Named]:
+    """The trainer's sample, which comes with a patch. Otherwise a new one is drawn from the folder's files."""
+    return list(read_patch(folder, "sample") if patch_files(folder) else _draw(Path(folder)))
+
+
+def _draw(folder: Path) -> Iterator[Named]:
+    random, adapter = np.random.default_rng(), is_adapter(folder)
+    for path in weight_files(folder):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(name)
+                if tensor.is_floating_point() and tensor.numel():
+                    at = _spread(tensor.numel(), ADAPTER_VALUES, random) if adapter else None
+                    at = choose(tensor.shape, None, random) if at is None else at
+                    yield name, Sparse(at, tensor.flatten()[torch.from_numpy(at)].float().numpy())
+
+
+def _matrices(shape: Sequence[int]) -> tuple[int, int, int]:
+    """A tensor as [matrices, rows, columns]. Three dimensions are a stack of experts, and a vector is one column."""
+    if len(shape) == 3 and shape[1] > 1:
+        return shape[0], shape[1], shape[2]
+    return 1, prod(shape[:1]), prod(shape[1:])
+
+
+def _spread(size: int, count: int, random: Generator) -> Positions:
+    """A random index in each of `count` equal parts of range(size), or every index if there are no more."""
+    if size <= count:
+        return np.arange(size)
+    edges = -(-np.arange(count + 1) * size // count)
+    return np.asarray(random.integers(edges[:-1], edges[1:]))
