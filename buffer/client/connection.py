@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
 from typing import Any
+from urllib.parse import unquote_plus
 
 import anyio
 import msgspec
@@ -32,6 +33,28 @@ REPLY_SECONDS = 30.0
 LONGEST_BLOCK_SECONDS = 10.0
 ORPHAN_SECONDS = 600  # tokens expire after this if their worker dies before committing them
 
+# A URL that is shared with another program may set these. They say how that program's client decodes replies, retries
+# and pools its sockets, and not which server to use. This client has its own way to do each.
+_CLIENT_OPTIONS = re.compile(
+    r"decode_responses|encoding(_errors)?|legacy_responses|protocol|retry(_on_\w+)?|max_connections|timeout"
+)
+# The server is not, or no longer, the primary. The same address may well lead to the new one by now.
+_FAILOVER_CODES = {"READONLY", "MASTERDOWN", "UNBLOCKED"}
+
+
+class _Pool(redis.asyncio.ConnectionPool):
+    """A pool whose sockets can all be renewed, without disturbing a call that is using one."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.current: set[Any] = set()  # any other connection opens a new socket before its next call
+
+    async def ensure_connection(self, connection: Any) -> None:
+        if connection not in self.current:
+            await connection.disconnect(nowait=True)
+            self.current.add(connection)
+        await super().ensure_connection(connection)
+
 
 class RedisConnection:
     def __init__(self, url: str, run: str, script: str) -> None:
@@ -39,17 +62,25 @@ class RedisConnection:
             raise ConfigError(f"{run!r} cannot name a run. Use up to 64 letters, digits, '_', '.' or '-'.")
         self.address = without_password(url)
         self.prefix = f"saltstream:{run}:"
+        url, self._ignored_options = _without_client_options(url)
         options: dict[str, Any] = {
             "socket_timeout": REPLY_SECONDS,
             "socket_connect_timeout": 5,
             "protocol": 2,
         }
         try:
-            self._redis: Any = redis.asyncio.Redis.from_url(
-                url, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **options
-            )
+            self._pool = _Pool.from_url(url, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **options)
+            self._redis: Any = redis.asyncio.Redis.from_pool(self._pool)
             self._blocking = redis.Redis.from_url(url, retry=redis.retry.Retry(NoBackoff(), 0), **options)
-        except ValueError:
+            for pool in (self._redis.connection_pool, self._blocking.connection_pool):
+                pool.connection_class(
+                    **pool.connection_kwargs
+                )  # tries the URL's options, and opens no socket
+        except (ValueError, TypeError, AttributeError, exceptions.RedisError) as error:
+            if named := re.search(r"(?:argument|value for) '(\w+)'", str(error)):
+                raise ConfigError(
+                    f"The option {named[1]} of the Redis URL {self.address!r} cannot be used. Correct it, or remove it."
+                ) from None
             raise ConfigError(
                 f"{self.address!r} is not a Redis URL. Write it as redis://[user:password@]host:port, "
                 "with any special character of the password percent-encoded."
@@ -58,20 +89,39 @@ class RedisConnection:
         self._script = (folder / "common.lua").read_text() + (folder / f"{script}.lua").read_text()
         self._sha = hashlib.sha1(self._script.encode(), usedforsecurity=False).hexdigest()
 
-    async def connect(self, seconds: float) -> None:
+    async def connect(self, seconds: float, *, quiet: bool = False) -> None:
         """Wait for Redis to answer, and refuse one that could not keep a run."""
         try:
             info = await keep_trying(self.info, seconds)
         except RedisUnavailable as error:
             raise ConfigError(str(error)) from None
-        check_server(info, self.address)
+        if self._ignored_options and not quiet:
+            log.info(
+                f"Ignoring {', '.join(self._ignored_options)} in the Redis URL: Saltstream sets that itself"
+            )
+        if info:
+            check_server(info, self.address)
+        elif not quiet:
+            log.warning(
+                f"Redis at {self.address} does not let this user run INFO, so it goes unchecked. It must be a single "
+                "server of version 6.0 or newer, with maxmemory-policy noeviction. Grant +info to have that checked."
+            )
 
     async def info(self) -> dict[str, Any]:
+        """Empty if this user may not ask, or the server has the command turned off."""
         with self._translated():
             try:
                 return dict(await self._redis.info())
             except exceptions.ResponseError as error:
+                about_info = re.search(r"['`]info['`]", str(error), re.IGNORECASE)
+                if about_info:  # such as "no permissions to run the 'info' command"
+                    return {}
                 raise ConfigError(f"Redis at {self.address} cannot be used: {error}") from None
+
+    async def data_folder(self) -> str:
+        """Where the server keeps its files."""
+        with self._translated():
+            return str((await self._redis.config_get("dir")).get("dir", ""))
 
     async def call(self, op: str, args: dict[str, Any], blobs: dict[str, bytes] | None = None) -> bytes:
         """Run one operation of the script. `blobs` are keys to write first, in the same round trip."""
@@ -102,7 +152,12 @@ class RedisConnection:
         for key in keys:  # a single MGET would block other clients until Redis had copied every value
             pipeline.get(key)
         with self._translated():
-            return await anyio.to_thread.run_sync(pipeline.execute, abandon_on_cancel=True)
+            values = await anyio.to_thread.run_sync(pipeline.execute, abandon_on_cancel=True)
+        if (
+            None in values
+        ):  # this socket only reads, so it gets no error if a failover leaves it on the old server
+            self._reconnect()
+        return values
 
     async def runs(self) -> list[str]:
         """The names of all runs in this Redis."""
@@ -124,12 +179,17 @@ class RedisConnection:
         with anyio.move_on_after(2, shield=True):
             await self._redis.aclose()
 
+    def _reconnect(self) -> None:
+        """Have the next calls look the address up again."""
+        self._pool.current.clear()
+        self._blocking.connection_pool.disconnect(inuse_connections=False)
+
     @contextmanager
     def _translated(self) -> Iterator[None]:
         where = f"Redis at {self.address}"
         try:
             yield
-        except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
+        except exceptions.AuthenticationError as error:
             raise ConfigError(
                 f"{where} denied access ({error}). Check the URL's user and password."
             ) from None
@@ -145,9 +205,30 @@ class RedisConnection:
             codes = set(re.findall(r"\b[A-Z]{3,}\b", str(error)))
             if isinstance(error, exceptions.OutOfMemoryError) or "OOM" in codes:
                 raise RedisUnavailable(f"{where} is full. Raise its maxmemory, or free some.") from None
-            if isinstance(error, exceptions.ReadOnlyError) or codes & {"MISCONF", "BUSY", "READONLY"}:
+            if (
+                isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError)
+                or codes & _FAILOVER_CODES
+            ):
+                self._reconnect()
+                raise RedisUnavailable(
+                    f"{where} is a replica, and the URL must lead to the primary: {error}"
+                ) from None
+            if codes & {"MISCONF", "BUSY", "NOREPLICAS"}:
                 raise RedisUnavailable(f"{where} refuses writes: {error}") from None
+            if isinstance(error, exceptions.NoPermissionError) or re.search("ACL|user executing", str(error)):
+                raise ConfigError(
+                    f"{where} denied access ({error}). Give the URL's user ~saltstream:* +@all -@dangerous."
+                ) from None
             raise
+
+
+def _without_client_options(url: str) -> tuple[str, list[str]]:
+    """Also returns the names of the options that were removed."""
+    address, _, query = url.partition("?")
+    options = {unquote_plus(option.partition("=")[0]): option for option in query.split("&")}
+    removed = [name for name in options if _CLIENT_OPTIONS.fullmatch(name)]
+    kept = "&".join(option for name, option in options.items() if name not in removed)
+    return (f"{address}?{kept}" if removed else url), removed
 
 
 def check_server(info: dict[str, Any], address: str) -> None:

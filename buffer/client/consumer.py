@@ -52,6 +52,7 @@ class _Survey(Struct):
     skipped: list[tuple[int, SkipReason, str]] = []
     errors: list[tuple[str, str, str, str]] = []  # entry id, worker, prompt id, text
     newest: tuple[str, int] = ("", 0)  # as in Overview
+    leases_lost: bool = False
 
     def __str__(self) -> str:
         ready, running = _total(self.ready), _total(self.running)
@@ -263,4 +264,6 @@ class Consumer:
             )
         if survey.pending + _total(survey.running) + _total(survey.ready) != len(self._open):
             raise RedisOutOfSync("Redis has lost some of the run's prompts.")
+        if survey.leases_lost:
+            raise RedisOutOfSync("Redis has lost the leases of groups in flight.")
         return survey

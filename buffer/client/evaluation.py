@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from buffer.client.connection import RedisConnection
-from buffer.client.session import Session
+from buffer.client.session import RedisOutOfSync, Session
 from buffer.messages import Prompt
 from buffer.waiting import Reminder
 
@@ -27,6 +27,7 @@ class _Progress(Struct):
     cursors: dict[str, str]
     open: int
     scores: list[Score] = []
+    leases_lost: bool = False
 
 
 async def evaluate(
@@ -43,6 +44,8 @@ async def evaluate(
         for score in progress.scores:
             if open_prompts.pop(score.ticket, None):
                 scores[score.ticket] = score
+        if progress.leases_lost:
+            raise RedisOutOfSync("Redis has lost the leases of groups in flight.")
         lost = list(open_prompts.values()) if progress.open != len(open_prompts) else []
         new = list(itertools.islice(remaining, WINDOW - len(open_prompts)))
         open_prompts.update((prompt.ticket, prompt) for prompt in new)

@@ -46,7 +46,7 @@ class RunView(Struct, frozen=True):
 
 class Claim(Struct, frozen=True):
     leases: list[Lease] = []
-    retry_s: float | None = None  # seconds until slots reserved for other workers open to all
+    retry_s: float | None = None  # when to ask again for slots that are kept for other workers
 
 
 class _Commit(Struct, eq=False):
@@ -73,7 +73,11 @@ class Producer:
         self._outbox: list[_Commit] = []
 
     async def beat(self, *, pin: bool = False) -> RunView:
-        """Renew every lease and refresh `view`. `pin` keeps the newest weights on disk until `unpin`."""
+        """Renew every lease and refresh `view`.
+
+        From `pin` until `unpin` the worker counts as loading the newest weights. They are kept on disk, and its
+        share of new slots is kept for it.
+        """
         async with self._lease_lock:
             held = dict(self.held)
             self.activity.fill_in(self.report)
@@ -106,7 +110,8 @@ class Producer:
 
         async def attempt() -> bytes:
             args = {"lineage": lineage, "version": version, "want": want, "nonce": secrets.token_hex(6)}
-            return await self.connection.call("claim", {"worker": self.report.name, **args})
+            worker = {"worker": self.report.name, "loading": self._loading}
+            return await self.connection.call("claim", worker | args)
 
         async with self._lease_lock:
             claim = msgspec.json.decode(await keep_trying(attempt, self.view.timeout_s), type=Claim)

@@ -111,7 +111,7 @@ def is_alive(who: str, run: Snapshot) -> bool:
 
 
 async def _show(arguments: argparse.Namespace, connection: RedisConnection) -> int:
-    await connection.connect(0)
+    await connection.connect(0, quiet=True)
     run = await take_snapshot(connection)
     if arguments.alive:
         return 0 if is_alive(arguments.alive, run) else 1

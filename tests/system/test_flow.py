@@ -222,6 +222,15 @@ async def test_no_request_carries_a_salt_ahead_of_its_engine(redis, tmp_path):
     assert len(slow.syncs) < len(quick.syncs)  # each engine is at its own version
 
 
+async def test_an_engine_that_loads_three_seconds_later_makes_half_of_the_groups(redis, tmp_path):
+    async with open_rig(redis.url, tmp_path, rules(steps=1, batch_size=8)) as rig:
+        await rig.add_worker(FakeEngine(load_seconds=3), "slow")
+        await eventually(lambda: redis.client.hexists(f"saltstream:{RUN}:worker:slow", "loading"))
+        await rig.add_worker(FakeEngine(), "quick")
+        await rig.train()
+    assert Counter(group.worker for group in rig.groups) == {"slow": 4, "quick": 4}
+
+
 async def test_a_late_joiner_loads_the_current_weights_before_it_generates(redis, tmp_path):
     async with open_rig(redis.url, tmp_path, rules(steps=6)) as rig:
         _, early = await rig.add_worker(FakeEngine(), "early")

@@ -124,13 +124,26 @@ function ops.issue_evaluation(a)
   return {}
 end
 
+-- Whether some ticket counts as in flight although no worker holds its lease, so that it could never come back.
+local function leases_lost()
+  local in_flight = redis.call('ZCARD', key('running'))
+    + redis.call('SCARD', key('eval_open')) - redis.call('ZCARD', key('eval_pending'))
+  for _, worker in ipairs(redis.call('ZRANGE', key('workers'), 0, -1)) do
+    in_flight = in_flight - redis.call('HLEN', key('leases', worker))
+  end
+  return in_flight > 0
+end
+
 function ops.evaluate(a)
   expire_workers()
   set_run('eval_version', a.version)
   local scores = redis.call('LRANGE', key('eval_scores'), 0, -1)
   redis.call('DEL', key('eval_scores'))
   for i, result in ipairs(scores) do scores[i] = cjson.decode(result) end
-  return {scores = list(scores), open = redis.call('SCARD', key('eval_open')), cursors = cursors('evals')}
+  return {
+    scores = list(scores), open = redis.call('SCARD', key('eval_open')), leases_lost = leases_lost(),
+    cursors = cursors('evals'),
+  }
 end
 
 -- Count a set's groups by score: {start version, requeued, size} for each, as in buffer.policy.Cohort.
@@ -189,7 +202,7 @@ function ops.survey(a)
   return {
     ready = cohorts('ready'), running = cohorts('running'), pending = redis.call('ZCARD', key('pending')),
     skipped = list(skipped), errors = list(errors), workers = redis.call('ZCARD', key('workers')),
-    newest = newest_seen(),
+    newest = newest_seen(), leases_lost = leases_lost(),
     cursors = cursors('groups', 'prompts', 'events', 'errors'),
   }
 end

@@ -1,9 +1,18 @@
 -- What a worker may do. Every operation is safe to repeat, and to run late.
 
-local SHARE_MS = 2000 -- how long a share of new slots is kept for its worker
+local SHARE_MS = 2000 -- how long a share of new slots is kept for a worker that has its weights and does not claim it
 local EVAL_SHARE_MS = 200
 local REFUSED_MS = 200 -- until a worker that could not take the next prompt asks again
 local MOST_REJECTIONS = 15 -- more than it takes a broken engine to stop its worker
+
+-- Note the path of the weights that a worker is loading, or '' for none, and when its last load ended.
+local function set_loading(worker, path)
+  if path ~= '' then
+    redis.call('HSET', key('worker', worker), 'loading', path)
+  elseif redis.call('HDEL', key('worker', worker), 'loading') == 1 then
+    redis.call('HSET', key('worker', worker), 'loaded_at', now)
+  end
+end
 
 -- Renew all of a worker's leases, and tell it how the run stands.
 function ops.beat(a)
@@ -18,8 +27,7 @@ function ops.beat(a)
     redis.call('ZADD', key('engine', a.engine_id), 0, a.worker)
   end
   -- 'newest' pins the version in the same instant as reading it, so clean-up cannot come between.
-  local loading = a.loading == 'newest' and run.path or a.loading
-  if loading == '' then redis.call('HDEL', worker, 'loading') else redis.call('HSET', worker, 'loading', loading) end
+  set_loading(a.worker, a.loading == 'newest' and run.path or a.loading)
   return {
     format = tonumber(run.format), run_id = run.id, spec = run.spec, finished = run.finished,
     weights = run.weights and cjson.decode(run.weights), last_flush = tonumber(run.last_flush),
@@ -36,18 +44,71 @@ local function portion(slots, set, member, turn)
   return math.floor(slots / size) + ((rank + turn) % size < slots % size and 1 or 0), size
 end
 
--- How many of the `free` slots a worker may take now, and in how many ms the rest are anyone's.
-local function fair_share(worker, engine, version, free)
-  local shares = key('shares')
-  if version > tonumber(redis.call('HGET', shares, 'version') or -1) then
-    redis.call('DEL', shares)
-    redis.call('HSET', shares, 'version', version, 'claimed', 0, 'until', now + SHARE_MS)
+-- The slots that admission has open for an engine at `version`.
+local function free_slots(version)
+  local limit = math.min(version + run.bound + 1, tonumber(run.steps)) * run.batch_size
+  local admitted = run.taken * run.batch_size + redis.call('ZCARD', key('ready')) + redis.call('ZCARD', key('running'))
+  return math.max(0, limit - admitted)
+end
+
+-- Slots are shared out in rounds. One begins with the first claim at each new version, and is kept in the hash `shares`.
+local function read_round()
+  local version, claimed, carried, ends = unpack(redis.call('HMGET', key('shares'), 'version', 'claimed', 'carried', 'until'))
+  if not version then return nil end
+  local free = free_slots(version)
+  return {version = tonumber(version), ends = tonumber(ends), free = free, slots = math.max(0, claimed + free - (carried or 0))}
+end
+
+-- What is left of a worker's share: its part of the round, and what it carried over from the round before.
+local function unclaimed(round, worker, engine)
+  local of_engine, engines = portion(round.slots, key('engines'), engine, round.version)
+  local of_worker = portion(of_engine, key('engine', engine), worker, math.floor(round.version / engines))
+  local carried, claimed = unpack(redis.call('HMGET', key('shares'), 'carried:' .. worker, 'by:' .. worker))
+  return math.max(0, of_worker + (carried or 0) - (claimed or 0))
+end
+
+-- The slots that are kept for workers that are loading, or have only just loaded: by worker, and in all.
+local function kept_for_loaders(round)
+  local kept, total = {}, 0
+  for _, name in ipairs(redis.call('ZRANGE', key('workers'), 0, -1)) do
+    local engine, loading, loaded_at = unpack(redis.call('HMGET', key('worker', name), 'engine_id', 'loading', 'loaded_at'))
+    if engine and (loading or now < (loaded_at or 0) + SHARE_MS) then
+      kept[name] = math.min(unclaimed(round, name, engine), round.free - total)
+      total = total + kept[name]
+    end
   end
-  local round = redis.call('HMGET', shares, 'version', 'claimed', 'until', 'by:' .. worker)
-  if now >= tonumber(round[3]) then return free, nil end
-  local of_engine, engines = portion(round[2] + free, key('engines'), engine, round[1])
-  local of_worker = portion(of_engine, key('engine', engine), worker, math.floor(round[1] / engines))
-  return math.max(0, math.min(free, of_worker - (round[4] or 0))), round[3] - now
+  return kept, total
+end
+
+-- A dead worker normally leaves its engine as it expires. If Redis had lost its keys by then, it leaves here.
+local function remove_absent_members()
+  for _, engine in ipairs(redis.call('ZRANGE', key('engines'), 0, -1)) do
+    for _, name in ipairs(redis.call('ZRANGE', key('engine', engine), 0, -1)) do
+      local present = redis.call('ZSCORE', key('workers'), name) and redis.call('HGET', key('worker', name), 'engine_id') == engine
+      if not present then redis.call('ZREM', key('engine', engine), name) end
+    end
+    if redis.call('EXISTS', key('engine', engine)) == 0 then redis.call('ZREM', key('engines'), engine) end
+  end
+end
+
+local function begin_round(version, previous)
+  remove_absent_members()
+  local kept, total = {}, 0
+  if previous then kept, total = kept_for_loaders(previous) end
+  redis.call('DEL', key('shares'))
+  redis.call('HSET', key('shares'), 'version', version, 'claimed', 0, 'carried', total, 'until', now + SHARE_MS)
+  for name, slots in pairs(kept) do redis.call('HSET', key('shares'), 'carried:' .. name, slots) end
+  return read_round()
+end
+
+-- How many slots a worker may take now, and in how many ms it should ask for the rest.
+local function fair_share(worker, engine, version)
+  local round = read_round()
+  if not round or version > round.version then round = begin_round(version, round) end
+  local own = unclaimed(round, worker, engine)
+  if now < round.ends then return own, round.ends - now end
+  local kept, total = kept_for_loaders(round)
+  return math.max(own, round.free - total + (kept[worker] or 0)), SHARE_MS / 4
 end
 
 -- Whether a worker may add `ticket` to its leases. Prompts that are suspected of killing workers (see note_loss) run
@@ -101,6 +162,7 @@ function ops.claim(a)
     redis.call('HSET', key('run'), 'engine_ahead', cjson.encode({a.lineage, a.version}))
   end
   if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
+  set_loading(a.worker, a.loading)
   local leases, retry_ms = {}, nil
 
   local to_evaluate = redis.call('ZCARD', key('eval_pending'))
@@ -109,13 +171,10 @@ function ops.claim(a)
     if lease_out('eval_pending', part, a, leases, worker) < to_evaluate then retry_ms = EVAL_SHARE_MS end
   end
 
-  local limit = math.min(a.version + run.bound + 1, tonumber(run.steps)) * run.batch_size
-  local admitted = run.taken * run.batch_size
-    + redis.call('ZCARD', key('ready')) + redis.call('ZCARD', key('running'))
-  local free = limit - admitted
+  local free = free_slots(a.version)
   if free > 0 then
-    local share, wait_ms = fair_share(a.worker, engine, a.version, free)
-    local claimed = lease_out('pending', share, a, leases, worker)
+    local share, wait_ms = fair_share(a.worker, engine, a.version)
+    local claimed = lease_out('pending', math.min(share, free), a, leases, worker)
     redis.call('HINCRBY', key('shares'), 'claimed', claimed)
     redis.call('HINCRBY', key('shares'), 'by:' .. a.worker, claimed)
     retry_ms = retry_ms or share < free and wait_ms or nil
@@ -167,7 +226,11 @@ end
 function ops.give_back(a)
   local id = string.match(a.lease, '^%-?%d+')
   local ticket = read_ticket(id)
-  if ticket.lease ~= a.lease or ticket.end_version then return {} end
+  if ticket.lease ~= a.lease or ticket.end_version then
+    -- If the lease is still listed, its ticket was lost. Removing it lets the trainer see that.
+    if redis.call('HGET', key('leases', a.worker), id) == a.lease then redis.call('HDEL', key('leases', a.worker), id) end
+    return {}
+  end
   vacate(ticket)
   count(a.kind == 'interrupted' and 'returned' or a.kind)
   if a.error ~= '' then

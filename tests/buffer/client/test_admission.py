@@ -96,6 +96,45 @@ async def test_a_share_left_unclaimed_goes_to_anyone(sides):
     assert len(await claim(busy)) == 2
 
 
+def let_time_pass(redis):
+    """Longer than a share is kept for a worker that has its weights."""
+    redis.client.hset(f"saltstream:{RUN}:shares", "until", 0)
+    for key in redis.client.keys(f"saltstream:{RUN}:worker:*"):
+        redis.client.hset(key, "loaded_at", 0)
+
+
+async def test_an_engine_keeps_its_share_for_as_long_as_it_loads_and_a_moment_more(sides, redis):
+    await sides.trainer(batch_size=8)
+    quick, slow = await sides.worker("quick"), await sides.worker("slow")
+    await slow.beat(pin=True)
+    assert len(await claim(quick)) == 4
+    let_time_pass(redis)
+    waiting = await quick.claim("a", 0, 100)
+    assert not waiting.leases and waiting.retry_s
+    slow.unpin()
+    await slow.beat()
+    assert await claim(quick) == []
+    assert len(await claim(slow, want=3)) == 3
+    let_time_pass(redis)
+    assert len(await claim(quick)) == 1
+
+
+async def test_a_loading_engines_share_outlasts_the_next_version_but_not_its_worker(sides, redis):
+    trainer = await sides.trainer(batch_size=4, bound=1)
+    quick, slow = await sides.worker("quick"), await sides.worker("slow")
+    await slow.beat(pin=True)
+    for lease in await claim(quick):
+        await quick.commit(lease, group_for(lease))
+    await trainer.next_batch()
+    await trainer.publish(Weights("a", 1, "path"))
+    assert len(await claim(quick, version=1)) == 2
+    let_time_pass(redis)
+    assert await claim(quick, version=1) == []
+    assert len(await claim(slow, version=1, want=5)) == 5
+    redis.client.zadd(f"saltstream:{RUN}:workers", {"slow": 0})  # its heartbeat has expired
+    assert len(await claim(quick, version=1)) == 6
+
+
 async def test_a_preview_cannot_carry_terminal_commands(sides, redis):
     await sides.trainer()
     worker = await sides.worker()
