@@ -198,7 +198,7 @@ class LearnerGroup:
                     torch.cuda.set_per_process_memory_fraction(share)
                 path = Path(checkpoint) if checkpoint else None
                 self._learner = model_io.load_learner(config, path, self.ranks)
-                self._learner.interrupted = self.interrupted
+                self._learner.interrupted, self._changes = self.interrupted, None
             case _Backward(rank_batch):
                 stats = self._learner.backward(rank_batch)
                 return replace(stats, trees=[]) if self.ranks.rank else stats  # rank 0 has the others' trees

@@ -13,13 +13,14 @@ from buffer.messages import Position, Probe, Weights
 from buffer.waiting import keep_trying
 from rollout.chat.template import Chat
 from rollout.settings import WorkerSpec
-from rollout.weights.files import MANIFEST, checksum, write_manifest
+from rollout.weights.files import write_manifest
 from rollout.weights.patches import patch_files
 from trainer.learning.learner_group import LearnerGroup
 from trainer.settings import Config
 from trainer.storage.folder import RunFolder
 from trainer.weights import versions
 from trainer.weights.uploads import Uploads
+from trainer.weights.writer import VersionWriter
 
 T = TypeVar("T")
 
@@ -38,12 +39,7 @@ class Publisher:
         self._lineage = lineage
         self._probe = Probe([], [])
         self._uploads: Uploads | None = None
-        # Float32 weights nearly all change in every step, and an adapter is small.
-        self._patches = (
-            config.model.dtype == "bfloat16" and config.engine.prove_weights and not config.trainer.lora.rank
-        )
-        self._link: dict[str, str] = {}  # the manifest's fields that tie a patch to the last version
-        self._since_whole = 0
+        self._writer = VersionWriter(config, learners)
 
     async def open_run(self, run_id: str, spec: WorkerSpec, chat: Chat, position: Position) -> int:
         """Publish the tokenizer and the starting weights. Returns how many groups in Redis are still good."""
@@ -89,18 +85,8 @@ class Publisher:
         return Weights(self._lineage, version, self._location(path), self._probe), size
 
     def _write(self, path: Path, version: int) -> None:
-        """A patch where one is worth having. The whole version too if there is none, or if a whole one is due."""
-        config, link = self._config, {}
         with self._folder.creating(path) as staged:
-            staged.mkdir()
-            if self._patches and self._learners.save_patch(staged):
-                link = self._link
-            due = self._since_whole >= config.weights.full_every or version == config.trainer.steps
-            if whole := not link or due or config.run.audit:
-                self._learners.save_weights(staged, config.model.dtype or "float32")
-            write_manifest(staged, **link)
-            self._link = {"previous": path.name, "patch_from": checksum(staged / MANIFEST)}
-        self._since_whole = 1 if whole else self._since_whole + 1
+            self._writer.write(staged, path.name, version)
 
     def _location(self, path: Path) -> str:
         return f"{self._uploads.url}/{path.name}" if self._uploads else str(path)

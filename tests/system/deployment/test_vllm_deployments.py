@@ -59,11 +59,6 @@ def guarded(model, tmp_path_factory):
     yield from serve(folder, tmp_path_factory, *flags, VLLM_SERVER_DEV_MODE="1")
 
 
-@pytest.fixture
-def unfixed(model, tmp_path_factory):
-    yield from serve(model, tmp_path_factory, module="tests.support.unfixed_vllm")
-
-
 async def test_workers_on_one_server_apply_each_update_once(model, tmp_path, redis, vllm):
     settings = tiny_settings(model, tmp_path, AUDITED)
     engines = await run_here(settings, redis, on_vllm(vllm), workers=3)
@@ -115,12 +110,6 @@ async def test_a_server_holding_a_different_model_is_caught(tmp_path, redis, vll
         await run_here(tiny_settings(other, tmp_path), redis, on_vllm(vllm))
     assert not redis.entries("run", "groups")
     assert not (await preflight(vllm.url, 0)).paused
-
-
-async def test_a_server_without_the_tied_head_fix_is_caught_by_the_probe(model, tmp_path, redis, unfixed):
-    with pytest.raises(WrongWeights, match="probe for version 1.*tied embeddings"):
-        await run_here(tiny_settings(model, tmp_path, {"trainer.lr": 1e-4}), redis, on_vllm(unfixed))
-    assert {group["end_version"] for group in redis.entries("run", "groups")} == {"0"}
 
 
 async def test_a_server_left_paused_is_repaired(model, tmp_path, redis, guarded, caplog, monkeypatch):

@@ -1,0 +1,83 @@
+"""Faults planted in how real engines load weights. `python -m tests.support.planted` is such a vLLM server.
+
+A fault is named in a file, so that a test can switch it on in a running server. It strikes at every load, the
+repair included, except for "half a patch", which a whole load makes good.
+"""
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from rollout import vllm_server
+from rollout.engines.vllm.extension import Extension, RankSync
+
+FILE = "SALTSTREAM_TEST_FAULT"
+
+
+def _halved(writes):
+    return [(name, at[: len(at) // 2], values[: len(at) // 2]) for name, at, values in writes]
+
+
+class Planted:
+    """Mixed into the embedded engine."""
+
+    fault = held_back = None
+
+    def _load(self, staged):
+        if self.fault in ("frozen", "stale adapter"):
+            return
+        self.held_back = staged = self.held_back if self.fault == "one behind" else staged
+        if self.fault == "half a patch":
+            staged.writes[:] = _halved(staged.writes)
+        name = {"stale layer": "model.layers.1.mlp.down_proj", "stale head": "lm_head"}.get(self.fault)
+        old = name and self._model.get_submodule(name).weight.clone()
+        super()._load(staged)
+        if name:
+            self._model.get_submodule(name).weight = nn.Parameter(old)
+
+
+class PlantedRank(RankSync):
+    """Only the last rank is at fault. A stale layer or head has the right parameters, and a stale packed copy."""
+
+    def load(self):
+        from vllm.distributed import get_world_group
+
+        fault = Path(os.environ[FILE]).read_text() if get_world_group().is_last_rank else ""
+        prepared, layers = self._prepared.result(), self._model.named_modules()
+        if fault == "half a patch":
+            prepared.writes = _halved(prepared.writes)
+        if fault == "one behind":
+            prepared.whole, prepared.writes = self.held_back
+        self.held_back = prepared.whole, prepared.writes
+
+        suffix = {"stale layer": "layers.1.mlp.down_proj", "stale head": "lm_head", "frozen": ""}.get(fault)
+        stale = [
+            (layer, layer.cpu_linear)
+            for name, layer in layers
+            if suffix is not None
+            and name.removesuffix(".base_layer").endswith(suffix)
+            and hasattr(layer, "cpu_linear")
+        ]
+        adapter = [
+            (tensor, tensor.clone())
+            for layer in self._model.modules()
+            for tensor in getattr(layer, "lora_b_stacked", ())
+            if fault == "stale adapter"
+        ]
+        super().load()
+        for layer, packed in stale:
+            layer.cpu_linear = packed
+        for tensor, old in adapter:
+            tensor.copy_(old)
+        if fault == "fails half-way":
+            raise MemoryError("planted")
+
+
+class PlantedExtension(Extension):
+    saltstream_sync = PlantedRank
+
+
+if __name__ == "__main__":
+    vllm_server.FLAGS += ["--worker-extension-cls", "tests.support.planted.PlantedExtension"]
+    vllm_server.main()
