@@ -46,7 +46,9 @@ class _Copy(NamedTuple):
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, source.strides, strict=True))
         inside = slice(*given.positions.searchsorted([source.offset, source.offset + span]))
         positions, values = given.positions[inside], given.values[inside]
-        if span == prod(shape) and source.strides == target.strides:  # one unbroken run
+        if not len(positions) or (
+            span == prod(shape) and source.strides == target.strides
+        ):  # one unbroken run
             shift = target.offset - source.offset
             return Sparse(positions + shift if shift else positions, values)
         rest, moved = positions - source.offset, np.full(len(positions), target.offset)

@@ -43,19 +43,19 @@ class _Patch(Struct):
 
 
 class PatchWriter:
-    """Compresses each tensor as it is added, so that a whole model's positions are never in memory at once."""
+    """Compresses each tensor as it is added, from any thread, so that few positions are in memory at once."""
 
     def __init__(self) -> None:
         self._patch = _Patch([], [])
-        self._compress = zstandard.ZstdCompressor(level=1).compress
 
     def add(self, part: Literal["changes", "sample"], tensors: Iterable[Named]) -> None:
         for name, (positions, values) in tensors:
-            gaps = np.diff(positions, prepend=0)
+            gaps = positions.copy()
+            gaps[1:] -= positions[:-1]
             gaps = gaps.astype(np.min_scalar_type(gaps.max()))
             size: Any = gaps.itemsize
             getattr(self._patch, part).append(
-                _Packed(name, size, self._compress(gaps.data), values.tobytes())
+                _Packed(name, size, zstandard.compress(gaps.data, 1), values.tobytes())
             )
 
     def write(self, folder: Path, rank: int = 0) -> None:

@@ -61,7 +61,7 @@ def choose(shape: Sequence[int], aimed: Positions | None, random: Generator) -> 
         rows = _spread(height, ROWS_BLIND if aimed is None else ROWS_AIMED, random)
         chosen.append((start + rows[:, None] * width + columns).ravel())
     positions = np.sort(np.concatenate(chosen))
-    return positions[np.diff(positions, prepend=-1) > 0]
+    return positions[np.append(True, positions[1:] > positions[:-1])]
 
 
 def sample_in(folder: Path | str) -> list[Named]:
@@ -93,4 +93,4 @@ def _spread(size: int, count: int, random: Generator) -> Positions:
     if size <= count:
         return np.arange(size)
     edges = -(-np.arange(count + 1) * size // count)
-    return np.asarray(random.integers(edges[:-1], edges[1:]))
+    return np.asarray(edges[:-1] + (random.random(count) * (edges[1:] - edges[:-1])).astype(np.int64))

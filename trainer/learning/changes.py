@@ -1,5 +1,6 @@
 """Finds the bfloat16 weights that have changed since the last version, in one rank's share of the model."""
 
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from trainer.distributed.ranks import Ranks
 
 # A change takes over 3 bytes to send and a random access to apply, so beyond this share a patch gains little.
 MOST_CHANGED = 0.2
+MOST_THREADS = 8
 CPU_CHUNK, GPU_CHUNK = (
     2**19,
-    2**26,
+    2**24,
 )  # values compared at once: to stay in cache, and to bound the memory taken
 
 
@@ -36,26 +38,34 @@ class Changes:
 
     def write_patch(self, folder: Path) -> bool:
         """Take the weights as published. False, with nothing written, if too many of them have changed."""
-        patch, room = PatchWriter(), MOST_CHANGED * sum(map(Tensor.numel, self._published.values()))
-        for name, weight in self._weights.items():
-            (share, offset), published = self._share(weight), self._published[name]
-            if room < 0:
-                published.copy_(share)
-            elif share.numel():
-                changed = _update(published.view(-1), share.view(-1))
-                room -= len(changed)
-                # A weight that did not change this time is still sampled where it last did, for engines that skip.
-                if len(changed):
-                    self._aimed[name] = samples.aim(share.shape, changed, self._random)
-                sample = samples.choose(share.shape, self._aimed[name], self._random)
-                bits = published.view(-1).view(torch.int16).numpy()
-                patch.add("changes", self._layout.place([(name, Sparse(changed + offset, bits[changed]))]))
-                patch.add(
-                    "sample", self._layout.place([(name, Sparse(sample + offset, _bits(share, sample)))])
-                )
-        if room >= 0:
+        patch, most = PatchWriter(), MOST_CHANGED * sum(map(Tensor.numel, self._published.values()))
+        counts: list[int] = []
+
+        def add(name: str) -> None:
+            if sum(counts) > most:
+                self._published[name].copy_(self._share(self._weights[name])[0])
+            else:
+                counts.append(self._add(name, patch))
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as threads:
+            list(threads.map(add, (name for name, share in self._published.items() if share.numel())))
+        if worthwhile := sum(counts) <= most:
             patch.write(folder, self._ranks.rank)
-        return room >= 0
+        return worthwhile
+
+    def _add(self, name: str, patch: PatchWriter) -> int:
+        """Returns how many of the weight's values have changed."""
+        share, offset = self._share(self._weights[name])
+        changed, values = _update(self._published[name].view(-1), share.view(-1))
+        patch.add("changes", self._layout.place([(name, Sparse(changed + offset, values))]))
+        # A weight that has not changed is still sampled where it last did, for engines that skip versions.
+        if len(changed):
+            self._aimed[name] = samples.aim(share.shape, changed, self._random)
+        at = samples.choose(share.shape, self._aimed[name], self._random)
+        # The sample is taken from the masters and not from our copy, so that it checks the making of patches too.
+        sampled = _bits(share.take(torch.from_numpy(at).to(share.device))).cpu().numpy()
+        patch.add("sample", self._layout.place([(name, Sparse(at + offset, sampled))]))
+        return len(changed)
 
     def _share(self, weight: Tensor) -> tuple[Tensor, int]:
         """This rank's part of a weight, and the position at which it begins. FSDP shards the first dimension."""
@@ -65,25 +75,22 @@ class Changes:
         return weight.detach() if self._ranks.rank == 0 else weight.new_empty(0), 0
 
 
-def _update(published: Tensor, master: Tensor) -> samples.Positions:
-    """Bring the flat `published` up to `master`, rounded. Returns the positions that changed."""
-    chunk, found = CPU_CHUNK if master.is_cpu else GPU_CHUNK, []
-    bits = published.view(torch.int16)
+def _update(published: Tensor, master: Tensor) -> Sparse:
+    """Bring the flat `published` up to `master`, rounded. Returns what changed."""
+    chunk, positions, values = CPU_CHUNK if master.is_cpu else GPU_CHUNK, [], []
     for start in range(0, len(master), chunk):
-        old = bits[start : start + chunk].numpy()
-        new = master[start : start + chunk].bfloat16().view(torch.int16)
+        old, new = _bits(published[start : start + chunk]), _bits(master[start : start + chunk])
         if master.is_cpu:  # where NumPy finds them several times as fast
-            at = np.flatnonzero(new.numpy() != old)
-            old[at] = new.numpy()[at]
+            at = np.flatnonzero(new.numpy() != old.numpy())
+            values.append(new.numpy()[at])
         else:
-            there = (new != torch.from_numpy(old).to(new.device)).nonzero()[:, 0]
-            old[at := there.cpu().numpy()] = new[there].cpu().numpy()
-        found.append(at + start)
-    return np.concatenate(found)
+            there = (new != old.to(new.device)).nonzero()[:, 0]
+            at = there.cpu().numpy()
+            values.append(new[there].cpu().numpy())
+        old.numpy()[at] = values[-1]
+        positions.append(at + start)
+    return Sparse(np.concatenate(positions), np.concatenate(values))
 
 
-def _bits(master: Tensor, positions: samples.Positions) -> Any:
-    """From the masters and not from our copy, so that the read-back also checks the making of patches."""
-    return (
-        master.take(torch.from_numpy(positions).to(master.device)).bfloat16().view(torch.int16).cpu().numpy()
-    )
+def _bits(values: Tensor) -> Tensor:
+    return values.bfloat16().view(torch.int16)
