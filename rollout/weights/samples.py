@@ -37,12 +37,12 @@ def aim(shape: Sequence[int], changed: Positions, random: Generator) -> Position
     for within in np.split(changed, changed.searchsorted(np.arange(1, count) * height * width)):
         candidates = random.permutation(within[_spread(len(within), CANDIDATES, random)])
         rows, columns = np.divmod(candidates % (height * width), width)
-        # The first in each band. Those for the columns go first for the rows too, so few more are needed.
-        first = np.unique(columns * BANDS // width, return_index=True)[1]
-        order = np.concatenate([first, np.arange(len(candidates))])
-        further = order[np.unique(rows[order] * BANDS // height, return_index=True)[1]]
-        aimed.append(candidates[np.concatenate([first, further])])
-    return np.unique(np.concatenate(aimed))
+        by_column = _one_in_each_band(np.arange(len(candidates)), columns * BANDS // width)
+        order = np.concatenate(
+            [np.arange(len(candidates)), by_column]
+        )  # these win again, so few more are needed
+        aimed += [candidates[by_column], candidates[_one_in_each_band(order, rows[order] * BANDS // height)]]
+    return _distinct(np.concatenate(aimed))
 
 
 def choose(shape: Sequence[int], aimed: Positions | None, random: Generator) -> Positions:
@@ -60,8 +60,7 @@ def choose(shape: Sequence[int], aimed: Positions | None, random: Generator) -> 
             columns[own % width * BANDS // width] = own % width  # these are read anyway
         rows = _spread(height, ROWS_BLIND if aimed is None else ROWS_AIMED, random)
         chosen.append((start + rows[:, None] * width + columns).ravel())
-    positions = np.sort(np.concatenate(chosen))
-    return positions[np.append(True, positions[1:] > positions[:-1])]
+    return _distinct(np.concatenate(chosen))
 
 
 def sample_in(folder: Path | str) -> list[Named]:
@@ -79,6 +78,18 @@ def _draw(folder: Path) -> Iterator[Named]:
                     at = _spread(tensor.numel(), ADAPTER_VALUES, random) if adapter else None
                     at = choose(tensor.shape, None, random) if at is None else at
                     yield name, Sparse(at, tensor.flatten()[torch.from_numpy(at)].float().numpy())
+
+
+def _one_in_each_band(items: Positions, bands: Positions) -> Positions:
+    """The last item of each band that has any."""
+    last = np.full(BANDS, -1)
+    last[bands] = items
+    return np.asarray(last[last >= 0])
+
+
+def _distinct(positions: Positions) -> Positions:
+    positions.sort()
+    return np.concatenate([positions[:1], positions[1:][positions[1:] > positions[:-1]]])
 
 
 def _matrices(shape: Sequence[int]) -> tuple[int, int, int]:
