@@ -71,7 +71,8 @@ class Recorded(EmbeddedEngine):
         self.requests, self.syncs = [], []
 
     async def generate(self, request):
-        self.requests.append(request)
+        if request.seed:  # the check of the cache has none
+            self.requests.append(request)
         return await super().generate(request)
 
     async def sync(self, update):

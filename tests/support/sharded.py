@@ -15,6 +15,7 @@ from trainer.distributed import tensor_files
 from trainer.distributed.ranks import join
 from trainer.learning.learner_group import LearnerGroup
 from trainer.prefix_tree import tiled_attention
+from trainer.weights.writer import VersionWriter
 
 
 def batch(kind, step):
@@ -30,7 +31,14 @@ def _first_only(group):
 
 def take_steps(learners, case):
     """Leaves a checkpoint and `seen.json` in the case's `folder`."""
-    learners.load(build(case["settings"]), case.get("resume") and Path(case["resume"]))
+    learners.load(config := build(case["settings"]), case.get("resume") and Path(case["resume"]))
+    writer = VersionWriter(config, learners)
+
+    def publish(version):
+        if config.model.dtype:
+            writer.write(Path(f"{case['folder']} published", f"v{version}"), f"v{version}", version)
+
+    publish(0)
     seen = []
     for step in case["steps"]:
         shares = learners.pack_for_ranks(batch(case["batch"], step))
@@ -45,6 +53,7 @@ def take_steps(learners, case):
                 "probe": learners.probe([3, 4, 5, 6, 7]).logprobs,
             }
         )
+        publish(step)
     learners.save_state(Path(case["folder"]))
     (Path(case["folder"]) / "seen.json").write_text(json.dumps(seen))
 

@@ -86,19 +86,15 @@ async def test_the_audit_names_what_it_lacks(model, tmp_path, redis):
             audit(folder)
 
 
-async def test_a_reload_that_keeps_some_old_weights_adds_nothing_to_the_buffer(model, tmp_path, redis):
-    class KeepsALayer(Recorded):
-        def _load(self, staged):
-            if self._model is not None:
-                staged.model.model.layers[1].mlp = self._model.model.layers[1].mlp
-            return super()._load(staged)
-
+async def test_groups_of_a_version_that_fails_the_probe_never_reach_the_buffer(model, tmp_path, redis):
+    class GoesWrong(Recorded):
         async def score(self, tokens):
-            await anyio.sleep(0.5)  # groups finish meanwhile, and must be held back
-            return await super().score(tokens)
+            await anyio.sleep(0.2)  # groups finish meanwhile, and must be held back
+            scored, label = await super().score(tokens)
+            return [logprob + label.endswith(":1") for logprob in scored], label
 
-    with pytest.raises(WrongWeights, match="failed the probe for version 1.*kept some old weights"):
-        await run_here(tiny_settings(model, tmp_path), redis, KeepsALayer)
+    with pytest.raises(WrongWeights, match="failed the probe for version 1.*earlier versions passed"):
+        await run_here(tiny_settings(model, tmp_path), redis, GoesWrong)
     assert [group["end_version"] for group in redis.entries("run", "groups")] == ["0", "0"]
     assert [entry["reason"] for entry in redis.entries("run", "prompts")].count("returned") == 2
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import threading
 from types import SimpleNamespace
 
 import anyio
@@ -17,6 +18,8 @@ from rollout.engines.vllm.client import GENERATE, VllmEngine, check_url, preflig
 from rollout.engines.vllm.control import Control
 from rollout.errors import EngineUnavailable
 from rollout.salt import WeightVersion
+from rollout.weights import store
+from rollout.weights.files import write_manifest
 from rollout.worker import raise_open_file_limit
 
 CALLER = ServerUser("run", "run", "w", 5)
@@ -127,12 +130,14 @@ def test_a_bad_url_is_refused_without_echoing_credentials(url):
 
 
 class Core:
-    """Stands in for vLLM's engine client, and fails at the step named."""
+    """Stands in for vLLM's engine client, with two data-parallel ranks. The second fails at the step named."""
 
     model_config = SimpleNamespace(dtype="torch.float32", max_model_len=99, logprobs_mode="raw_logprobs")
+    vllm_config = SimpleNamespace(cache_config=SimpleNamespace(block_size=16, enable_prefix_caching=True))
 
     def __init__(self, fails=None):
         self.fails, self.label, self.paused, self.steps = fails, "default", False, []
+        self.engine_core = self
 
     async def get_weight_version(self):
         return self.label
@@ -144,10 +149,13 @@ class Core:
         self.steps.append(f"pause {mode} {clear_cache}")
         self.paused = True
 
-    async def collective_rpc(self, method, args):
-        await asyncio.sleep(0.05)
-        self.steps.append(method)
-        return ["out of memory" if method == self.fails else None]
+    async def call_utility_all_async(self, _utility, _method, _timeout, args, _kwargs):
+        await asyncio.sleep(0.02)
+        self.steps.append(step := args[0])
+        sound = {"result": {"is_prepared": True, "read_back": []}.get(step)}
+        failed = {"refusal": {"refused": "failed", "message": "out of memory"}}
+        wrong = {"result": ["lm_head.weight differs"]} if step == "read_back" else failed
+        return [[sound], [wrong if step == self.fails else sound]]
 
     async def reset_prefix_cache(self, reset_running_requests, reset_connector):
         self.steps.append("flush")
@@ -180,15 +188,49 @@ async def test_a_sync_is_one_pause_and_ends_even_if_its_caller_dies():
         await anyio.sleep(0.001)
     call.cancel()
     status = (await server.status(CALLER)).status
-    assert (status.label, status.paused) == ("run:a:1", False)
-    assert core.steps[1:] == ["pause keep False", "broken", "saltstream_load", "flush", "run:a:1", "resume"]
+    assert (status.label, status.paused) == ("default", False)  # so other workers see nothing to repair
+    await server.leave(CALLER)
+    assert (await server.status(CALLER)).status.label == "run:a:1"
+    assert core.steps[2:] == ["pause keep False", "broken", "load", "read_back", "flush", "run:a:1", "resume"]
 
 
-@pytest.mark.parametrize("step", ["saltstream_load", "flush"])
-async def test_a_failure_after_the_pause_announces_no_version_and_resumes(step):
-    core = Core(fails=step)
-    assert (await control(core).sync(SYNC)).refused == "failed"
-    assert WeightVersion.parse(core.label) is None and not core.paused
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [("load", "out of memory (rank 1)"), ("read_back", "differs on rank 1"), ("flush", "not flushed")],
+)
+async def test_after_a_failure_on_any_rank_the_server_stays_paused_until_a_sync_succeeds(step, message):
+    server = control(core := Core(fails=step))
+    assert message in (await server.sync(SYNC)).message
+    status = (await server.status(CALLER)).status
+    assert WeightVersion.parse(status.label) is None and status.paused and "resume" not in core.steps
+    core.fails = None
+    assert (await server.sync(SYNC)).proved and not core.paused
+
+
+async def test_status_answers_during_a_download_and_counts_it_as_progress(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("{}")
+    write_manifest(tmp_path)
+    done = threading.Event()
+
+    def slowly(url, file, on_progress, download=store.download):
+        while not done.wait(0.005):
+            on_progress()
+        download(url, file, on_progress)
+
+    monkeypatch.setattr(store, "download", slowly)
+    server, caller = control(Core()), ServerUser("run", "run", "w", 0.01)
+    call = asyncio.ensure_future(
+        server.sync(SyncCall(caller, Update(SYNC.update.label, f"file://{tmp_path}")))
+    )
+    try:
+        with anyio.fail_after(20):
+            while (await server.status(caller)).status.progress < 20:
+                await anyio.sleep(0.01)
+        await anyio.sleep(0.02)
+        assert (await server.status(ServerUser("other", "other", "w", 5))).refused == "taken"
+    finally:
+        done.set()
+    assert (await call).label == "run:a:1"
 
 
 async def test_another_run_may_load_only_once_the_first_has_gone_quiet():

@@ -20,7 +20,7 @@ from tests.support.runs import (
 from tests.support.servers import Process, RedisServer, free_port, wait_until
 from tests.support.services import S3Server, self_signed
 from tests.support.tasks import ROWS
-from trainer.audit import audit
+from trainer.weights.versions import is_whole
 
 
 @pytest.fixture
@@ -39,15 +39,27 @@ def blind_to(folder):
     return prefix if works else []
 
 
-async def test_engines_follow_deltas_from_a_folder_url_across_a_resume(model, tmp_path, redis, server):
-    changes = {"weights.url": str(tmp_path / "store"), "weights.full_every": 3, "trainer.lr": 1e-5}
-    settings = tiny_settings(model, tmp_path, changes | {"run.audit": True, "trainer.steps": 8})
+async def test_engines_follow_patches_from_a_folder_url_across_a_resume(
+    model, tmp_path, redis, server, caplog
+):
+    changes = {
+        "weights.url": str(tmp_path / "store"),
+        "weights.full_every": 3,
+        "trainer.lr": 1e-6,
+        "model.dtype": "bfloat16",
+    }
+    settings = tiny_settings(model, tmp_path, changes | {"trainer.steps": 8})
     engines = on_vllm(server) if server else Recorded
     await run_here(settings | {"trainer.steps": 3}, redis, engines)
     await run_here(settings, redis, engines)
     assert_accounted(settings, ROWS)
-    assert audit(Path(settings["run.dir"]))["ok"]
-    assert 2 <= len(list(tmp_path.glob("store/*/v*"))) <= 4 and list(tmp_path.glob("store/*/v*/*.delta"))
+    assert "repaired" not in caplog.text
+    kept = sorted(tmp_path.glob("store/*/v*"))
+    assert [(path.name[:7], is_whole(path)) for path in kept] == [
+        ("v000006", True),
+        ("v000007", False),
+        ("v000008", True),
+    ]
 
 
 @pytest.mark.services

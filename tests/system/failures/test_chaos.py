@@ -27,6 +27,14 @@ FAULTS = [
     ("replace", "trainer"),
     ("restore", "folder"),
 ]
+PATCH_FAULTS = [
+    ("kill in mid-patch", "trainer"),
+    ("kill in mid-patch", "outside worker"),
+    ("restore", "folder"),
+]
+PATCHES = {"model.dtype": "bfloat16", "trainer.lr": 1e-6, "weights.full_every": 5}
+AUDITED = {"run.audit": True}  # the other runs have clean-up of old weights instead
+SOAK = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
 
 def is_alive(process):
@@ -39,16 +47,19 @@ class Chaos:
     def __init__(self, settings, start, rng):
         self.settings, self.start, self.rng = settings, start, rng
         self.url_file = Path(settings["run.dir"]) / "redis.url"
+        self.wrapper = ["tests.system.failures.mid_patch"] if settings["model.dtype"] == "bfloat16" else []
         self.start_trainer()
         wait_until(self.url_file.exists)
         self.url = self.url_file.read_text().strip()
         self.start_worker()
 
     def start_trainer(self):
-        self.trainer = self.start("trainer.main", *as_arguments(self.settings))
+        self.trainer = self.start(*self.wrapper, "trainer.main", *as_arguments(self.settings))
 
     def start_worker(self):
-        self.worker = self.start("rollout.worker", "--run=run", "--redis", self.url, "--wait=120")
+        self.worker = self.start(
+            *self.wrapper, "rollout.worker", "--run=run", "--redis", self.url, "--wait=120"
+        )
 
     def await_steps(self, count):
         wait_until(lambda: self.steps() or not self.trainer.running, what="the trainer's first step")
@@ -89,7 +100,18 @@ class Chaos:
         backup.rename(folder)
         self.start_trainer()
 
+    def kill_in_mid_patch(self, victim):
+        process, module = (
+            (self.trainer, "trainer.main") if victim == "trainer" else (self.worker, "rollout.worker")
+        )
+        (process.log.parent / module).touch()
+        process.wait(-signal.SIGKILL)
+        self.start_trainer() if victim == "trainer" else self.start_worker()
+
     def inflict(self, fault, victim):
+        if fault == "kill in mid-patch":
+            self.kill_in_mid_patch(victim)
+            return
         if fault == "restore":
             self.restore_folder()
             return
@@ -118,16 +140,17 @@ class Chaos:
 
 
 @pytest.mark.parametrize(
-    ("seed", "rounds", "policy"),
+    ("seed", "faults", "kind"),
     [
-        pytest.param(0, 1, "wait", marks=pytest.mark.faults),
-        pytest.param(1, 6, "wait", marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
-        pytest.param(2, 2, "requeue", marks=[pytest.mark.soak, pytest.mark.timeout(1800)]),
+        pytest.param(0, FAULTS, AUDITED, marks=pytest.mark.faults, id="float32"),
+        pytest.param(3, PATCH_FAULTS, PATCHES, marks=pytest.mark.faults, id="patches"),
+        pytest.param(1, FAULTS * 6, AUDITED, marks=SOAK, id="long float32"),
+        pytest.param(2, FAULTS * 2, {f"{ASYNC}.on_stale": "requeue"}, marks=SOAK, id="long requeue"),
+        pytest.param(4, (FAULTS + PATCH_FAULTS) * 2, PATCHES, marks=SOAK, id="long patches"),
     ],
 )
-def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, start, seed, rounds, policy):
+def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, start, seed, faults, kind):
     changes = {
-        "run.audit": policy == "wait",  # the other run has clean-up of old weights instead
         "generator.max_restarts": 10,
         "redis.lease_s": LEASE,
         "env.name": "tests.support.tasks:Unruly",
@@ -139,12 +162,10 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
         "trainer.lr": 3e-4,
         "trainer.checkpoint_every": 3,
         f"{ASYNC}.max_staleness_steps": 2,
-        f"{ASYNC}.on_stale": policy,
     }
-    settings, rng = tiny_settings(model, tmp_path, changes), random.Random(seed)
+    settings, rng = tiny_settings(model, tmp_path, changes | kind), random.Random(seed)
     chaos = Chaos(settings, start, rng)
-    faults = rng.sample(FAULTS * rounds, len(FAULTS) * rounds)
-    for fault in faults:
+    for fault in rng.sample(faults, len(faults)):
         if rng.random() < 0.6:
             chaos.await_steps(1)
         else:  # strike while the run is still starting or recovering
@@ -161,10 +182,11 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
     chaos.worker.wait()
     assert_accounted(settings, ROWS)
     assert {line["outcome"] for line in lines(settings, "ledger")} == {"trained"}
-    if settings["run.audit"]:
+    if kind == AUDITED:
         fresh = audit(Path(settings["run.dir"]))["fresh"]
         assert fresh["tokens"] and fresh["max_gap"] < 1e-4
-    assert not [log.name for log in tmp_path.rglob("*.log") if "Traceback" in log.read_text()]
+    for alarm in ("Traceback", "wrong weights"):
+        assert not [log.name for log in tmp_path.rglob("*.log") if alarm in log.read_text()]
     assert all((tmp_path / kind).exists() for kind in ("compute", "spin", "leak", "crash"))
     leaked = {int(path.name.removeprefix("child-")) for path in tmp_path.glob("child-*")}
     wait_until(

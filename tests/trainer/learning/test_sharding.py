@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from buffer.messages import Span, TokenSequence
+from rollout.weights.mirror import Mirror
+from rollout.weights.patches import read_patch
 from tests.support import tiny
 from tests.support.servers import Process, torchrun
 from tests.support.sharded import take_steps
@@ -39,6 +41,8 @@ CASES = {
     ),
     "no prefix tree": ("full", {"model.name": "opt"}),
     "bfloat16": ("full", {"trainer.compute_dtype": "bfloat16"}),
+    "bfloat16 patches": ("full", {"model.name": "mixtral", "model.dtype": "bfloat16", "trainer.lr": 1e-6}),
+    "bfloat16 patches of odd shares": ("full", {"model.dtype": "bfloat16", "trainer.lr": 1e-6}),
     "bfloat16 lora": ("full", {"trainer.compute_dtype": "bfloat16", "trainer.lora.rank": 3}),
 }
 
@@ -120,6 +124,23 @@ def test_bfloat16_compute_is_near_float32_and_keeps_float32_masters(folder, name
     assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 0.3
     weights = flat(folder / place / name / "model", "")
     assert weights.dtype == torch.float32 and (weights != weights.bfloat16()).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "patches" in name])
+def test_each_rank_patches_and_samples_its_own_share(folder, name):
+    mirror, newest = Mirror(), folder / "two" / f"{name} published" / "v2"
+    assert sorted(path.name[:11] for path in newest.iterdir()) == [
+        "manifest.js",
+        "patch-00000",
+        "patch-00001",
+    ]
+    rebuilt = Path(mirror.fetch(str(newest)).whole)
+    assert torch.equal(flat(rebuilt, ""), flat(folder / "two" / name / "model", "").bfloat16().float())
+    tensors, sample = dict(read_tensors(rebuilt, "")), list(read_patch(newest, "sample"))
+    assert {key for key, _ in sample} == tensors.keys()
+    assert all(
+        (tensors[key].view(torch.int16).flatten().numpy()[at] == bits).all() for key, (at, bits) in sample
+    )
 
 
 @pytest.mark.parametrize("name", ["one pass", "lora", "experts"])
