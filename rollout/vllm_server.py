@@ -47,7 +47,7 @@ CPU_ENVIRONMENT = {
     **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
 
-# A reload needs room for a layer beside the cache, and vLLM 0.35 would give the cache all free memory.
+# A sync needs room for a layer beside the cache, and vLLM 0.35 would give the cache all free memory.
 GPU_MEMORY = ["--gpu-memory-utilization", "0.85"]
 _SIZE_THE_CACHE = (
     "--gpu-memory-utilization",

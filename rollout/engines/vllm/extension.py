@@ -113,6 +113,8 @@ class RankSync:
             )
         for name in _SHAPE:
             ours, theirs = config.get(name), getattr(served.model_config.hf_config, name, None)
+            if name == "tie_word_embeddings":  # vLLM clears it if a checkpoint also stores the head, and ties it later
+                theirs = theirs or getattr(served.model_config, "word_embeddings_untied_by_checkpoint", False)
             if None not in (ours, theirs) and ours != theirs:
                 raise Refused(
                     "wrong_model",
