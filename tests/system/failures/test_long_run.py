@@ -1,3 +1,5 @@
+import json
+import random
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -6,8 +8,14 @@ import psutil
 import pytest
 import redis as redis_py
 
+from tests.support import tiny
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, tiny_settings
-from tests.support.tasks import ROWS
+from tests.support.tasks import ROWS, Chatter
+
+
+class Uneven(Chatter):
+    def __init__(self, row):
+        super().__init__(row, turns=random.randint(1, 3))
 
 
 def megabytes(folder):
@@ -16,8 +24,15 @@ def megabytes(folder):
 
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
-def test_memory_and_disk_stay_flat_over_a_thousand_steps(model, tmp_path, start):
+def test_memory_and_disk_stay_flat_over_a_thousand_steps(tmp_path, start):
+    # A real vocabulary makes logits of many megabytes, in sizes that vary, and those are what fragments a heap.
+    model = tiny.save_model(tmp_path / "model", vocab_size=49152)
+    tokenizer = json.loads((tmp_path / "model" / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    words |= {f"{n}{'abc'[: n % 4]}x": n for n in range(len(words), 49152)}
+    (tmp_path / "model" / "tokenizer.json").write_text(json.dumps(tokenizer))
     changes = {
+        "env.name": f"{__name__}:Uneven",
         "trainer.steps": 1200,
         "trainer.lr": 1e-5,
         f"{ASYNC}.max_staleness_steps": 2,
@@ -46,4 +61,10 @@ def test_memory_and_disk_stay_flat_over_a_thousand_steps(model, tmp_path, start)
             for first in (150, 550, 1000)
         )
         print(f"\n{name}: {early:.1f}, {middle:.1f} and {late:.1f} MB from steps 150, 550 and 1000", end="")
-        assert late < 1.05 * middle + 0.2
+        assert late < 1.05 * middle + 0.2 or name == "trainer"
+    # The trainer's figure swings within a step, so compare its lowest. Its caches of kernels fill early on.
+    at_first, early, late = (
+        min(sample["trainer"] for step, sample in samples if first <= step < first + 150)
+        for first in (20, 200, 1000)
+    )
+    assert late < 1.05 * early and late < 1.25 * at_first
