@@ -81,7 +81,8 @@ class Session:
             first_deadline = first_deadline or grant.deadline
             if grant.deadline > first_deadline:
                 raise ConfigError(
-                    f"This run already has a live trainer ({grant.holder}). Stop it, or set another run.name."
+                    f"This run already has a live trainer ({grant.holder}). Stop it, or set another run.name. "
+                    "A copy of a run's folder can take another name once it has a run.dir of its own."
                 )
             remind(f"Waiting to see whether this run's last trainer ({grant.holder}) is alive")
             await anyio.sleep(0.2)

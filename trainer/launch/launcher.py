@@ -32,8 +32,9 @@ from trainer.monitoring.trackers import Trackers
 from trainer.report import page
 from trainer.storage import checkpoints
 from trainer.storage.checkpoints import Checkpointer
+from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import CONFIG, FILE, FINAL, FORMAT, REPORT, Identity
+from trainer.storage.identity import CONFIG, FILE, FINAL, FORMAT, REPORT, Identity, read_identity
 from trainer.storage.records import Records
 from trainer.weights import versions
 from trainer.weights.publisher import Publisher
@@ -92,6 +93,11 @@ class Launcher:
         own_threads, worker_threads = divide_cores(config, usable_cores())
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(own_threads)
+        stored = read_identity(folder.path)
+        if stored and stored.run_id != self._identity.run_id and self._checkpoint:
+            log.info("This folder is a copy, and goes on as a run of its own")
+            if (folder.path / URL_FILE).exists():  # or the original's outside workers would join the copy
+                folder.discard(folder.path / URL_FILE)
         self._write_identity()
         async with AsyncExitStack() as stack:
             url = config.redis.url or await stack.enter_async_context(
@@ -111,6 +117,10 @@ class Launcher:
         log.info(f"Placement: {run.placement.summary}")
         await run_sync(learners.load, config, self._checkpoint, run.placement.trainer_shares)
         workers.trainer_loaded.set()
+        if not self._identity.model:  # only now is a model from the Hub sure to be on this host
+            model = await run_sync(model_fingerprint, config.model.name)
+            self._identity = msgspec.structs.replace(self._identity, model=model)
+            self._write_identity()
         folder.write_text(CONFIG, to_toml(config))
         checkpoints.prune(folder, position.step, settings.keep_checkpoints)
         records = Records(folder, position.step, self._state.records, audit=config.run.audit)

@@ -7,7 +7,7 @@ import shutil
 import socket
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import anyio
@@ -74,11 +74,11 @@ class _RedisServer(Service):
         with anyio.move_on_after(10):
             while _in_use(self._port) and not await self._answers():
                 await anyio.sleep(0.1)
-        if await self._answers():
+        if await self._answers() and await self._is_ours():
             self.ready.set()
         elif _in_use(self._port):
             log.warning(f"Another program has port {self._port}, so the private Redis moves. See {URL_FILE}")
-            self._port = free_port()
+            self._port, self._password = free_port(), secrets.token_hex(16)
         self._folder.write_text(URL_FILE, self.url + "\n", 0o600)
 
     async def before_start(self) -> None:
@@ -118,6 +118,16 @@ class _RedisServer(Service):
         elif self._failed_starts == 5:
             raise SaltstreamError(f"The private Redis does not start. {ended.reason}")
         return True
+
+    async def _is_ours(self) -> bool:
+        """The server of a copy of this folder has the same port and password, but keeps its data elsewhere."""
+        connection = RedisConnection(self.url, "any", "trainer")
+        try:
+            with anyio.move_on_after(ANSWER_SECONDS), suppress(SaltstreamError, OSError):
+                return self._data.samefile(await connection.data_folder())
+        finally:
+            await connection.close()
+        return False
 
     async def _answers(self) -> bool:
         connection = RedisConnection(self.url, "any", "trainer")

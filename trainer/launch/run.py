@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,13 +14,14 @@ from trainer.config.parse import warn_of_risks
 from trainer.data.dataset import load_dataset, read_dataset
 from trainer.settings import Config
 from trainer.storage import checkpoints
+from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
 from trainer.storage.identity import (
     FINAL,
     Identity,
-    check_unchanged,
     new_identity,
     read_identity,
+    resumed_identity,
     stored_precision,
 )
 
@@ -39,14 +41,19 @@ class _Inputs:
         self._dataset = load_dataset(config, self._tasks)
         self._evaluation = read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
         self._wanted = new_identity(config, self._dataset.fingerprint)
+        self._fingerprint = cache(model_fingerprint)
 
     def identity(self) -> Identity:
         """The run to continue. If it has no checkpoint yet, changed settings start a new run and are no error."""
         stored = read_identity(self._run_dir)
-        if stored and _has_trained(self._run_dir):
-            check_unchanged(stored, self._wanted, self._run_dir)
-            return stored
-        return stored if stored and stored.locked == self._wanted.locked else self._wanted
+        if stored is None:
+            return self._wanted
+        try:
+            return resumed_identity(stored, self._wanted, self._run_dir, self._fingerprint)
+        except ConfigError:
+            if _has_trained(self._run_dir):
+                raise
+            return self._wanted
 
     def prepare(self) -> "Prepared":
         from trainer.launch.preflight import prepare

@@ -4,15 +4,19 @@ import hashlib
 import logging
 import secrets
 import tomllib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.settings import Dtype
 from trainer.config.parse import value_of
 from trainer.settings import Config
+from trainer.storage.fingerprint import Fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl
 _OURS = (CONFIG, FINAL, REPORT, AUDIT, METRICS, LEDGER, SAMPLES, EVAL, "weights", "checkpoints", "redis")
 
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
+# `resumed_identity` has the two exceptions: a copy may have another run.name, and a model another path.
 LOCKED = (
     "run.name",
     "run.seed",
@@ -48,6 +53,7 @@ class Identity(Struct, frozen=True):
     run_id: str
     locked: dict[str, str]  # as JSON, or as a hash where that could be long or secret
     finished_step: int | None = None
+    model: Fingerprint = {}  # of the model that the run began with, from when that has first been loaded
 
 
 def new_identity(config: Config, data_fingerprint: str) -> Identity:
@@ -95,12 +101,67 @@ def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:
         return None
 
 
-def check_unchanged(stored: Identity, wanted: Identity, folder: Path) -> None:
+def resumed_identity(
+    stored: Identity, wanted: Identity, folder: Path, fingerprint: Callable[[str], Fingerprint]
+) -> Identity:
+    """The identity that the run in `folder` goes on with. A change that would corrupt it is refused.
+
+    A copy becomes a run of its own, with a new id. Under one id, it and its original would take each other's
+    weights for their own, on a vLLM server, in the store at `weights.url` and in a tracker.
+    """
+    former = _former_place(folder)
+    may_change = ("model.name", "run.name") if former else ("model.name",)
     for name, was in stored.locked.items():
-        if (now := wanted.locked.get(name, was)) != was:
+        if (now := wanted.locked.get(name, was)) != was and name not in may_change:
             hashed = {"env.args": "has changed", "data.train": "has other rows"}
-            change = hashed.get(name, f"was {was} and is now {now}")
-            raise ConfigError(
-                f"Cannot resume {folder}: {name} {change}. Change it back, or start a new run with another "
-                "run.name or run.dir."
-            )
+            raise _refusal(folder, f"{name} {hashed.get(name, f'was {was} and is now {now}')}")
+    model = _check_model(stored, wanted, folder, fingerprint)
+    renamed = stored.locked["run.name"] != wanted.locked["run.name"]
+    is_copy = renamed or (former is not None and _run_id_in(former) == stored.run_id)
+    locked = stored.locked | {name: wanted.locked[name] for name in may_change}
+    return replace(stored, run_id=wanted.run_id if is_copy else stored.run_id, locked=locked, model=model)
+
+
+def _check_model(
+    stored: Identity, wanted: Identity, folder: Path, fingerprint: Callable[[str], Fingerprint]
+) -> Fingerprint:
+    """Returns the fingerprint of the model that the run began with, if that is known."""
+    was, now = (msgspec.json.decode(identity.locked["model.name"]) for identity in (stored, wanted))
+    before, after = stored.model or fingerprint(was), fingerprint(now)  # format 1 has no fingerprint
+    differing = [part for part in before if before[part] != after.get(part, before[part])]
+    if was == now:  # its config or tokenizer may be corrected in place
+        if "weights" in differing:
+            raise _refusal(folder, f"model.name is still {now!r}, but that now has other weights")
+    elif not before:
+        raise ConfigError(
+            f"Cannot resume {folder}: model.name was {was!r}, which is gone, so {now!r} cannot be compared with it. "
+            "Put the model or a link to it at the old path for one resume. After that it may move."
+        )
+    elif not after:
+        raise _refusal(folder, f"model.name was {was!r} and is now {now!r}, whose files are not on this host")
+    elif differing:
+        raise _refusal(
+            folder, f"model.name was {was!r} and is now {now!r}, which differs in its {differing[0]}"
+        )
+    return before
+
+
+def _refusal(folder: Path, change: str) -> ConfigError:
+    return ConfigError(
+        f"Cannot resume {folder}: {change}. Change it back, or start a new run with another run.name or run.dir."
+    )
+
+
+def _former_place(folder: Path) -> Path | None:
+    """Where the folder was when its run last started, if it has been copied or moved from there."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        former = Path(tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))["run"]["dir"])
+        if not (former.exists() and former.samefile(folder)):
+            return former
+    return None
+
+
+def _run_id_in(folder: Path) -> str | None:
+    with suppress(ConfigError, OSError):
+        return existing_run(folder).run_id
+    return None
