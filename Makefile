@@ -13,12 +13,12 @@ test-faults: setup
 	$(PY) -m pytest -n 2 --dist loadfile -m faults
 
 test-vllm: setup setup-vllm
-	$(PY) -m pytest -m vllm
+	$(PY) -m pytest -m 'vllm and not soak'
 
 test-services: setup setup-services
 	$(PY) -m pytest -m services
 
-soak: setup
+soak: setup setup-vllm
 	$(PY) -m pytest -m soak -s
 
 BENCH ?= transport worker_load isolation stragglers train_step generation versus_trl noise freshness weight_sync redis_load

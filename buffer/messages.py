@@ -193,7 +193,6 @@ class WorkerReport(Struct, kw_only=True):
     groups: int = 0
     sampled_tokens: int = 0
     paused_seconds: float = 0.0
-    proof_seconds: float = 0.0  # the part of the pauses spent reading weights back
     probe_seconds: float = 0.0
     tokens_per_second: float = 0.0  # over the last few versions
     busy: float = 0.0  # the part of that time in which it had a group to play
@@ -201,6 +200,7 @@ class WorkerReport(Struct, kw_only=True):
     warning: str = ""
     task_warning: str = ""
     sync_warning: str = ""
+    proof_seconds: float = 0.0  # the part of the pauses spent reading weights back
 
 
 class WorkerState(Struct, frozen=True):

@@ -12,27 +12,34 @@ from rollout.errors import StaleCache
 from rollout.salt import WeightVersion, salt_for, sync_action
 from rollout.settings import WorkerSpec
 
-FEWEST_TOKENS, TOKEN_IDS = (
-    8,
-    range(3, 100),
-)  # enough that no prompt begins with them; every model has these ids
+FEWEST_TOKENS = 8  # enough that no prompt begins with the same ones
+TOKEN_IDS = range(3, 19)  # low enough for any vocabulary
 TRIES = 3  # for a request that should hit, since KV can be evicted or lie on another data-parallel rank
 
 
 class CacheProof:
     """One unbroken spell on an engine, whose prefix cache has blocks of `block` tokens."""
 
-    def __init__(self, engine: Engine, spec: WorkerSpec, block: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, engine: Engine, spec: WorkerSpec, block: int | None, warn: Callable[[str], None]
+    ) -> None:
         self._engine = engine
         self._spec = spec
         self._warn = warn
-        cached = block and -(-FEWEST_TOKENS // block) * block
+        cached = -(-FEWEST_TOKENS // block) * block if block else 0
         self._can_hit = 0 < cached < spec.max_context_tokens - 1
         self._tokens = random.SystemRandom().choices(TOKEN_IDS, k=cached + 1)  # the last is always computed
         self._salt: str | None = None  # that the tokens are cached under
         self._cached_at: WeightVersion | None = None
         self._tries_across_a_sync = TRIES
-        self.proved = not 0 < cached < spec.max_context_tokens  # with no block to hit, nothing can be stale
+        self._warm_at = -1
+        self.proved = block == 0 or cached >= spec.max_context_tokens  # with nothing to hit, nothing is stale
+
+    async def keep_warm(self, work_done: int) -> None:
+        """Send the tokens again if `work_done` has grown. Evicted before a flush, they would miss even without it."""
+        if self._cached_at and work_done != self._warm_at:
+            self._warm_at = work_done
+            await self._hits(self._salt)
 
     async def check(self, version: WeightVersion, last_flush: int) -> None:
         """Call it once the engine serves `version`."""

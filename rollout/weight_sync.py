@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TypeVar
 
 import anyio
@@ -72,6 +73,8 @@ class WeightSyncer:
                 if self._target(self._producer.view.weights) != self.verified and await self._sync():
                     continue
                 self._refused_since = math.inf
+                if not self._producer.held:  # a good time, since it delays nothing
+                    await self._prepare_for_flush()
             except (EngineTaken, WeightsUnreadable) as error:
                 await self._tolerate(error)
                 continue
@@ -119,6 +122,7 @@ class WeightSyncer:
     async def _sync(self) -> bool:
         """Load the newest version and check it. False if the engine is already past that one."""
         producer, report = self._producer, self._producer.report
+        await self._prepare_for_flush()
         try:
             view = await producer.beat(pin=True)
             target = self._target(view.weights)
@@ -185,6 +189,14 @@ class WeightSyncer:
             f"The engine ({self._engine.name}) failed the probe for version {target.version}, {probe.TRIES} times. "
             + why
         )
+
+    async def _prepare_for_flush(self) -> None:
+        """A run that flushed at its last sync will at its next."""
+        if self._cache and self.verified and self._producer.view.last_flush >= self.verified.version:
+            # While groups run, the engine's cache turns over all the time.
+            work_done = time.monotonic_ns() if self._producer.held else self._producer.report.groups
+            with suppress(BadSample):
+                await self._timed(self._cache.keep_warm(work_done), "answer the check of its cache")
 
     async def _check_cache(self, version: WeightVersion, last_flush: int) -> bool:
         assert self._cache is not None

@@ -29,11 +29,11 @@ from trainer.weights.versions import version_path
 KINDS = ("fresh", "carried")
 _PROOFS = {
     "weights_proved": (
-        "a sample of every weight was read back from the engine before each version was used",
+        "a sample of every published weight (with LoRA, of the adapter alone) was read back from the engine",
         "the weights were not read back (engine.prove_weights, or an earlier release)",
     ),
     "cache_proved": (
-        "the engine's cached-token counts showed that a new salt or a flush hits no older KV",
+        "cached-token counts showed that a new salt or a flush hits no older KV, or there is no prefix cache",
         "the prefix cache (neither salt nor flush, no cache hit to test with, or an earlier release)",
     ),
 }
@@ -170,8 +170,8 @@ def _logprob_verdict(result: dict[str, Any]) -> Iterator[str]:
     elif result["tolerance"] <= tolerance("float32"):
         yield f"Passed: {within}"
     else:
-        yield f"Within a tolerance: {within} That rules out a different model or a broken kernel."
-        yield "Cannot tell from logprobs: stale weights or stale KV, which move them less than that tolerance."
+        yield f"Within a tolerance: {within}"
+        yield "Cannot tell from logprobs: any fault that moves them less than that, such as stale weights or KV."
 
 
 def main() -> int:

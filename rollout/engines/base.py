@@ -48,7 +48,7 @@ class Status(Struct, frozen=True, kw_only=True):
     dtype: str
     max_context: int
     progress: int  # grows as long as the engine gets work done, fetching weights included
-    cache_block: int = 0  # the prefix cache hits in blocks of this many tokens. 0: there is no such cache
+    cache_block: int | None = None  # tokens in a block of the prefix cache. 0: no such cache. None: unknown
     paused: bool = False  # it was left paused, with no sync under way
     open_requests: int = 0  # of this worker
     note: str = ""  # what the engine chose, for the trainer to print

@@ -80,7 +80,8 @@ def reading(location: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        advice = " Engines must see the run folder at the same path as the trainer, or else set weights.url."
+        advice = " Engines must see the run folder at the same path as the trainer, or else set weights.url. "
+        advice += "A vLLM server that spans several hosts also needs a TMPDIR that they share."
         raise WeightsUnreadable(
             f"The weights in {location} are missing or damaged ({error}).{'' if is_url(location) else advice}"
         ) from None

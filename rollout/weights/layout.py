@@ -2,16 +2,18 @@
 
 Loaders fuse q, k and v, stack experts, transpose, pad, and keep one slice for each tensor-parallel rank. We keep
 no table of that. We watch the loader at work and note every copy that it makes, from a window of one tensor to
-a window of another. Any position can then be followed along those copies.
+a window of another. Any position can then be followed along those copies. Where a loader applies a function to each
+value, as Mamba's takes -exp(A), we note that too.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,13 +41,16 @@ class _Copy(NamedTuple):
     shape: tuple[int, ...]
     source: _Window
     target: _Window
+    function: Callable[[Tensor], Tensor] | None = None  # of each value on its way
 
     def move(self, given: Sparse) -> Sparse:
         """Those of the values that lie in the source window, at their positions in the target."""
-        shape, source, target = self
+        shape, source, target, function = self
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, source.strides, strict=True))
         inside = slice(*given.positions.searchsorted([source.offset, source.offset + span]))
         positions, values = given.positions[inside], given.values[inside]
+        if function:
+            values = function(as_tensor(values)).float().cpu().numpy()
         if not len(positions) or (
             span == prod(shape) and source.strides == target.strides
         ):  # one unbroken run
@@ -96,7 +101,11 @@ class Layout:
                 window._replace(owner=_End(end.name, not end.is_source)) if isinstance(end, _End) else window
             )
 
-        copies = [_Copy(shape, turned(target), turned(source)) for shape, source, target in self._copies]
+        copies = [
+            _Copy(shape, turned(target), turned(source))
+            for shape, source, target, function in self._copies
+            if not function
+        ]
         return Layout(
             copies, {_End(name, not source): shape for (name, source), shape in self._shapes.items()}
         )
@@ -117,6 +126,10 @@ class Trace(TorchDispatchMode):
         self._copies: list[_Copy] = []
         self._storages: list[StorageWeakRef] = []  # they free their data, but no other can take their address
         self._shapes: dict[_End, tuple[int, ...]] = {}
+        self._computed: set[Hashable] = set()  # storages whose values came out of a function
+        self._rewrites: Counter[int] = (
+            Counter()
+        )  # a storage that is overwritten with such values counts as a new one
 
     def source(self, name: str, tensor: Tensor) -> Tensor:
         self._note(tensor, self._named(_End(name, True), tensor), self._window(tensor))
@@ -139,34 +152,54 @@ class Trace(TorchDispatchMode):
             stacked = op is _OPS.stack.default
             places = result.unbind(dim) if stacked else result.split([part.shape[dim] for part in parts], dim)
             pairs = zip(parts, places, strict=False)
+        elif _is_function_of_each_value(op, args):
+            like, rest = args[0].new_empty(0), args[1:]
+            self._computed.add((window := self._window(result)).owner)
+            self._note(result, self._window(args[0]), window, lambda x: op(x.to(like), *rest, **kwargs or {}))
         for source, target in pairs:
-            self._note(target, self._window(source), self._window(target))
+            window = self._window(source)
+            if window.owner in self._computed and target.nbytes == target.untyped_storage().nbytes():
+                self._rewrites[StorageWeakRef(target.untyped_storage()).cdata] += 1
+                self._computed.add(self._window(target).owner)
+            self._note(target, window, self._window(target))
         return result
 
     def _named(self, end: _End, tensor: Tensor) -> _Window:
         self._shapes[end] = shape = tuple(tensor.shape)
         return _Window(end, 0, tuple(prod(shape[dim + 1 :]) for dim, size in enumerate(shape) if size > 1))
 
-    def _note(self, like: Tensor, source: _Window, target: _Window) -> None:
+    def _note(self, like: Tensor, source: _Window, target: _Window, function: Any = None) -> None:
         # A stride of 0 repeats values, and a copy within one tensor could lead round in a circle.
         if like.numel() and all(source.strides) and source.owner != target.owner:
-            self._copies.append(_Copy(tuple(size for size in like.shape if size > 1), source, target))
+            self._copies.append(
+                _Copy(tuple(size for size in like.shape if size > 1), source, target, function)
+            )
 
     def _window(self, tensor: Tensor) -> _Window:
         self._storages.append(storage := StorageWeakRef(tensor.untyped_storage()))
         strides = tuple(
             stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
         )
-        return _Window(storage.cdata, int(tensor.storage_offset()), strides)
+        return _Window((storage.cdata, self._rewrites[storage.cdata]), int(tensor.storage_offset()), strides)
+
+
+def _is_function_of_each_value(op: Any, args: Any) -> bool:
+    tensors = [index for index, argument in enumerate(args) if isinstance(argument, Tensor)]
+    return torch.Tag.pointwise in op.tags and not op._schema.is_mutable and tensors == [0]
+
+
+def as_tensor(values: NDArray[Any]) -> Tensor:
+    """The `values` of a `Sparse`."""
+    tensor = torch.from_numpy(values)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
 
 
 def saved_layout(model: Any, weights: dict[str, Tensor]) -> Layout:
     """From a Hugging Face model's weights to the tensors in its files. It moves no data."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    empty = {
-        id(weight): torch.empty(weight.shape, device="meta") for weight in weights.values()
-    }  # tied alike
+    # Tied weights are one tensor under two names, and so are their stand-ins.
+    empty = {id(weight): torch.empty(weight.shape, device="meta") for weight in weights.values()}
     trace = Trace()
     sources = {name: trace.source(name, empty[id(weight)]) for name, weight in weights.items()}
     with trace:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.weights.layout import Layout
+from rollout.weights.layout import Layout, as_tensor
 from rollout.weights.patches import Named, Sparse, read_patch
 
 NEGLIGIBLE = 1e-20  # kernels round the very smallest numbers to zero
@@ -21,7 +21,7 @@ Write = tuple[str, Tensor, Tensor]  # a weight's name, positions in it, and thei
 def prepare_writes(patches: Iterable[str], layout: Layout) -> list[Write]:
     """`patches` are folders, oldest first."""
     placed = (part for patch in patches for part in layout.place(read_patch(patch, "changes")))
-    return [(name, torch.from_numpy(part.positions), _values(part)) for name, part in placed]
+    return [(name, torch.from_numpy(part.positions), as_tensor(part.values)) for name, part in placed]
 
 
 def write(writes: list[Write], weight_named: Callable[[str], Tensor]) -> None:
@@ -35,7 +35,7 @@ class Check:
 
     def __init__(self, name: str, shape: tuple[int, ...], parts: list[Sparse]) -> None:
         self.name = name
-        self.expected = torch.cat([_values(part) for part in parts])
+        self.expected = torch.cat([as_tensor(part.values) for part in parts])
         self._shape = shape
         self._positions = np.concatenate([part.positions for part in parts])
         if len(shape) == 2:
@@ -82,8 +82,3 @@ class ReadBack:
             if wrong := len(gaps) - np.count_nonzero(np.abs(gaps) <= NEGLIGIBLE):
                 lines.append(f"{check.name} differs in {wrong} of {len(gaps)} sampled values")
         return lines
-
-
-def _values(part: Sparse) -> Tensor:
-    values = torch.from_numpy(part.values)
-    return values.view(torch.bfloat16) if values.dtype == torch.int16 else values

@@ -21,10 +21,8 @@ Positions = NDArray[np.int64]
 
 BANDS = 8
 CANDIDATES = 256  # of a matrix's changes, among which one is looked for in each band
-ROWS_AIMED, ROWS_BLIND = (
-    16,
-    256,
-)  # read in each chosen column, when the changes are known and when they are not
+ROWS_AIMED = 16  # read in each chosen column, when it is known what changed
+ROWS_BLIND = 256  # and when it is not
 ADAPTER_VALUES = 4096
 
 
@@ -38,9 +36,8 @@ def aim(shape: Sequence[int], changed: Positions, random: Generator) -> Position
         candidates = random.permutation(within[_spread(len(within), CANDIDATES, random)])
         rows, columns = np.divmod(candidates % (height * width), width)
         by_column = _one_in_each_band(np.arange(len(candidates)), columns * BANDS // width)
-        order = np.concatenate(
-            [np.arange(len(candidates)), by_column]
-        )  # these win again, so few more are needed
+        # Those chosen for their columns come last, so that they also stand for their rows' bands.
+        order = np.concatenate([np.arange(len(candidates)), by_column])
         aimed += [candidates[by_column], candidates[_one_in_each_band(order, rows[order] * BANDS // height)]]
     return _distinct(np.concatenate(aimed))
 

@@ -1,18 +1,28 @@
 """Faults planted in how real engines load weights. `python -m tests.support.planted` is such a vLLM server.
 
 A fault is named in a file, so that a test can switch it on in a running server. It strikes at every load, the
-repair included, except for "half a patch", which a whole load makes good.
+repair included, except for "half a patch", which a whole load makes good. An engine that is "one behind"
+keeps loading the version before the one asked for.
 """
 
+import dataclasses
 import os
 from pathlib import Path
 
+import msgspec
 from torch import nn
 
 from rollout import vllm_server
 from rollout.engines.vllm.extension import Extension, RankSync
+from rollout.weights.files import read_manifest
+from rollout.weights.memory import prepare_writes
+from rollout.weights.mirror import Mirror
 
 FILE = "SALTSTREAM_TEST_FAULT"
+
+
+def _before(path):
+    return str(Path(path).with_name(read_manifest(Path(path)).previous))
 
 
 def _halved(writes):
@@ -22,12 +32,18 @@ def _halved(writes):
 class Planted:
     """Mixed into the embedded engine."""
 
-    fault = held_back = None
+    fault = None
+
+    def _stage(self, update, whole):
+        staged = super()._stage(update, whole)
+        if self.fault == "one behind":
+            behind = super()._stage(msgspec.structs.replace(update, path=_before(update.path)), whole)
+            return dataclasses.replace(behind, proof=staged.proof)
+        return staged
 
     def _load(self, staged):
         if self.fault in ("frozen", "stale adapter"):
             return
-        self.held_back = staged = self.held_back if self.fault == "one behind" else staged
         if self.fault == "half a patch":
             staged.writes[:] = _halved(staged.writes)
         name = {"stale layer": "model.layers.1.mlp.down_proj", "stale head": "lm_head"}.get(self.fault)
@@ -40,16 +56,26 @@ class Planted:
 class PlantedRank(RankSync):
     """Only the last rank is at fault. A stale layer or head has the right parameters, and a stale packed copy."""
 
-    def load(self):
+    @property
+    def fault(self):
         from vllm.distributed import get_world_group
 
-        fault = Path(os.environ[FILE]).read_text() if get_world_group().is_last_rank else ""
+        return Path(os.environ[FILE]).read_text() if get_world_group().is_last_rank else ""
+
+    def _prepare(self, version, prove):
+        prepared = super()._prepare(version, prove)
+        if self.fault == "one behind" and version.patches:
+            self.mirror, self.behind = Mirror(), _before(version.newest)
+            prepared.writes = prepare_writes(version.patches[:-1], self._layout)
+        elif self.fault == "one behind":
+            prepared.whole = self.mirror.fetch(self.behind).whole
+        return prepared
+
+    def load(self):
+        fault = self.fault
         prepared, layers = self._prepared.result(), self._model.named_modules()
         if fault == "half a patch":
             prepared.writes = _halved(prepared.writes)
-        if fault == "one behind":
-            prepared.whole, prepared.writes = self.held_back
-        self.held_back = prepared.whole, prepared.writes
 
         suffix = {"stale layer": "layers.1.mlp.down_proj", "stale head": "lm_head", "frozen": ""}.get(fault)
         stale = [

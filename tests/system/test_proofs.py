@@ -56,6 +56,18 @@ async def test_a_salt_or_flush_with_no_effect_is_caught_in_bfloat16(
     assert {group["end_version"] for group in redis.entries("run", "groups")} == committed
 
 
+@pytest.mark.parametrize("bound", [0, 1], ids=["idle at the sync", "busy"])
+async def test_a_flush_with_no_effect_is_caught_even_if_the_cache_turns_over_between_syncs(
+    model, tmp_path, redis, bound
+):
+    small = {"engine.cache_tokens": 256, "generator.n_samples_per_prompt": 8, "trainer.batch_size": 4}
+    flush = {f"{ASYNC}.clear_kv_cache_on_weight_sync": True, f"{ASYNC}.max_staleness_steps": bound}
+    pace = {"generator.max_groups": 1, "env.args.pause": 0.1, "trainer.steps": 4}
+    with pytest.raises(StaleCache, match="after the flush for version 1"):
+        settings = tiny_settings(model, tmp_path, BFLOAT16 | small | flush | pace)
+        await run_here(settings, redis, with_fault(NeverFlushes, None))
+
+
 async def test_an_engine_that_loses_its_kv_at_each_sync_gets_one_warning(
     model, tmp_path, redis, server, caplog
 ):

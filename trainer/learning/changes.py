@@ -18,10 +18,8 @@ from trainer.distributed.ranks import Ranks
 # A change takes over 3 bytes to send and a random access to apply, so beyond this share a patch gains little.
 MOST_CHANGED = 0.2
 MOST_THREADS = 8
-CPU_CHUNK, GPU_CHUNK = (
-    2**19,
-    2**24,
-)  # values compared at once: to stay in cache, and to bound the memory taken
+CPU_CHUNK = 2**19  # values compared at once, few enough to stay in the processor's cache
+GPU_CHUNK = 2**24  # and to take little of a GPU's memory
 
 
 class Changes:

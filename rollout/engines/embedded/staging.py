@@ -64,10 +64,9 @@ class Stager:
         sample = [(name if layout.targets_of([name]) else prefix + name, part) for name, part in sample]
         if self.dtype != "bfloat16":
             return Staged("", model, layout, ReadBack(sample, layout))
+        # On a CPU the weights are mapped from their files, where a patch would have to copy each page.
         for weight in model.parameters() if self.reorder else ():
-            weight.data = (
-                weight.data.clone()
-            )  # it is mapped from its file, where a patch would copy each page
+            weight.data = weight.data.clone()
         return Staged(version.id, model, layout, ReadBack(sample, layout))
 
     def _read(self, path: str) -> tuple[Any, Layout]:

@@ -72,13 +72,15 @@ class RankSync:
 
     def load(self) -> None:
         from rollout.engines.vllm.adapter import LoadedAdapter, bypass_head_adapter
+        from rollout.engines.vllm.weights import refresh_head
 
         prepared = self._prepared.result()
         del self._prepared  # a large model's patch takes much memory
         if prepared.whole and is_adapter(prepared.whole):
             self._read_back = LoadedAdapter(self._worker, prepared.whole, prepared.sample).read_back
-        elif self._worker.vllm_config.quant_config:
+        elif not (prepared.sample or prepared.proof):  # nothing is to be proved, so vLLM's own reload will do
             self._worker.reload_weights(weights_path=prepared.whole)
+            refresh_head(self._model)
         else:
             if prepared.whole:
                 self._layout = self.weights.load(prepared.whole)
@@ -113,7 +115,9 @@ class RankSync:
             )
         for name in _SHAPE:
             ours, theirs = config.get(name), getattr(served.model_config.hf_config, name, None)
-            if name == "tie_word_embeddings":  # vLLM clears it if a checkpoint also stores the head, and ties it later
+            if (
+                name == "tie_word_embeddings"
+            ):  # vLLM clears it if a checkpoint also stores the head, and ties it later
                 theirs = theirs or getattr(served.model_config, "word_embeddings_untied_by_checkpoint", False)
             if None not in (ours, theirs) and ours != theirs:
                 raise Refused(

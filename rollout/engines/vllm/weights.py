@@ -110,6 +110,13 @@ class ModelWeights:
             layer._parameters[leaf] = in_use[leaf]
 
 
+def refresh_head(model: Any) -> None:
+    """On a CPU the head computes with a packed copy of its weights, which vLLM's own reload skips if they are tied."""
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
+            layer.quant_method.process_weights_after_loading(layer)
+
+
 def _tensors(folder: str) -> Iterator[tuple[str, Tensor]]:
     for path in weight_files(Path(folder)):
         with safe_open(path, "pt") as file:

@@ -120,6 +120,13 @@ async def test_after_a_sync_a_new_salt_is_fresh_and_the_old_one_is_stale(driver,
     assert gaps(versions[1], PROMPT, await driver.generate(old_salt)).mean() > VISIBLE
 
 
+async def test_without_the_proof_a_version_still_loads_whole_and_the_proof_can_follow(driver, versions):
+    for version, prove in ((1, False), (2, True)):
+        update = Update(WeightVersion(driver.run_id, "a", version), versions[version], prove=prove)
+        assert (await driver.engine.sync(update)).proved == prove
+        assert gaps(versions[version], PROMPT, await driver.generate(f"v{version}")).max() < NOISE
+
+
 async def test_a_flush_reaches_a_running_request(driver, versions):
     reply, before = await driver.sync_during_a_request(last_flush=1)
     assert gaps(versions[0], PROMPT, reply)[:before].max() < NOISE

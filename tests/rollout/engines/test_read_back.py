@@ -45,9 +45,11 @@ class PlantedEngine(planted.Planted, EmbeddedEngine):
 def faulty_vllm(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     flags = ["--dtype", "bfloat16", "--enable-lora", "--tensor-parallel-size", "2"]
-    server = VllmServer(
-        model, folder, *flags, module="tests.support.planted", **{planted.FILE: str(folder / "fault")}
-    )
+    environment = {
+        planted.FILE: str(folder / "fault"),
+        "TORCH_COMPILE_DISABLE": "1",
+    }  # compiling takes a minute
+    server = VllmServer(model, folder, *flags, module="tests.support.planted", **environment)
     server.fault = folder / "fault"
     try:
         yield server.ready()
@@ -120,7 +122,7 @@ async def test_a_stale_adapter_is_caught_at_once(driver, model, tmp_path):
     ],
 )
 async def test_a_lasting_fault_is_named_at_the_first_version_that_it_touches(driver, published, fault, named):
-    for version in (0, 1):
+    for version in (0,) if fault == "one behind" else (0, 1):  # that one then moves on, but to version 1
         assert not (await driver.sync(published, version)).repaired
     driver.plant(fault)
     with pytest.raises(

@@ -50,14 +50,26 @@ def test_each_value_is_followed_to_where_the_loader_put_it(rows, columns, steps,
     assert placed == {position: value for position, value in enumerate(loaded) if value - 1 in at}
 
 
-def test_a_weight_that_the_loader_computes_or_leaves_out_is_not_taken_as_proved():
-    trace = Trace()
+def test_a_function_of_each_value_is_followed_and_any_other_computation_is_not_taken_as_proved():
+    trace, values = Trace(), torch.tensor([0.5, 1.0, 2.0, 3.0])
     with trace:
-        source = trace.source("A_log", torch.ones(4))
-        weights = {"copied": source.clone(), "computed": source.exp(), "left out": torch.ones(4)}
-    proof = ReadBack([("A_log", Sparse(np.arange(4), np.ones(4, np.float32)))], trace.layout(weights))
-    lines = proof.run(lambda check: check.read_from(weights[check.name]))
-    assert [line.partition(" is not a copy")[0] for line in lines] == ["computed", "left out"]
+        source, mamba = trace.source("A_log", values.bfloat16()), torch.empty(2)
+        mamba.copy_(source[2:])
+        mamba.copy_(-torch.exp(mamba.float()))
+        weights = {
+            "mamba": mamba,
+            "shifted": source + 1,
+            "summed": source.cumsum(0),
+            "left out": torch.ones(4),
+        }
+    layout = trace.layout(weights)
+
+    def wrong(values):
+        proof = ReadBack([("A_log", Sparse(np.arange(4), values.numpy()))], layout)
+        return [line.split()[0] for line in proof.run(lambda check: check.read_from(weights[check.name]))]
+
+    assert wrong(values) == ["summed", "left"]
+    assert wrong(values * 2) == ["summed", "left", "mamba", "shifted"]
 
 
 @given(st.integers(1, 3), st.integers(2, 200), st.integers(9, 200), st.integers(0, 256), st.integers(0, 99))
