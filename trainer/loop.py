@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass
 
 import anyio
-from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 from anyio.to_thread import run_sync
 
@@ -48,7 +47,7 @@ class Trainer:
                 began = time.monotonic()
                 stats = await run_sync(self.learners.backward, rank_batches)
                 await may_update.acquire()
-                metrics = await self._update(batch, background)
+                metrics = await self._update(batch)
                 metrics |= step_metrics(batch, stats, waited_from=ended, began=began)
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)
@@ -67,13 +66,12 @@ class Trainer:
                 batch = await self.consumer.next_batch()
                 await send.send((batch, await run_sync(self.learners.pack_for_ranks, batch.groups)))
 
-    async def _update(self, batch: Batch, background: TaskGroup) -> Metrics:
+    async def _update(self, batch: Batch) -> Metrics:
         if self.learners.interrupted.is_set():  # Ctrl-C cut the backward pass short, so wait to be cancelled
             await anyio.sleep_forever()
         with anyio.CancelScope(shield=True):
             self.updating = True
             grad_norm = await run_sync(self.learners.update, batch.step)
-            self.publisher.start_writing(batch.step, background)
             probe_seconds = await run_sync(self.publisher.take_probe)
         return {"step": batch.step, "grad_norm": grad_norm, "trainer_probe_seconds": probe_seconds}
 

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-import anyio
 import msgspec
-from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
@@ -41,7 +39,6 @@ class Publisher:
         self._lineage = lineage
         self._probe = Probe([], [])
         self._uploads: Uploads | None = None
-        self._began, self._written = 0.0, anyio.Event()  # of the version that is being written
         self._writer = VersionWriter(config, learners)
 
     async def open_run(self, run_id: str, spec: WorkerSpec, chat: Chat, position: Position) -> int:
@@ -58,8 +55,7 @@ class Publisher:
         length = min(PROBE_TOKENS, spec.max_context_tokens - 1)
         self._probe = Probe(list(chat.encode(PROBE_TEXT))[:length], [])
         await run_sync(self.take_probe)
-        await self._put(position.step)
-        weights = self._announcement(position.step)
+        weights, _ = await self._put(position.step)
         return await self._consumer.start(run_id, msgspec.json.encode(spec).decode(), weights, position)
 
     def take_probe(self) -> float:
@@ -68,44 +64,29 @@ class Publisher:
         self._probe = self._learners.probe(self._probe.tokens)
         return time.monotonic() - began
 
-    def start_writing(self, version: int, tasks: TaskGroup) -> None:
-        """Call it right after the update. The probe can be taken meanwhile, since both only read the weights."""
-
-        async def write(written: anyio.Event) -> None:
-            await self._put(version)
-            written.set()
-
-        self._began, self._written = time.monotonic(), anyio.Event()
-        tasks.start_soon(write, self._written)
-
     async def publish(self, version: int) -> dict[str, float]:
-        """Announce a version once it is written, and delete the unused ones. Returns the metrics of publishing."""
-        await self._written.wait()
-        await self._consumer.publish(self._announcement(version))
-        path = self._path(version)
-        metrics = {
-            "publish_bytes": sum(file.stat().st_size for file in patch_files(path) or path.iterdir()),
-            "publish_seconds": time.monotonic() - self._began,
-        }
+        """Write and announce a version, and delete the unused ones. Returns the metrics of publishing."""
+        began = time.monotonic()
+        weights, size = await self._put(version)
+        await self._consumer.publish(weights)
+        metrics = {"publish_bytes": size, "publish_seconds": time.monotonic() - began}
         in_use = {worker.loading for worker in (await self._consumer.overview()).workers}
         if not self._config.run.audit:
             await run_sync(versions.prune, self._folder, in_use)
         await self._in_store(lambda uploads: uploads.prune(in_use))
         return metrics
 
-    async def _put(self, version: int) -> None:
-        await run_sync(self._write, version)
-        await self._in_store(lambda uploads: uploads.put_version(self._path(version)))
+    async def _put(self, version: int) -> tuple[Weights, int]:
+        """Write and upload a version. Also returns the bytes that an engine on the version before must read."""
+        path = versions.version_path(self._folder.path, self._lineage, version)
+        await run_sync(self._write, path, version)
+        await self._in_store(lambda uploads: uploads.put_version(path))
+        size = sum(file.stat().st_size for file in patch_files(path) or path.iterdir())
+        return Weights(self._lineage, version, self._location(path), self._probe), size
 
-    def _write(self, version: int) -> None:
-        with self._folder.creating(path := self._path(version)) as staged:
+    def _write(self, path: Path, version: int) -> None:
+        with self._folder.creating(path) as staged:
             self._writer.write(staged, path.name, version)
-
-    def _announcement(self, version: int) -> Weights:
-        return Weights(self._lineage, version, self._location(self._path(version)), self._probe)
-
-    def _path(self, version: int) -> Path:
-        return versions.version_path(self._folder.path, self._lineage, version)
 
     def _location(self, path: Path) -> str:
         return f"{self._uploads.url}/{path.name}" if self._uploads else str(path)
