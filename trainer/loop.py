@@ -13,6 +13,7 @@ from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
 from buffer.messages import Batch, Position
+from rollout.modeling.allocator import return_freed_memory
 from trainer import evaluation
 from trainer.data.dataset import Dataset
 from trainer.learning.learner import RankBatch
@@ -22,6 +23,8 @@ from trainer.monitoring.run_log import RunLog
 from trainer.settings import TrainerSettings
 from trainer.storage.checkpoints import Checkpointer
 from trainer.weights.publisher import Publisher
+
+TRIM_EVERY = 16  # steps
 
 
 @dataclass
@@ -82,6 +85,8 @@ class Trainer:
         if step == self.settings.steps or (every and step % every == 0):
             await run_sync(self.checkpoints.save, self.position)
             await self.consumer.checkpointed(step)
+        if step % TRIM_EVERY == 0:
+            await run_sync(return_freed_memory)
         await self._evaluate(may_update)
 
     async def _evaluate(self, may_update: anyio.Semaphore) -> None:

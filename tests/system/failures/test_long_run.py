@@ -61,10 +61,5 @@ def test_memory_and_disk_stay_flat_over_a_thousand_steps(tmp_path, start):
             for first in (150, 550, 1000)
         )
         print(f"\n{name}: {early:.1f}, {middle:.1f} and {late:.1f} MB from steps 150, 550 and 1000", end="")
-        assert late < 1.05 * middle + 0.2 or name == "trainer"
-    # The trainer's figure swings within a step, so compare its lowest. Its caches of kernels fill early on.
-    at_first, early, late = (
-        min(sample["trainer"] for step, sample in samples if first <= step < first + 150)
-        for first in (20, 200, 1000)
-    )
-    assert late < 1.05 * early and late < 1.25 * at_first
+        # The trainer's figure swings by a third between two trims of its heap, so its median is less steady.
+        assert late < (1.1 * min(early, middle) if name == "trainer" else 1.05 * middle + 0.2)

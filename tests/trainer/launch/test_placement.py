@@ -217,7 +217,6 @@ async def test_a_resumed_run_keeps_its_precision(model, tmp_path, redis):
 @pytest.mark.parametrize("gpu", [False, True])
 def test_the_allocator_is_tuned_only_without_a_gpu(monkeypatch, gpu):
     calls = []
-    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")
     monkeypatch.setattr(allocator, "_GPU_DRIVERS", ("/",))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", ""))
