@@ -1,6 +1,7 @@
 """Forward and backward over a prefix tree, beside a padded Hugging Face batch.
 
-The model is SmolLM2-135M cut to its first `--layers`, so that the baseline fits in memory. The baseline
+The model is SmolLM2-135M cut to its first `--layers`, so that the baseline fits in memory. One case has
+Qwen3.5-0.8B's shape instead, cut to one period of its layers: three of linear attention, and one of full. The baseline
 computes logits for the replies alone and gets our allocator setting. It is also run with
 our oneDNN linear layers, to show the tree's own part. Each measurement has a process
 of its own; its time is that of a second pass, and its memory the process's peak.
@@ -15,10 +16,27 @@ from benchmarks.common import MODEL, alternate, in_new_process, medians, report
 from rollout.modeling.allocator import keep_freed_memory
 
 SAMPLES = 8
+QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "vocab_size": 248320 * 4 // 24,  # cut as the layers are, so that the head keeps its share of the work
+    "tie_word_embeddings": True,
+}
 
 
 def measure(
-    layers: int, side: str, groups: int, shared: int, own: int, reply: int, budget: int = 2048
+    layers: int,
+    side: str,
+    groups: int,
+    shared: int,
+    own: int,
+    reply: int,
+    budget: int = 2048,
+    hybrid: bool = False,
 ) -> dict[str, float]:
     keep_freed_memory()
     import numpy as np
@@ -34,12 +52,15 @@ def measure(
     from trainer.settings import TrainerSettings
 
     rng, settings, length = np.random.default_rng(0), TrainerSettings(), shared + own + reply
-    tokens = rng.integers(3, 49000, (groups, SAMPLES, length), np.int32)
+    tokens = rng.integers(3, 41000, (groups, SAMPLES, length), np.int32)
     tokens[:, :, :shared] = tokens[:, :1, :shared]
     tokens = tokens.reshape(-1, length)
     advantages = np.resize(np.float32([1, -1]), len(tokens))
     sampled = np.full(reply, -11, np.float32)
-    config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=layers)
+    if hybrid:
+        config = transformers.Qwen3_5TextConfig(**QWEN3_5)
+    else:
+        config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=layers)
     attention = ATTENTION if side == "tree" else "sdpa"
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, attn_implementation=attention
@@ -63,6 +84,7 @@ def measure(
 
     if side == "tree":
         learner = Learner(model, settings, 1.0)
+        assert learner.sharded_model.shares_prefixes
     elif side != "padded":
         speed_up_training(model)
     for _ in range(2):
@@ -81,6 +103,7 @@ def three_ways(*shape: int) -> dict[str, tuple]:
 
 CASES = {
     "8 replies of 64 tokens on a 1,024-token prompt": three_ways(1024, 0, 64),
+    "the same on Qwen3.5's shape": three_ways(1024, 0, 64, 2048, True),
     "nothing shared, 8 x 256 tokens, half of them replies": three_ways(0, 128, 128),
     "ten times the tokens": {f"{n} groups": ("tree", n, 256, 0, 32, 512) for n in (20, 2)},
 }

@@ -34,6 +34,7 @@ FLAGS = [
     *("--config-format", "hf"),
     *("--load-format", "hf"),
     *("--worker-extension-cls", "rollout.engines.vllm.extension.Extension"),
+    "--language-model-only",  # episodes are text, so a vision tower would only take memory
     "--disable-uvicorn-access-log",
 ]
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1"}

@@ -5,7 +5,7 @@ row of tokens with explicit positions, and an attention backend that knows which
 """
 
 import threading
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -14,28 +14,13 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from rollout.modeling.recurrent import Recurrence
 from rollout.settings import Dtype
 
 ATTENTION = "saltstream"
 
-# In these architectures tokens interact only through attention, and the attention function is given all its
-# options (scale, window, cap). Each architecture is tested against its own plain forward pass.
-SUPPORTED = (
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-)
+# Tensors that a model hands to its attention function, and that we apply or have no need for.
+_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
 
 _LOADING = threading.Lock()  # from_pretrained patches torch globally while it runs
 
@@ -50,6 +35,9 @@ class Layer:
     scale: float | None
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = (
+        None  # [heads]: the score of an extra key that every query sees, and whose value is 0
+    )
 
 
 class AttentionBackend(Protocol):
@@ -57,36 +45,31 @@ class AttentionBackend(Protocol):
         """All tensors are [tokens, heads, head size]."""
 
 
-def why_unsupported(config: Any) -> str | None:
-    """Why a packed list of tokens would give wrong results for this model, if it would."""
-    if config.model_type not in SUPPORTED:
-        return f"its architecture, {config.model_type}, is not one of {', '.join(SUPPORTED)}"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") in ("dynamic", "longrope"):
-            return f"its {parameters['rope_type']} position encoding changes with the batch's length"
-    if getattr(config, "use_bidirectional_attention", False):
-        return "its attention is not causal"
-    return None
-
-
 def load_model(path: str, dtype: Dtype | None, *, packed: bool) -> Any:
     """Load onto the CPU with dropout off. Weights that the files lack are an error, not random.
 
     A `dtype` of None keeps that of the files, which are then mapped into memory instead of read.
-    A `packed` model runs only through `hidden_states`, with an attention backend.
+    A `packed` model runs only through `hidden_states`. `why_not_packed` says whether that gives its own results.
     """
-    options = {"attn_implementation": ATTENTION} if packed else {}
     with _LOADING:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            path, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False, **options
+            path, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"it has no weights for {missing[0]}")
     if dtype is None and model.dtype != torch.float32:
         _restore_constants(model)
+    if packed:
+        model.config._attn_implementation = ATTENTION
+        # GPT-2 would read its token ids back from the device, to look for padding.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     return model.eval()
+
+
+def model_without_weights(config: Any) -> Any:
+    with _LOADING, torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(deepcopy(config))
 
 
 def _restore_constants(model: Any) -> None:
@@ -103,22 +86,43 @@ def _restore_constants(model: Any) -> None:
             setattr(model.get_submodule(owner), leaf, constant)
 
 
-def hidden_states(model: Any, tokens: Tensor, positions: Tensor, backend: AttentionBackend) -> Tensor:
-    """[tokens] -> [tokens, hidden size]"""
-    # Given token ids, GPT-2 would read them back from the device to look for padding.
-    embedded = model.get_input_embeddings()(tokens[None])
+def hidden_states(
+    model: Any,
+    tokens: Tensor,
+    positions: Tensor,
+    backend: AttentionBackend,
+    recurrence: Recurrence | None = None,
+) -> Tensor:
+    """[tokens] -> [tokens, hidden size]. A model with recurrent layers needs a `recurrence`."""
     output = model.base_model(
-        inputs_embeds=embedded, position_ids=positions[None], use_cache=False, backend=backend
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        use_cache=False,
+        backend=backend,
+        recurrence=recurrence,
     )
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 
 
+class _BodyOutput(tuple[Tensor]):
+    """What a model's body returns, with nothing in it but the hidden states."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
 def head_logits(model: Any, hidden: Tensor) -> Tensor:
-    """[rows, hidden size] -> [rows, vocabulary]"""
-    logits: Tensor = model.get_output_embeddings()(hidden)
-    cap = getattr(model.config, "final_logit_softcapping", None)
-    return torch.tanh(logits.float() / cap) * cap if cap else logits
+    """[rows, hidden size] -> [rows, vocabulary]
+
+    Models scale or cap their logits, each in its own way. So this runs the model's own forward pass, on a shallow
+    copy whose body only returns `hidden`.
+    """
+    shell, body, states = copy(model), copy(model.base_model), hidden[None]
+    body.forward = lambda *_, **__: _BodyOutput([states])
+    shell._modules = model._modules | {model.base_model_prefix: body}
+    logits: Tensor = shell.forward(inputs_embeds=states).logits.squeeze(0)
+    return logits
 
 
 class AttentionSurvey:
@@ -140,12 +144,18 @@ class AttentionSurvey:
         kinds = {}
         for layer, query, key in self.layers:
             narrowed = replace(layer, window=layer.window and min(layer.window, 37))
-            kinds[layer.window, layer.softcap, query.shape, key.shape] = (narrowed, query, key)
+            kinds[layer.window, layer.softcap, layer.sinks is None, query.shape, key.shape] = (
+                narrowed,
+                query,
+                key,
+            )
         return list(kinds.values())
 
 
 def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
     """Attention over [tokens, heads, head size]. `visible` is [queries, keys], or None for causal."""
+    if layer.sinks is not None:
+        return _with_sinks(layer, query, key, value, visible)
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     sharing = query.shape[1] // key.shape[1]
     if layer.softcap or query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
@@ -163,6 +173,25 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
             query, key, value, visible, is_causal=visible is None, scale=layer.scale, enable_gqa=True
         )
     return output.flatten(0, 1).transpose(0, 1)
+
+
+def _with_sinks(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    """Sinks as ordinary attention, so that they need no kernel of their own.
+
+    Heads get one more dimension, in which each query holds its sink's score. One more key, which comes first,
+    is 1 there and 0 elsewhere. All other keys are 0 there.
+    """
+    assert layer.sinks is not None
+    size = query.shape[-1]
+    scale, extra = layer.scale or size**-0.5, 8  # kernels want head sizes in multiples of 8
+    scores = functional.pad((layer.sinks / scale).to(query.dtype)[:, None], (0, extra - 1))
+    query = torch.cat([query, scores.expand(len(query), -1, -1)], -1)
+    key, value = (functional.pad(tensor, (0, extra, 0, 0, 1, 0)) for tensor in (key, value))
+    key[0, :, size] = 1
+    plain = replace(layer, scale=scale, sinks=None)
+    if visible is None:  # the causal mask needs as many queries as keys
+        return attention(plain, functional.pad(query, (0, 0, 0, 0, 1, 0)), key, value, None)[1:, :, :size]
+    return attention(plain, query, key, value, functional.pad(visible, (1, 0), value=True))[..., :size]
 
 
 def attention_weights(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
@@ -190,15 +219,22 @@ def _backend_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    _mask: None,
+    attention_mask: Tensor | None,
     *,
     backend: AttentionBackend,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    layer = Layer(
-        module.layer_idx, options.get("scaling"), options.get("sliding_window"), options.get("softcap")
-    )
-    return backend.attend(layer, *(tensor[0].transpose(0, 1) for tensor in (query, key, value)))[None], None
+    tensors = {name for name, option in options.items() if isinstance(option, Tensor)}
+    if attention_mask is not None or tensors - _KNOWN_TENSORS:
+        raise NotImplementedError(
+            f"its attention has its own {min(tensors - _KNOWN_TENSORS, default='mask')}"
+        )
+    layer = Layer(module.layer_idx, *map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    size = value.shape[-1]
+    if narrower := query.shape[-1] - size:  # as in DeepSeek's latent attention. Backends take one head size
+        value = functional.pad(value, (0, narrower))
+    output = backend.attend(layer, *(tensor[0].transpose(0, 1) for tensor in (query, key, value)))[None]
+    return output[..., :size] if narrower else output, None
 
 
 transformers.AttentionInterface.register(ATTENTION, _backend_attention)

@@ -194,14 +194,14 @@ def as_tensor(values: NDArray[Any]) -> Tensor:
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
 
 
-def saved_layout(model: Any, weights: dict[str, Tensor]) -> Layout:
-    """From a Hugging Face model's weights to the tensors in its files. It moves no data."""
-    from transformers.core_model_loading import revert_weight_conversion
-
+def saved_layout(
+    rename: Callable[[dict[str, Tensor]], dict[str, Tensor]], weights: dict[str, Tensor]
+) -> Layout:
+    """From a model's weights to the tensors in its files, which `rename` makes of them. It moves no data."""
     # Tied weights are one tensor under two names, and so are their stand-ins.
     empty = {id(weight): torch.empty(weight.shape, device="meta") for weight in weights.values()}
     trace = Trace()
     sources = {name: trace.source(name, empty[id(weight)]) for name, weight in weights.items()}
     with trace:
-        saved = revert_weight_conversion(model, sources)
+        saved = rename(sources)
     return trace.layout(saved)

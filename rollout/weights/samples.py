@@ -60,16 +60,20 @@ def choose(shape: Sequence[int], aimed: Positions | None, random: Generator) -> 
     return _distinct(np.concatenate(chosen))
 
 
-def sample_in(folder: Path | str) -> list[Named]:
-    """The trainer's sample, which comes with a patch. Otherwise a new one is drawn from the folder's files."""
-    return list(read_patch(folder, "sample") if patch_files(folder) else _draw(Path(folder)))
+def sample_in(folder: Path | str, *, whole: bool = True) -> list[Named]:
+    """The trainer's sample, which comes with a patch and covers the weights that train.
+
+    For a `whole` version, every other tensor gets a new one from the folder's files.
+    """
+    sample = list(read_patch(folder, "sample")) if patch_files(folder) or not whole else []
+    return sample + list(_draw(Path(folder), {name for name, _ in sample}) if whole else ())
 
 
-def _draw(folder: Path) -> Iterator[Named]:
+def _draw(folder: Path, sampled: set[str]) -> Iterator[Named]:
     random, adapter = np.random.default_rng(), is_adapter(folder)
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
+            for name in sorted(set(file.keys()) - sampled):
                 tensor = file.get_tensor(name)
                 if tensor.is_floating_point() and tensor.numel():
                     at = _spread(tensor.numel(), ADAPTER_VALUES, random) if adapter else None

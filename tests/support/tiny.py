@@ -16,28 +16,78 @@ TEMPLATE = (
 )
 VOCABULARY = 384
 
-# Settings that bring out what is unusual in an architecture, at lengths that a test reaches.
+_EXPERTS = {"num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
+_ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_ALTERNATING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA = _HYBRID | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 16}
+
+# Architectures whose tokens meet only in attention, with the settings that bring out what is unusual in each.
 QUIRKS = {
+    "cohere": {"logit_scale": 0.3},
+    "deepseek_v3": _ROUTED
+    | {"first_k_dense_replace": 1, "num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16}
+    | {"head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16},
+    "gemma": {},
+    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": _ALTERNATING,
+    "gemma4_text": _ALTERNATING
+    | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    "glm4_moe": _ROUTED | {"first_k_dense_replace": 1},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "gpt_oss": _EXPERTS | {"sliding_window": 12, "num_attention_heads": 4, "num_key_value_heads": 2},
+    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.1},
+    "llama": {},
     "mistral": {"sliding_window": 9},
     "mixtral": {"sliding_window": 9},
+    "olmo2": {},
+    "olmo3": _ALTERNATING,
     "phi3": {"sliding_window": 9},
     "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": {},
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 9},
-    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
-    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+}
+
+# Architectures with recurrent layers.
+HYBRIDS = {
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 128, "lm_head_multiplier": 0.5},
+    "granitemoehybrid": _HYBRID | _MAMBA2 | _EXPERTS | {"shared_intermediate_size": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 8, "chunk_size": 16},
+    "olmo_hybrid": _DELTA,
+    "qwen3_5_moe_text": _DELTA
+    | _EXPERTS
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | _EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
 }
 
 # Shapes in which a mistake in a fused path shows: with one key head, or all experts chosen, many would not.
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-_EXPERTS = {"num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
 REVEALING = {
     "tied head": ("qwen2", _HEADS),
     "untied head": ("qwen3", _HEADS | {"tie_word_embeddings": False}),
     "2 of 8 experts": ("qwen3_moe", _HEADS | _EXPERTS),
     "one sliding layer": ("qwen2", _HEADS | QUIRKS["qwen2"]),
 }
+
+
+def save_quirky(folder, name):
+    return save_model(folder, name, **(QUIRKS | HYBRIDS)[name])
 
 
 def save_revealing(folder, name):

@@ -29,14 +29,21 @@ def write_tensors(
     rename: Callable[[Tensors], Tensors] = dict,
     most: float | None = None,
 ) -> dict[str, str]:
-    """Every rank must call it. Returns the file of each tensor that this rank wrote."""
+    """Every rank must call it. Returns the file of each tensor that this rank wrote.
+
+    Only weights that train are cast to `dtype`. Others, such as a router's float32 bias, may need their precision.
+    """
     files = _split(tensors, dtype.itemsize, most or FILE_BYTES)
     written: dict[str, str] = {}
     for first in range(0, len(files), ranks.size):
         own = {}
         for writer, names in enumerate(files[first : first + ranks.size]):
             for name in names:
-                if (whole := _gather(tensors[name].detach(), dtype, writer, ranks)) is not None:
+                tensor = tensors[name]
+                whole = _gather(
+                    tensor.detach(), dtype if tensor.requires_grad else tensor.dtype, writer, ranks
+                )
+                if whole is not None:
                     own[name] = whole
         if own:
             number = f"-{first + ranks.rank + 1:05d}-of-{len(files):05d}" if len(files) > 1 else ""
@@ -75,7 +82,6 @@ def _split(tensors: Tensors, itemsize: int, most: float) -> list[list[str]]:
 
 def _gather(tensor: Tensor, dtype: torch.dtype, writer: int, ranks: Ranks) -> Tensor | None:
     """FSDP shards along the first dimension, so the whole is the ranks' shares end to end."""
-    dtype = dtype if tensor.is_floating_point() else tensor.dtype
     if ranks.files is None or not isinstance(tensor, DTensor):
         return tensor.to("cpu", dtype) if ranks.rank == writer else None
     own = tensor.to_local().to("cpu", dtype)

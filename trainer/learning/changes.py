@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from rollout.weights import samples
 from rollout.weights.layout import saved_layout
 from rollout.weights.patches import PatchWriter, Sparse
 from trainer.distributed.ranks import Ranks
+from trainer.model.original import Original
 
 # A change takes over 3 bytes to send and a random access to apply, so beyond this share a patch gains little.
 MOST_CHANGED = 0.2
@@ -25,10 +25,10 @@ GPU_CHUNK = 2**24  # and to take little of a GPU's memory
 class Changes:
     """It keeps the last version of its share on the host, at 2 bytes a weight."""
 
-    def __init__(self, model: Any, weights: dict[str, Tensor], ranks: Ranks) -> None:
-        self._weights = {name: weight for name, weight in weights.items() if weight.is_floating_point()}
+    def __init__(self, original: Original, weights: dict[str, Tensor], ranks: Ranks) -> None:
+        self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self._ranks = ranks
-        self._layout = saved_layout(model, self._weights)
+        self._layout = saved_layout(original.rename, self._weights)
         shares = {name: self._share(weight)[0] for name, weight in self._weights.items()}
         self._published = {name: share.to("cpu", torch.bfloat16, copy=True) for name, share in shares.items()}
         self._aimed = dict.fromkeys(shares, np.empty(0, np.int64))

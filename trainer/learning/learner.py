@@ -19,6 +19,7 @@ from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
 from trainer.learning.objective import Objective
 from trainer.losses import kl_to_reference, learning_rate
 from trainer.model.lora import adapter_config
+from trainer.model.original import Original
 from trainer.model.sharded_model import ShardedModel
 from trainer.prefix_tree.packing import Sample, Tree, pack_for_ranks, tree_of
 from trainer.settings import CPU_MICRO_BATCH, TrainerSettings
@@ -61,6 +62,7 @@ class Learner:
         """`reference` is the initial model, for the KL term. With LoRA it is `model` with the adapter off."""
         self.model = model
         self.ranks = ranks
+        self.original: Original | None = None  # the layout to save weights in, unless they are an adapter's
         self.sharded_model = ShardedModel(model, settings, temperature, ranks)
         self.micro_batch_tokens = settings.micro_batch_tokens or CPU_MICRO_BATCH
         self._reference = None

@@ -111,7 +111,7 @@ class LearnerGroup:
         command = _Save(str(folder), dtype, str(optimizer or ""))
         written = self._broadcast(self.ranks.files, command, dict[str, str])
         files = {name: file for part in written for name, file in part.items()}
-        model_io.write_configs(self._learner.model, folder, dtype, files)
+        model_io.write_configs(self._learner, folder, dtype, files)
 
     def save_patch(self, folder: Path) -> bool:
         """Write what has changed in bfloat16 since the last call. False if this is the first, or too much has."""
@@ -215,6 +215,7 @@ class LearnerGroup:
             case _Patch(folder):
                 if self._changes:
                     return self._changes.write_patch(Path(folder))
-                self._changes = Changes(self._learner.model, self._learner.weights, self.ranks)
+                assert self._learner.original is not None
+                self._changes = Changes(self._learner.original, self._learner.weights, self.ranks)
                 return False
         return None

@@ -1,6 +1,5 @@
 """A learner's weights and optimizer, to and from disk. All ranks load and save together."""
 
-import copy
 import json
 import logging
 import math
@@ -11,16 +10,15 @@ from typing import Any
 
 import msgspec
 import torch
-import transformers
-from transformers.core_model_loading import revert_weight_conversion
 
-from rollout.modeling.models import load_model, why_unsupported
+from rollout.modeling.models import load_model
 from rollout.settings import Dtype
 from rollout.weights.files import INDEX
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.tensor_files import placed_like, read_tensors, write_tensors
 from trainer.learning.learner import Learner
 from trainer.model import lora
+from trainer.model.original import Original, refuse_quantised
 from trainer.model.tokenizer import loading
 from trainer.settings import Config, TrainerSettings
 
@@ -33,17 +31,18 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
     torch.manual_seed(config.run.seed)
     random.seed(config.run.seed)
     name, settings = config.model.name, config.trainer
+    if not settings.lora.rank:
+        refuse_quantised(name)
     with loading(name):
-        reason = why_unsupported(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
         source = str(checkpoint / MODEL) if checkpoint and not settings.lora.rank else name
-        model = load_model(source, None, packed=not reason)
+        model = load_model(source, None, packed=True)
         needs_reference = settings.kl_coef and not settings.lora.rank
-        reference = load_model(name, None, packed=not reason) if needs_reference else None
-    if reason and ranks.rank == 0:
-        log.info(f"Training one sequence at a time, without sharing prefixes, because {reason}")
+        reference = load_model(name, None, packed=True) if needs_reference else None
+        original = None if settings.lora.rank else Original(name, model)
     if settings.lora.rank:
         lora.add_adapter(model, settings.lora, name)
     learner = Learner(model, settings, config.generator.temperature, reference, ranks)
+    learner.original = original
     if checkpoint:
         _load_state(learner, checkpoint)
         learner.sharded_model.refresh()
@@ -63,23 +62,20 @@ def _choices(learner: Learner, settings: TrainerSettings) -> str:
 
 
 def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]:
-    """Write this rank's weight files, in Hugging Face's or PEFT's format. `write_configs` completes the folder."""
+    """Write this rank's weight files, in the original's or PEFT's layout. `write_configs` completes the folder."""
     write = partial(write_tensors, folder=folder, ranks=learner.ranks, dtype=getattr(torch, dtype))
-    if lora.adapter_config(learner.model):
+    if (original := learner.original) is None:
         adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
         return write(adapter, stem="adapter_model", most=math.inf)
-    return write(learner.weights, stem="model", rename=partial(revert_weight_conversion, learner.model))
+    return write(learner.weights | original.untrained, stem="model", rename=original.rename)
 
 
-def write_configs(model: Any, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:
+def write_configs(learner: Learner, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:
     """Only rank 0 calls this. `files` names the file of every tensor."""
-    if adapter := lora.adapter_config(model):
-        adapter.save_pretrained(folder)
+    if learner.original is None:
+        lora.adapter_config(learner.model).save_pretrained(folder)
         return
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__]
-    config.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
+    learner.original.write_configs(folder, dtype)
     if len(set(files.values())) > 1:
         (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, sort_keys=True))
 

@@ -36,7 +36,7 @@ class Compiler:
     def compile_block(self, block: nn.Module) -> None:
         """Call it before the block is sharded."""
         for module in block.modules():
-            if type(module).__name__.endswith(("RMSNorm", "MLP")):
+            if type(module).__name__.endswith(("RMSNorm", "MLP")) and not hasattr(module, "experts"):
                 # A norm's weight gives its width, which may be that of one head.
                 width = len(getattr(module, "weight", ())) or self._config.hidden_size
                 if (type(module), width) not in self._checked:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from rollout.engines.embedded.kv_store import workspace_bytes
+from rollout.modeling.models import model_without_weights
 from trainer.model.lora import add_adapter
 from trainer.model.sharded_model import blocks_of
 from trainer.prefix_tree.head import FEW_LOGITS, MANY_LOGITS
@@ -18,9 +18,9 @@ OPTIMIZER_BYTES = 16  # for each trained weight: its master, its gradient and Ad
 
 def empty_model(model_config: Any, lora: LoraSettings) -> Any:
     """The model and its adapter, with shapes and no weights."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(model_config)
-        if lora.rank:
+    model = model_without_weights(model_config)
+    if lora.rank:
+        with torch.device("meta"):
             add_adapter(model, lora, "")
     return model
 

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from rollout.modeling.cpu_linear import speed_up_training
 from rollout.modeling.devices import to_device, uses_fused_kernels
 from rollout.modeling.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
+from rollout.modeling.packed_check import why_not_packed
+from rollout.modeling.recurrent import accept_recurrence, recurrent_layers
 from trainer.distributed.ranks import Ranks
 from trainer.model.compiled import Compiler
 from trainer.model.lora import adapter_off
@@ -25,10 +27,12 @@ from trainer.prefix_tree.fused_attention import FusedTreeAttention, check_fused,
 from trainer.prefix_tree.head import Pick, chunked_logprobs, pick, plain_logprobs
 from trainer.prefix_tree.packing import Tree
 from trainer.prefix_tree.recompute import recomputed
+from trainer.prefix_tree.recurrence import TreeRecurrence, check_recurrence
 from trainer.prefix_tree.tiled_attention import TiledTreeAttention
 from trainer.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class _Root(nn.Module):
@@ -38,7 +42,7 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(self, compute: Callable[[], T]) -> T:
         return compute()
 
 
@@ -60,13 +64,20 @@ class ShardedModel:
             self._copy = WorkingCopy(model, self._dtype)
         self._model = self._copy.model if self._copy else model
         self._root: Any = _Root(self._model)
+        self._recurrent = recurrent_layers(self._model) if self.shares_prefixes else []
+        carries_state = self._recurrence_works()  # it needs whole layers, so it comes before sharding
 
         fused = uses_fused_kernels(settings.kernels, ranks.device)
         compiles = (fused and ranks.device.type == "cuda") if settings.compile is None else settings.compile
         compiler = (
-            Compiler(ranks.device, self._dtype, model.config) if compiles and self.shares_prefixes else None
+            Compiler(ranks.device, self._dtype, model.config.get_text_config())
+            if compiles and self.shares_prefixes
+            else None
         )
         self._prepare_blocks(compiler)
+        if self.shares_prefixes and not self._packing_works(carries_state):
+            self.shares_prefixes = False
+            self._model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
         self._pick: Pick | None = compiler.compile_pick(temperature) if compiler else pick if fused else None
         self.compiled = bool(compiler and not compiler.failed)
         self.fused = fused and self.shares_prefixes and self._fused_attention_works()
@@ -87,14 +98,15 @@ class ShardedModel:
             return plain_logprobs(model, tree.tokens, tree.predictors, tree.targets, temperature)
         backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
         tokens, positions = to_device(tree.tokens, device), to_device(tree.positions, device)
-        hidden = hidden_states(model, tokens, positions, backend)
+        recurrence = TreeRecurrence(tree, model.config, device) if self._recurrent else None
+        hidden = hidden_states(model, tokens, positions, backend, recurrence)
         head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
         return chunked_logprobs(
             model, head, hidden, tree.predictors, tree.targets, temperature, self._pick, roomy=roomy
         )
 
-    def _run(self, compute: Callable[[], Tensor]) -> Tensor:
-        result: Tensor = self._root(compute)
+    def _run(self, compute: Callable[[], T]) -> T:
+        result: T = self._root(compute)
         if self._ranks.size > 1 and not torch.is_grad_enabled():
             self._root.reshard()  # without a backward pass, FSDP would keep the gathered weights past the update
         return result
@@ -128,6 +140,24 @@ class ShardedModel:
                 weight.data = weight.data.to(device, dtype, copy=alone)  # a copy frees the mapped file
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
+
+    def _recurrence_works(self) -> bool:
+        for layer in self._recurrent:
+            accept_recurrence(layer)
+        like = torch.empty(0, dtype=self._dtype, device=self._ranks.device)
+        kinds = {type(layer): layer for layer in self._recurrent}
+        return not any(check_recurrence(layer, self._model.config, like) for layer in kinds.values())
+
+    @torch.no_grad()
+    def _packing_works(self, carries_state: bool) -> bool:
+        reason = self._run(partial(why_not_packed, self._model, self._dtype, self._ranks.device))
+        if not carries_state:
+            reason = "its recurrent layers cannot go on from a shared state"
+        failed = self._ranks.any(bool(reason))
+        if failed and self._ranks.rank == 0:
+            reason = reason or "it failed its self-check on another rank"
+            log.info(f"Training one sequence at a time, without sharing prefixes, because {reason}")
+        return not failed
 
     def _fused_attention_works(self) -> bool:
         if self._ranks.device.type == "cpu":

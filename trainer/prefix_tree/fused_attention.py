@@ -91,6 +91,8 @@ def why_not_fused(layer: Layer, query: Tensor) -> str | None:
     """Why flash attention cannot compute this layer, or None if it can."""
     if layer.softcap:
         return "flash attention cannot cap this model's scores"
+    if layer.sinks is not None:
+        return "flash attention has no sinks"
     if query.is_cuda and query.dtype == torch.float32:
         return "flash attention needs trainer.compute_dtype = bfloat16"
     return None

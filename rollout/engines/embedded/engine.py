@@ -20,11 +20,13 @@ from rollout.engines.embedded.kv_store import CPU_SLOTS, slots_that_fit, spare_g
 from rollout.engines.embedded.lora import Attached, halves
 from rollout.engines.embedded.model_runner import ModelRunner
 from rollout.engines.embedded.scheduler import CPU_LIMITS, GPU_LIMITS, Job, Scheduler
-from rollout.engines.embedded.staging import Staged, Stager, read_weight, weight_named
+from rollout.engines.embedded.staging import Staged, Stager, cannot_serve, read_weight, weight_named
 from rollout.engines.sync import sync_weights
 from rollout.errors import EpisodeError, WeightsUnreadable
 from rollout.modeling.devices import GB, best_device, uses_fused_kernels
 from rollout.modeling.models import AttentionSurvey
+from rollout.modeling.packed_check import why_not_packed
+from rollout.modeling.recurrent import recurrent_layers
 from rollout.settings import Dtype, Kernels
 from rollout.weights.memory import write
 from rollout.weights.mirror import Mirror
@@ -71,6 +73,7 @@ class EmbeddedEngine:
         self._runner: ModelRunner | None = None
         self._note = ""
         self._model: Any = None
+        self._vocabulary = 0
         self._mirror = Mirror()
         self._serving = Staged()
         self._adapter = Attached({}, self._device)
@@ -84,7 +87,7 @@ class EmbeddedEngine:
     async def generate(self, request: Request) -> Completion:
         if len(request.tokens) + request.max_tokens > self._max_context:
             raise EpisodeError(f"A request is longer than the engine's {self._max_context} tokens")
-        if not request.tokens or max(request.tokens) >= self._model.config.vocab_size:
+        if not request.tokens or max(request.tokens) >= self._vocabulary:
             raise EpisodeError("A request is empty, or holds a token outside the model's vocabulary")
         job = Job(request, self._decode)
         self._arrived.append(job)
@@ -237,7 +240,16 @@ class EmbeddedEngine:
 
     def _first_runner(self) -> ModelRunner:
         """Size the cache and try the kernels, now that the model is on its device."""
-        survey, on_gpu, config = AttentionSurvey(), self._device.type == "cuda", self._model.config
+        if recurrent_layers(self._model):
+            raise cannot_serve("it has recurrent layers, such as linear attention")
+        if reason := why_not_packed(self._model, getattr(torch, self._dtype), self._device):
+            raise cannot_serve(reason)
+        survey, on_gpu, config = (
+            AttentionSurvey(),
+            self._device.type == "cuda",
+            self._model.config.get_text_config(),
+        )
+        self._vocabulary = config.vocab_size
         survey.run(self._model)
         slot_bytes = sum(2 * key[0].nbytes for _, _, key in survey.layers)
         if self._cache_tokens or not on_gpu:

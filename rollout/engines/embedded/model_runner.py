@@ -27,13 +27,14 @@ def capture_for(model: Any) -> Capture | None:
     if model.device.type != "cuda":
         return None
     on_device = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device) >= (9, 0)
-    return cuda_capture() if on_device or not hasattr(model.config, "num_experts_per_tok") else None
+    return cuda_capture() if on_device or not any(hasattr(m, "experts") for m in model.modules()) else None
 
 
 class ModelRunner:
     """A KV store of `slots` tokens, and the fastest way to run a model over it that passes its self-checks."""
 
     def __init__(self, survey: AttentionSurvey, slots: int, max_context: int, *, fused: bool) -> None:
+        fused &= all(layer.sinks is None for layer, _, _ in survey.layers)  # the paged kernel has none
         failures = (check_paged(*kind) for kind in survey.kinds() if fused)
         self.warning = next(filter(None, failures), "")
         self.fused = fused and not self.warning

@@ -2,20 +2,23 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import transformers
 from torch import Tensor, nn
 
 from buffer.errors import ConfigError
 from rollout.engines.embedded.lora import Adapter, halves, read_adapter
 from rollout.modeling.cpu_linear import speed_up_inference
-from rollout.modeling.models import load_model, why_unsupported
+from rollout.modeling.models import load_model, model_without_weights
+from rollout.modeling.packed_check import why_length_matters
+from rollout.modeling.recurrent import recurrent_layers
 from rollout.settings import Dtype
 from rollout.weights.files import check_folder, is_adapter
 from rollout.weights.layout import Layout, Trace, saved_layout
 from rollout.weights.memory import Check, ReadBack, Write, prepare_writes
 from rollout.weights.mirror import Fetched
+from rollout.weights.naming import as_stored, stored_tensors
 from rollout.weights.samples import sample_in
 
 # A layer adds its bias to what it reads out. Beside an input this large, the bias is rounded away.
@@ -23,8 +26,17 @@ LARGE = 2.0**100
 
 
 def check_servable(config: Any) -> None:
-    if reason := why_unsupported(config):
-        raise ConfigError(f"The embedded engine cannot serve this model: {reason}. Use vLLM (engine.urls).")
+    """What can be told from the config. The engine also tries the model itself, when it first loads it."""
+    if recurrent_layers(model_without_weights(config)):
+        raise cannot_serve("it has recurrent layers, such as linear attention")
+    if reason := why_length_matters(config):
+        raise cannot_serve(reason)
+
+
+def cannot_serve(reason: str) -> ConfigError:
+    return ConfigError(
+        f"The embedded engine cannot serve this model: {reason}. Use vLLM (engine.devices or engine.urls)."
+    )
 
 
 @dataclass(frozen=True)
@@ -46,9 +58,11 @@ class Stager:
     def stage(self, version: Fetched, serving: Staged, *, prove: bool) -> Staged:
         if not version.whole:
             assert serving.layout is not None
-            sample = sample_in(version.newest)
+            sample = sample_in(version.newest, whole=False)
             writes = prepare_writes(version.patches, serving.layout)
-            return Staged(version.id, None, serving.layout, ReadBack(sample, serving.layout), writes)
+            return Staged(
+                version.id, None, serving.layout, ReadBack(sample, serving.layout, required=()), writes
+            )
         config = check_folder(version.whole)
         sample = sample_in(version.whole) if prove else []
         if is_adapter(version.whole):
@@ -59,9 +73,6 @@ class Stager:
             layout = trace.layout({name: trace.source(name, h) for name, h in halves(adapter, model).items()})
             return Staged(model=model, proof=ReadBack(sample, layout), adapter=adapter, base=base)
         model, layout = self._read(version.whole)
-        # Some checkpoints, such as GPT-2's, leave the base model's prefix out of their names.
-        prefix = f"{model.base_model_prefix}."
-        sample = [(name if layout.targets_of([name]) else prefix + name, part) for name, part in sample]
         if self.dtype != "bfloat16":
             return Staged("", model, layout, ReadBack(sample, layout))
         # On a CPU the weights are mapped from their files, where a patch would have to copy each page.
@@ -70,9 +81,10 @@ class Stager:
         return Staged(version.id, model, layout, ReadBack(sample, layout))
 
     def _read(self, path: str) -> tuple[Any, Layout]:
-        check_servable(transformers.AutoConfig.from_pretrained(path))
         model = load_model(path, self.dtype, packed=True)
-        layout = saved_layout(model, model.state_dict(keep_vars=True)).reversed()
+        weights = model.state_dict(keep_vars=True)
+        stored = stored_tensors(Path(path)) if Path(path).is_dir() else {}
+        layout = saved_layout(partial(as_stored, model, stored), weights).reversed()
         if self.reorder:
             speed_up_inference(model)
         return model, layout

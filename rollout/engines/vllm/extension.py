@@ -99,7 +99,8 @@ class RankSync:
                 self._check(version.whole, prove)
                 return Prepared(version.whole, sample_in(version.whole) if prove else [])
             writes = prepare_writes(version.patches, self._layout)
-            return Prepared("", [], writes, ReadBack(sample_in(version.newest), self._layout))
+            sample = sample_in(version.newest, whole=False)
+            return Prepared("", [], writes, ReadBack(sample, self._layout, required=()))
 
     def _check(self, folder: str, prove: bool) -> None:
         config, served = check_folder(folder), self._worker.vllm_config
@@ -113,8 +114,10 @@ class RankSync:
                 "quantises its weights, so they cannot equal the trainer's. Start it without quantisation, or set "
                 "engine.prove_weights=false.",
             )
+        text = served.model_config.hf_text_config
         for name in _SHAPE:
-            ours, theirs = config.get(name), getattr(served.model_config.hf_config, name, None)
+            ours = config.get(name, config.get("text_config", {}).get(name))
+            theirs = getattr(served.model_config.hf_config if name in config else text, name, None)
             if (
                 name == "tie_word_embeddings"
             ):  # vLLM clears it if a checkpoint also stores the head, and ties it later

@@ -10,7 +10,6 @@ from buffer.errors import ConfigError
 from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.embedded.scheduler import Job, Scheduler
-from rollout.modeling.models import SUPPORTED
 from rollout.salt import WeightVersion
 from tests.support import tiny
 
@@ -40,9 +39,9 @@ async def assert_exact(engine, path, prompts):
     return replies
 
 
-@pytest.mark.parametrize("model_type", SUPPORTED)
+@pytest.mark.parametrize("model_type", tiny.QUIRKS)
 async def test_every_supported_architecture_matches_its_plain_forward_pass(model_type, tmp_path):
-    path = tiny.save_model(tmp_path, model_type, **tiny.QUIRKS.get(model_type, {}))
+    path = tiny.save_quirky(tmp_path, model_type)
     await assert_exact(await serving(path), path, related_prompts(6, 40))
 
 
@@ -65,12 +64,13 @@ async def test_a_group_shares_one_prefill(versions):
 @pytest.mark.parametrize(
     ("model_type", "changes", "named"),
     [
-        ("mamba", {}, "mamba"),
+        ("qwen3_5_text", tiny.HYBRIDS["qwen3_5_text"], "recurrent layers"),
+        ("bloom", {}, "packed tokens"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
     ],
 )
 async def test_a_model_that_would_be_served_wrongly_is_refused_by_name(model_type, changes, named, tmp_path):
-    with pytest.raises(ConfigError, match=f"cannot serve.*{named}"):
+    with pytest.raises(ConfigError, match=f"cannot serve.*{named}.*Use vLLM"):
         await serving(tiny.save_model(tmp_path, model_type, **changes))
 
 

@@ -11,7 +11,6 @@ from rollout.engines.base import Request, Update
 from rollout.engines.embedded import model_runner, paged_attention
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.embedded.kv_store import slots_that_fit
-from rollout.modeling.models import SUPPORTED
 from rollout.salt import WeightVersion
 from tests.rollout.engines.test_embedded import assert_exact, related_prompts
 from tests.support import replay, tiny
@@ -51,10 +50,12 @@ async def test_many_requests_match_the_plain_forward_pass(tmp_path, recorded, na
     assert len(recorded) == 3  # for 32, 16 and 8 requests
 
 
-@pytest.mark.parametrize("name", SUPPORTED)
+@pytest.mark.parametrize("name", tiny.QUIRKS)
 async def test_every_supported_architecture_matches_its_plain_forward_pass(tmp_path, name):
-    path = tiny.save_model(tmp_path, name, **tiny.QUIRKS.get(name, {}))
-    await assert_fused_and_exact(await serving(path), path, related_prompts(3, 40))
+    path = tiny.save_quirky(tmp_path, name)
+    await assert_exact(engine := await serving(path), path, related_prompts(3, 40))
+    status = await engine.status()
+    assert ("fused attention" in status.note) == (name != "gpt_oss") and not status.warning  # it has sinks
 
 
 async def test_a_graphs_padding_touches_no_slot_of_a_full_cache(versions):

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu.counts import count_decoding, count_training
 from benchmarks.gpu.shapes import TINY
 from buffer.errors import SaltstreamError
-from rollout.modeling.models import SUPPORTED
 from tests.support import tiny
 from tests.trainer.learning.test_learner import assert_same_as_plain, gradient, learner_for, random_groups
 from trainer.config.parse import build
@@ -46,11 +45,11 @@ def test_random_trees_give_the_plain_logprobs_and_gradient(
         assert assert_same_as_plain(revealing[name], groups, 0.7, **changes).sharded_model.fused
 
 
-@pytest.mark.parametrize("name", SUPPORTED)
-def test_every_architecture_is_fused_unless_it_caps_its_scores(tmp_path, name):
-    path = tiny.save_model(tmp_path, name, **tiny.QUIRKS.get(name, {}))
+@pytest.mark.parametrize("name", tiny.QUIRKS)
+def test_every_architecture_is_fused_unless_it_has_a_cap_or_sinks(tmp_path, name):
+    path = tiny.save_quirky(tmp_path, name)
     learner = assert_same_as_plain(path, random_groups(0, groups=1), kernels="fused")
-    assert learner.sharded_model.fused == (name != "gemma2")
+    assert learner.sharded_model.fused == (name not in ("gemma2", "gpt_oss"))
 
 
 def off_by_one(real, *args, window_size, **options):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from buffer.messages import Group, Span, TokenSequence, Trajectory
-from rollout.modeling.models import SUPPORTED, load_model, why_unsupported
+from rollout.modeling.models import load_model
 from tests.support import tiny
 from trainer.learning.learner import Learner
 from trainer.prefix_tree import head, tiled_attention
@@ -48,8 +48,7 @@ def random_groups(seed, groups=3, samples=4, longest=30):
 
 
 def learner_for(path, temperature=1.0, **changes):
-    flat = not why_unsupported(tiny.transformers.AutoConfig.from_pretrained(path))
-    model = load_model(path, "float32", packed=flat)
+    model = load_model(path, "float32", packed=True)
     return Learner(model, TrainerSettings(**changes), temperature)
 
 
@@ -84,10 +83,10 @@ def assert_same_as_plain(path, groups, temperature=1.0, **changes):
 @pytest.fixture(scope="module")
 def architectures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("architectures")
-    return {name: tiny.save_model(folder / name, name, **tiny.QUIRKS.get(name, {})) for name in SUPPORTED}
+    return {name: tiny.save_quirky(folder / name, name) for name in ("llama", "qwen3", "mistral", "gpt_oss")}
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "gpt_oss"])
 @settings(max_examples=20)
 @given(
     seed=st.integers(0, 10**6),
@@ -102,34 +101,6 @@ def test_random_trees_give_the_plain_gradient(architectures, name, seed, budget,
         patch.setattr(tiled_attention, "SHORTEST_CHAIN", chain)
         patch.setattr(head, "FEW_LOGITS", logit_rows * tiny.VOCABULARY)
         assert_same_as_plain(architectures[name], random_groups(seed), micro_batch_tokens=budget)
-
-
-@pytest.mark.parametrize("name", SUPPORTED)
-def test_every_supported_architecture_gives_the_plain_gradient(architectures, name, monkeypatch):
-    monkeypatch.setattr(tiled_attention, "STORED_TILES", 2)  # so that the other three are recomputed
-    assert_same_as_plain(architectures[name], random_groups(0, groups=2, longest=200), temperature=0.7)
-
-
-def test_a_recurrent_model_falls_back_to_its_own_forward_pass(tmp_path):
-    assert_same_as_plain(tiny.save_model(tmp_path, "mamba"), random_groups(0, groups=1, longest=8))
-
-
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("granite", {"logits_scaling": 4.0}),
-        ("cohere", {"logit_scale": 0.3}),
-        ("opt", {"enable_bias": False}),
-        ("llama4_text", {"intermediate_size_mlp": 64, "num_local_experts": 2}),
-    ],
-)
-def test_a_models_own_forward_pass_gives_its_logits_in_chunks(tmp_path, monkeypatch, name, changes):
-    monkeypatch.setattr(head, "FEW_LOGITS", 3 * tiny.VOCABULARY)
-    path, groups = tiny.save_model(tmp_path, name, **changes), random_groups(0, groups=1)
-    learner, rows = assert_same_as_plain(path, groups, temperature=0.7), []
-    learner.model.lm_head.register_forward_hook(lambda _, given, __: rows.append(given[0].shape[-2]))
-    learner.backward(learner.pack_for_ranks(groups)[0])
-    assert not learner.sharded_model.shares_prefixes and max(rows) == 3
 
 
 def test_a_shared_prompt_is_packed_once_and_zero_advantages_not_at_all(model):

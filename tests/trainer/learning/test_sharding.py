@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from buffer.messages import Span, TokenSequence
 from rollout.weights.mirror import Mirror
 from rollout.weights.patches import read_patch
-from tests.support import tiny
+from tests.support import checkpoints, tiny
 from tests.support.servers import Process, torchrun
 from tests.support.sharded import take_steps
 from tests.trainer.learning.test_learner import random_groups
@@ -30,6 +30,11 @@ CASES = {
     "kl and recomputation": ("full", {"trainer.kl_coef": 0.3, "trainer.activation_checkpointing": True}),
     "lora": ("full", {"trainer.lora.rank": 3, "trainer.activation_checkpointing": True}),
     "experts": ("full", {"model.name": "mixtral"}),
+    "hybrid with a vision tower": (
+        "full",
+        {"model.name": "qwen3.5", "trainer.activation_checkpointing": True},
+    ),
+    "sinks": ("full", {"model.name": "gpt-oss"}),
     "fused, with lora as its own reference": (
         "full",
         {
@@ -59,6 +64,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharding")
     tiny.save_model(folder / "llama", intermediate_size=127)  # which two ranks cannot halve
     tiny.save_model(folder / "mixtral", "mixtral")
+    checkpoints.qwen3_5(folder / "qwen3.5")
+    tiny.save_quirky(folder / "gpt-oss", "gpt_oss")
     tiny.save_model(folder / "opt", "opt", enable_bias=False)  # a key's bias has only rounding for a gradient
 
     def case(name, place, steps, resume=None):
@@ -75,7 +82,7 @@ def folder(tmp_path_factory):
             "resume": resume,
         }
 
-    resumed = ("one pass", "lora", "experts")
+    resumed = ("one pass", "lora", "experts", "hybrid with a vision tower")
     for name in CASES:
         take_steps(LearnerGroup(ALONE_ON_CPU), case(name, "one", [1, 2]))
     run_on_two(
