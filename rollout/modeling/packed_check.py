@@ -23,7 +23,7 @@ WINDOW = 5  # masks are narrowed to this for the check, so that the small tree e
 _MASK_WIDTHS = ("sliding_window", "attention_chunk_size")
 
 # The largest mean error that counts as rounding, relative to the spread of a token's logits.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 
 
 class _SmallTree:

@@ -46,6 +46,7 @@ def take_steps(learners, case):
         seen.append(
             {
                 "loss": result.loss,
+                "shares prefixes": learners._learner.sharded_model.shares_prefixes,
                 "kl": result.kl,
                 "tokens": sum(map(len, result.log_ratios)),
                 "loads": [sum(len(tree.tokens) for tree in share.trees) for share in shares],

@@ -122,8 +122,8 @@ def check_recurrence(original: nn.Module, config: Any, like: Tensor) -> str | No
         output = run(layer, given := states.detach().requires_grad_())
         branch = path[fork:]
         (of_branch,) = torch.autograd.grad(output[branch], given, upstream[branch], retain_graph=True)
-        # A lost state can be as slight as rounding in the output. This gradient passes through nothing else.
-        through_state = of_branch[path[: fork - reach]]
+        # A lost state can look like rounding. But then no gradient at all gets back past the convolution's reach.
+        through_state = of_branch[path[: fork - reach]].any()
         return [output.detach(), *torch.autograd.grad(output, given, upstream), through_state]
 
     def by_branch(layer: nn.Module, given: Tensor) -> Tensor:

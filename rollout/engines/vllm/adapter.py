@@ -31,6 +31,8 @@ class LoadedAdapter:
                 1 if is_a else lora.scaling
             )  # as vLLM keeps B
             self._sample.append((name, Sparse(positions, scaled.float().numpy())))
+        if hasattr(manager.model, "get_language_model"):
+            adapter.loras = _within_language_model(manager.model, adapter.loras)
         with trace:
             manager.remove_adapter(ADAPTER_ID)
             if len(manager) >= manager.capacity:
@@ -55,6 +57,17 @@ class LoadedAdapter:
             for half in ("lora_a_stacked", "lora_b_stacked")
             for part, tensor in enumerate(getattr(layer, half, ()))
         }
+
+
+def _within_language_model(model: Any, loras: dict[str, Any]) -> dict[str, Any]:
+    """The trainer may have loaded only the language model of one that also takes images. Its names then start there."""
+    inner = model.get_language_model()
+    prefix = next(name for name, module in model.named_modules() if module is inner)
+    own_parts = dict(model.named_children())
+    return {
+        name if name.partition(".")[0] in own_parts else f"{prefix}.{name}": lora
+        for name, lora in loras.items()
+    }
 
 
 class _NoHeadAdapter:

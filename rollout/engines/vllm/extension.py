@@ -15,6 +15,7 @@ import msgspec
 import torch
 
 from rollout.engines.vllm.api import RankReply, Refusal, Refused, lora_flags
+from rollout.engines.vllm.cpu_seeds import never_rewind
 from rollout.errors import WeightsUnreadable
 from rollout.weights.files import check_folder, is_adapter, reading
 from rollout.weights.layout import Layout
@@ -57,6 +58,8 @@ class RankSync:
         self._prepared: Future[Prepared]
         self._layout: Layout
         self._read_back: Callable[[], list[str]]
+        if worker.device.type == "cpu" and hasattr(worker.model_runner, "_bookkeeping_sync"):
+            never_rewind(worker.model_runner)
 
     @functools.cached_property
     def weights(self) -> "ModelWeights":

@@ -121,6 +121,7 @@ def test_two_ranks_make_the_same_update_as_one(folder, name):
     for ours, theirs in zip(seen(folder, "two", name), seen(folder, "one", name), strict=True):
         for key in ("loss", "kl", "tokens", "norm", "probe"):
             assert (ours[key] or 0) == pytest.approx(theirs[key] or 0, rel=1e-4, abs=1e-6), key
+        assert ours["shares prefixes"] == (name != "no prefix tree")
         assert (min(ours["loads"]) == 0) == (name in ("nothing for one rank", "no gradient"))
 
 
