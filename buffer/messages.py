@@ -198,7 +198,7 @@ class WorkerReport(Struct, kw_only=True):
     busy: float = 0.0  # the part of that time in which it had a group to play
     note: str = ""  # about its engine, for the trainer to print
     warning: str = ""
-    task_warning: str = ""
+    task_warnings: list[str] = []  # all so far, since the trainer reads a report only once a step
     sync_warning: str = ""
     proof_seconds: float = 0.0  # the part of the pauses spent reading weights back
 

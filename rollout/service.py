@@ -84,9 +84,9 @@ class Worker:
             await self._ride_out_outages(view, spec, chat, tasks)
 
     def _warn(self, text: str) -> None:
-        if text != self._producer.report.task_warning:
+        if text not in self._producer.report.task_warnings:
             log.warning(text)
-            self._producer.report.task_warning = text
+            self._producer.report.task_warnings.append(text)
 
     async def _ride_out_outages(self, view: RunView, spec: WorkerSpec, chat: Chat, tasks: TaskPlayer) -> None:
         engine = self._make_engine(spec, view, chat)

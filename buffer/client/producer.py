@@ -66,6 +66,7 @@ class Producer:
         self.held: dict[str, anyio.CancelScope] = {}
         """A scope for the work under each lease. It is cancelled if Redis takes the lease away."""
         self._loading = ""
+        self._warnings_sent = 0
         # A heartbeat gives back any lease that is not in `held`, so it must not overlap with a claim.
         self._lease_lock = anyio.Lock()
         self._writers = anyio.Semaphore(8)  # leaves connections free for heartbeats
@@ -81,6 +82,7 @@ class Producer:
         async with self._lease_lock:
             held = dict(self.held)
             self.activity.fill_in(self.report)
+            warnings = len(self.report.task_warnings)
             view = await self._call(
                 "beat",
                 RunView,
@@ -91,7 +93,7 @@ class Producer:
             check_format(view.format)
             if pin and view.weights:
                 self._loading = view.weights.path
-            self.view = view
+            self.view, self._warnings_sent = view, warnings
         for lost in held.keys() - view.leases:
             held[lost].cancel()
         for unknown in view.leases - held.keys():  # from a claim whose reply never arrived
@@ -100,6 +102,7 @@ class Producer:
 
     def unpin(self) -> None:
         self._loading = ""
+        self._warnings_sent = 0
 
     async def wait(self, view: RunView) -> None:
         """Block until there is an event or a prompt that `view` has not seen, or a heartbeat is due."""
@@ -120,6 +123,8 @@ class Producer:
 
     async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
         """Add a group to the buffer, or report its score. False means that the lease is gone."""
+        if len(self.report.task_warnings) > self._warnings_sent:
+            await self.beat()  # or this group could end the run before the trainer has seen the warning
         rewards = [trajectory.reward for trajectory in group.trajectories]
         names: dict[str, Any] = {"ticket": lease.prompt.ticket, "lease": lease.id}
         if lease.prompt.is_evaluation:

@@ -28,7 +28,7 @@ class Progress:
             for level, text in (
                 (logging.INFO, report.note),
                 (logging.WARNING, report.warning),
-                (logging.WARNING, report.task_warning),
+                *((logging.WARNING, warning) for warning in report.task_warnings),
                 (logging.WARNING, report.sync_warning),
             ):
                 if text and text not in self._relayed:
