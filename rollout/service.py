@@ -16,7 +16,7 @@ from buffer.waiting import Reminder, Signal, in_background, keep_trying
 from rollout.chat.template import Chat
 from rollout.dispatcher import Dispatcher
 from rollout.engines.base import Engine
-from rollout.envs.adapters.openai_server import agent_server
+from rollout.envs.adapters.apis.server import agent_server
 from rollout.envs.processes.remote import open_tasks
 from rollout.envs.registry import TaskPlayer
 from rollout.episodes import Episodes
@@ -111,7 +111,7 @@ class Worker:
         """Runs until the engine is lost, and returns how."""
         syncer = WeightSyncer(engine, self._producer, episodes.spec, self._changed)
         try:
-            async with agent_server(), in_background(syncer.run):
+            async with agent_server(self._warn), in_background(syncer.run):
                 await Dispatcher(episodes, syncer, self._producer, self._changed).run()
         except ExceptionGroup as errors:
             if isinstance(error := first_error(errors), EngineUnavailable):

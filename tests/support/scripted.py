@@ -7,7 +7,7 @@ import anyio
 from buffer.errors import first_error
 from buffer.messages import Lease, Prompt
 from rollout.engines.base import Completion
-from rollout.envs.adapters.openai_server import agent_server
+from rollout.envs.adapters.apis.server import agent_server
 from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
 from tests.support.rig import worker_spec
@@ -24,13 +24,13 @@ class Dictated:
         return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), labels=[("run:a:0", len(tokens))])
 
 
-async def play_one(folder, chat, engine, name, row=None, env=None, **generator):
+async def play_one(folder, chat, engine, name, row=None, env=None, warn=print, **generator):
     spec = worker_spec(
         folder, {"name": name} | (env or {}), **{"n_samples_per_prompt": 1, "context": 10**5} | generator
     )
     lease = Lease("id", Prompt(0, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
     try:
-        async with agent_server(), open_tasks(spec.env, ".", print) as tasks:
+        async with agent_server(warn), open_tasks(spec.env, ".", warn) as tasks:
             group = await Episodes("run", spec, chat, tasks, engine).play_group(lease, "w", "float32")
     except ExceptionGroup as errors:
         raise first_error(errors) from None

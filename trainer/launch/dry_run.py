@@ -10,7 +10,7 @@ from buffer.cli import printable, without_password
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Lease, Trajectory
 from rollout.engines.base import Completion, Request
-from rollout.envs.adapters.openai_server import agent_server
+from rollout.envs.adapters.apis.server import agent_server
 from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
@@ -37,7 +37,7 @@ async def _play(run: Prepared) -> Trajectory:
     engine = _FixedReply([*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]])
     lease = Lease("check", run.dataset.prompt_at(0), LABEL.lineage, 0, 0)
     try:
-        async with agent_server(), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
+        async with agent_server(log.warning), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
             group = await Episodes(LABEL.run_id, spec, run.chat, tasks, engine).play_group(
                 lease, "check", spec.dtype
             )

@@ -78,13 +78,18 @@ async def test_a_multi_turn_class(example):
     assert max(trajectory.turns for trajectory in await example("guess", rows=9)) == 3
 
 
+def multiplied(tool_model, trajectories):
+    """Whether the tool ran, and the model was shown its result."""
+    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(tool_model)
+    texts = [tokenizer.decode(trajectory.sequences[0].tokens.tolist()) for trajectory in trajectories]
+    return any(f"<tool_response>\n{n * 1001}\n" in text for text in texts for n in range(1, 40))
+
+
 async def test_tools(example, tool_model):
     trajectories = await example(
         "calculator", rows=4, **{"model.name": tool_model, "generator.max_new_tokens": 8}
     )
-    tokenizer = tiny.transformers.AutoTokenizer.from_pretrained(tool_model)
-    texts = [tokenizer.decode(trajectory.sequences[0].tokens.tolist()) for trajectory in trajectories]
-    assert any(f"<tool_response>\n{n * 1001}\n" in text for text in texts for n in range(1, 40))
+    assert multiplied(tool_model, trajectories)
     assert "done" in {trajectory.finish for trajectory in trajectories}
 
 
@@ -98,6 +103,34 @@ async def test_skyrl_on_parquet(example, tmp_path):
 async def test_an_agent_that_edits_its_history(example, server):
     for trajectory in await example("agent", rows=4, engine=on_vllm(server) if server else Recorded):
         assert (trajectory.turns, len(trajectory.sequences)) == (3, 2)
+
+
+@pytest.mark.parametrize("name", ["agents_sdk", "anthropic_client"])
+async def test_an_agent_on_an_sdk_calls_its_tool_and_trains(example, tool_model, name):
+    trajectories = await example(name, rows=4, **{"model.name": tool_model, "generator.max_new_tokens": 8})
+    assert {len(trajectory.sequences) for trajectory in trajectories} == {1}
+    assert multiplied(tool_model, trajectories)
+    assert "done" in {trajectory.finish for trajectory in trajectories}
+
+
+SEND_SAMPLING_SETTINGS = """
+import openai
+async def agent(row, base_url):
+    async with openai.AsyncOpenAI(base_url=base_url, api_key="unused") as client:
+        messages = [{"role": "user", "content": "?"}]
+        await client.chat.completions.create(
+            model="policy", messages=messages, top_p=0.5, logit_bias={"1": 5}, logprobs=True
+        )
+    return 0
+"""
+
+
+async def test_the_trainer_names_once_each_field_that_an_agent_sent_in_vain(example, tmp_path, caplog):
+    (tmp_path / "sampling.py").write_text(SEND_SAMPLING_SETTINGS)
+    await example("agent", rows=4, **{"env.name": f"{tmp_path}/sampling.py:agent", "trainer.steps": 1})
+    printed = [record.message for record in caplog.records if record.name.startswith("trainer.")]
+    for name in ("top_p", "logit_bias", "logprobs"):
+        assert sum(f"An agent sent {name}," in line for line in printed) == 1
 
 
 @pytest.mark.services
