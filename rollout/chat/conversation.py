@@ -12,6 +12,7 @@ import numpy as np
 from buffer.messages import Span, TokenSequence, Trajectory
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat
+from rollout.chat.tool_calls import ParsedReply, parse_tool_calls
 from rollout.engines.base import Completion, Request, Sampler
 from rollout.errors import BadSample, EpisodeError
 from rollout.salt import WeightVersion
@@ -73,6 +74,14 @@ class Conversation:
 
     def after(self, reply: Reply, observations: list[Message]) -> "array[int]":
         return reply.context + array("i", [*reply.tokens, *self.chat.bridge(reply.tokens, observations)])
+
+    def read(self, reply: Reply, tools: list[dict[str, Any]] | None, stop: tuple[str, ...] = ()) -> ParsedReply:
+        """The parts of a reply, up to the first of `stop`. Without `tools`, no calls are looked for."""
+        text = reply.text
+        for string in stop:
+            text = text.partition(string)[0]
+        content, calls = parse_tool_calls(text) if tools else (text, [])
+        return ParsedReply(content, "", calls)
 
     def has_turns(self) -> bool:
         return self._turns < self.max_turns

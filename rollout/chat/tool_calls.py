@@ -15,6 +15,13 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class ParsedReply:
+    content: str
+    reasoning: str
+    calls: list[ToolCall] | None  # None: it holds a call that cannot be read
+
+
 def call_id(number: int) -> str:
     """Mistral's templates insist on nine letters or digits."""
     return f"call{number:05d}"
