@@ -102,7 +102,6 @@ class Producer:
 
     def unpin(self) -> None:
         self._loading = ""
-        self._warnings_sent = 0
 
     async def wait(self, view: RunView) -> None:
         """Block until there is an event or a prompt that `view` has not seen, or a heartbeat is due."""
