@@ -24,7 +24,9 @@ async def agent(row: dict, base_url: str) -> float:
     messages = [{"role": "user", "content": row["question"]}]
     async with AsyncAnthropic(base_url=base_url, api_key="unused") as client:
         while True:  # generator.max_turns ends it, with a reward of 0
-            reply = await client.messages.create(model="policy", max_tokens=256, messages=messages, tools=[MULTIPLY])
+            reply = await client.messages.create(
+                model="policy", max_tokens=256, messages=messages, tools=[MULTIPLY]
+            )
             if reply.stop_reason != "tool_use":
                 return float(row["answer"] in reply.content[0].text.replace(",", ""))
             results = [
@@ -32,4 +34,7 @@ async def agent(row: dict, base_url: str) -> float:
                 for block in reply.content
                 if block.type == "tool_use"
             ]
-            messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+            messages += [
+                {"role": "assistant", "content": reply.content},
+                {"role": "user", "content": results},
+            ]

@@ -59,7 +59,9 @@ class AgentEnvironment(Environment):
         call = exchange.call
         try:
             messages, context = self._prompt(call)
-            exchange.settle(len(context) if exchange.only_count else await self._answer(call, messages, context))
+            exchange.settle(
+                len(context) if exchange.only_count else await self._answer(call, messages, context)
+            )
         except ApiError as error:
             exchange.settle(error)
         finally:
@@ -90,14 +92,15 @@ class AgentEnvironment(Environment):
         return answer
 
     def _read(self, call: Call, reply: Reply) -> Answer:
-        parsed = self._conversation.read(reply, call.tools if call.may_call_tools else None, call.stop)
+        stops = sorted((stop for stop in call.stop if stop in reply.text), key=reply.text.index)
+        parsed = self._conversation.read(reply, call.tools if call.may_call_tools else None, tuple(stops))
         return Answer(
             id=f"reply_{secrets.token_hex(8)}",
             text=parsed.content,
             reasoning=parsed.reasoning,
             tool_uses=[ToolUse(next(self._call_ids), use.name, use.arguments) for use in parsed.calls or ()],
             cut_off=not reply.stopped,
-            stop_string=min((stop for stop in call.stop if stop in reply.text), key=reply.text.index, default=None),
+            stop_string=stops[0] if stops else None,
             prompt_tokens=len(reply.context),
             reply_tokens=len(reply.tokens),
             reasoning_tokens=min(len(self._conversation.chat.encode(parsed.reasoning)), len(reply.tokens)),

@@ -1,6 +1,7 @@
 """The three APIs through the real `openai`, `openai-agents` and `anthropic` packages."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import agents
@@ -22,7 +23,9 @@ HELLO = [{"role": "user", "content": "Hello?"}]
 SCHEMA = {"type": "object", "properties": {"at": {"type": "string"}}}
 LOOK = {"name": "look", "description": "Look.", "parameters": SCHEMA}
 # The template would write these calls with spaces, so rendering them again would give other tokens.
-CALLS = "\n".join(f'<tool_call>\n{{"name":"look","arguments":{{"at":"{at}"}}}}\n</tool_call>' for at in ("sky", "sea"))
+CALLS = "\n".join(
+    f'<tool_call>\n{{"name":"look","arguments":{{"at":"{at}"}}}}\n</tool_call>' for at in ("sky", "sea")
+)
 TOOL_REPLIES = [f"<think>\nHmm.\n</think>\n\nWait.\n{CALLS}{END}", f"<think>\nSo.\n</think>\n\nBlue.{END}"]
 RESULTS = (
     "\n<|im_start|>user\n<tool_response>\nThe sky is blue.\n</tool_response>"
@@ -54,10 +57,14 @@ async def agent(row, base_url):
 
 @pytest.fixture
 def run(tmp_path):
-    async def run(function, replies=("One" + END, "Two" + END, "Three" + END), seconds=0.0, chat=CHAT, **options):
+    async def run(
+        function, replies=("One" + END, "Two" + END, "Three" + END), seconds=0.0, chat=CHAT, **options
+    ):
         global script
         script, run.engine, run.warnings = function, Dictated(chat, replies, seconds), []
-        return await play_one(tmp_path, chat, run.engine, f"{__name__}:agent", warn=run.warnings.append, **options)
+        return await play_one(
+            tmp_path, chat, run.engine, f"{__name__}:agent", warn=run.warnings.append, **options
+        )
 
     return run
 
@@ -84,7 +91,12 @@ async def on_chat_completions(clients, stream):
 
 
 async def on_responses(clients, stream, by_id=False):
-    options = {"model": "any", "instructions": "Be brief.", "input": HELLO, "tools": [{"type": "function"} | LOOK]}
+    options = {
+        "model": "any",
+        "instructions": "Be brief.",
+        "input": HELLO,
+        "tools": [{"type": "function"} | LOOK],
+    }
     for expected in (("Hmm.", "Wait."), ("So.", "Blue.")):
         if stream:
             async with clients.openai.responses.stream(**options) as events:
@@ -153,13 +165,23 @@ async def on_the_agents_sdk(clients, stream):
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize(
     "play",
-    [on_chat_completions, on_responses, on_responses_by_id, on_the_agents_sdk, on_anthropic, on_anthropic_without_thinking],
+    [
+        on_chat_completions,
+        on_responses,
+        on_responses_by_id,
+        on_the_agents_sdk,
+        on_anthropic,
+        on_anthropic_without_thinking,
+    ],
 )
 async def test_reasoning_and_tool_calls_continue_from_the_sampled_tokens(run, play, stream):
     (sequence,) = (await run(lambda clients: play(clients, stream), TOOL_REPLIES)).sequences
     first, second = run.engine.requests
     opening = CHAT.decode(first.tokens)
-    assert opening.startswith("<|im_start|>system\nBe brief.") and '"name": "look", "description": "Look."' in opening
+    assert (
+        opening.startswith("<|im_start|>system\nBe brief.")
+        and '"name": "look", "description": "Look."' in opening
+    )
     assert CHAT.decode(sequence.tokens.tolist()) == opening + RESULTS.join(TOOL_REPLIES)
     assert sampled_text(CHAT, sequence) == "".join(TOOL_REPLIES)
     assert first.salt == second.salt == "rig:a:v0" and run.warnings == []
@@ -168,7 +190,12 @@ async def test_reasoning_and_tool_calls_continue_from_the_sampled_tokens(run, pl
 async def test_a_history_from_elsewhere_is_rendered_alike_in_every_api(run):
     call = {"name": "look", "arguments": '{"at": "sky"}'}
     chat = [
-        {"role": "assistant", "content": "Wait.", "reasoning_content": "Hmm.", "tool_calls": [{"id": "x", "function": call}]},
+        {
+            "role": "assistant",
+            "content": "Wait.",
+            "reasoning_content": "Hmm.",
+            "tool_calls": [{"id": "x", "function": call}],
+        },
         {"role": "tool", "tool_call_id": "x", "content": "Blue."},
     ]
     items = [
@@ -197,6 +224,41 @@ async def test_a_history_from_elsewhere_is_rendered_alike_in_every_api(run):
     assert "<tool_response>\nBlue." in prompt and run.warnings == []
 
 
+@pytest.mark.parametrize(
+    ("family", "arguments"), [("qwen3", '{"at": "sk'), ("qwen3_5_think", '{"at": "sk'), ("deepseekv3", '{"at": "sky"}')]
+)
+async def test_a_call_that_is_hard_to_render_is_kept_or_refused_and_never_erased(run, family, arguments):
+    call = {"name": "look", "arguments": arguments}
+    messages = [
+        {"role": "assistant", "tool_calls": [{"id": "x", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "x", "content": "Blue."},
+    ]
+    items = [
+        {"type": "function_call", "call_id": "x"} | call,
+        {"type": "function_call_output", "call_id": "x", "output": "Blue."},
+    ]
+    chat = chat_for(tokenizer_for(family))
+
+    async def send(clients):
+        for route, body in (("chat/completions", {"messages": HELLO + messages}), ("responses", {"input": HELLO + items})):
+            status, answer = await clients.post(route, body)
+            if status == 200:
+                assert re.search(r"(?s)look.*sk.*Blue", chat.decode(run.engine.requests[-1].tokens))
+            else:
+                assert status == 400 and "template" in answer["error"]["message"]
+        await ask_responses(clients)
+
+    await run(send, chat=chat)
+
+
+async def test_a_tool_call_that_cannot_be_read_comes_back_as_text(run):
+    async def ask(clients):
+        reply = await ask_responses(clients, tools=[{"type": "function"} | LOOK])
+        assert '{"name": "look", "argu' in reply.output_text and len(reply.output) == 1
+
+    await run(ask, ['<tool_call>\n{"name": "look", "argu\n</tool_call>' + END])
+
+
 async def test_reasoning_tells_equal_replies_apart_and_editing_it_starts_a_new_sequence(run):
     async def choose(clients):
         for _ in range(2):
@@ -214,11 +276,19 @@ async def test_stop_strings_and_token_limits_are_reported_in_each_apis_words(run
     async def limited(clients):
         create = clients.anthropic.messages.create
         stopped = await create(model="any", max_tokens=9, messages=HELLO, stop_sequences=["e", "ne"])
-        assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("O", "stop_sequence", "ne")
+        assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
+            "O",
+            "stop_sequence",
+            "ne",
+        )
         cut = await create(model="any", max_tokens=2, messages=HELLO)
         assert (cut.content[0].text, cut.stop_reason, cut.usage.output_tokens) == ("Tw", "max_tokens", 2)
         cut = await clients.openai.responses.create(model="any", input="Hello?", max_output_tokens=2)
-        assert (cut.output_text, cut.status, cut.incomplete_details.reason) == ("Th", "incomplete", "max_output_tokens")
+        assert (cut.output_text, cut.status, cut.incomplete_details.reason) == (
+            "Th",
+            "incomplete",
+            "max_output_tokens",
+        )
 
     assert (await run(limited)).cut_turns == 2
 
@@ -312,7 +382,13 @@ async def test_each_field_that_is_not_acted_on_is_named_once(run, route):
 
     async def send(clients):
         for model in ("policy", "policy", "a-judge"):
-            common = {"temperature": 0, "top_p": 0.5, "not_yet_invented": False, "unset": None, "model": model}
+            common = {
+                "temperature": 0,
+                "top_p": 0.5,
+                "not_yet_invented": False,
+                "unset": None,
+                "model": model,
+            }
             assert (await clients.post(route, body | common))[0] == 200
 
     await run(send)
@@ -334,9 +410,17 @@ async def test_options_outside_the_body_are_named_and_made_up_names_cannot_flood
 
 
 REFUSED = [
-    ("chat/completions", {"messages": user_sends({"type": "image_url", "image_url": {}})}, "'image_url' is not"),
+    (
+        "chat/completions",
+        {"messages": user_sends({"type": "image_url", "image_url": {}})},
+        "'image_url' is not",
+    ),
     ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format is refused"),
-    ("chat/completions", {"messages": [HELLO[0] | {"tool_calls": [{}]}]}, "tool_calls.function.name is missing"),
+    (
+        "chat/completions",
+        {"messages": [HELLO[0] | {"tool_calls": [{}]}]},
+        "tool_calls.function.name is missing",
+    ),
     ("responses", {"input": user_sends({"type": "input_file"})}, "input.content.type = 'input_file'"),
     ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "input.type = 'item_reference'"),
     ("responses", {"input": []}, "no messages"),
@@ -353,7 +437,11 @@ REFUSED = [
     ("messages", {"tool_choice": {"type": "any"}}, "tool_choice is refused"),
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output format is refused"),
     ("messages", {"system": 7}, "not valid at system"),
-    *((route, body, "must be a JSON object") for route in PLAIN for body in (b"[]", b'{"\xff":1}', b'{"a":' * 10**5)),
+    *(
+        (route, body, "must be a JSON object")
+        for route in PLAIN
+        for body in (b"[]", b'{"\xff":1}', b'{"a":' * 10**5)
+    ),
 ]
 
 
@@ -367,7 +455,9 @@ async def test_what_cannot_be_done_is_refused_by_name_in_the_apis_own_form(run):
             await ask_anthropic(clients, "x" * MAX_BODY)
         with pytest.raises(openai.NotFoundError, match="POST /embeddings is not served.*POST /responses"):
             await clients.openai.embeddings.create(model="any", input="Hello?")
-        with pytest.raises(anthropic.NotFoundError, match="not_found_error.*GET /messages/batches is not served"):
+        with pytest.raises(
+            anthropic.NotFoundError, match="not_found_error.*GET /messages/batches is not served"
+        ):
             await clients.anthropic.messages.batches.list()
         await ask_responses(clients)
 

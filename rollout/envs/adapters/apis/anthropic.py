@@ -114,7 +114,9 @@ def _stop_reason(answer: Answer) -> str:
 def stream(call: Call, answer: Answer) -> Iterator[str]:
     message = whole(call, answer)
     ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
-    begun = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    begun: Json = (
+        message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    )
     yield server_sent({"type": "message_start", "message": begun})
     for index, block in enumerate(message["content"]):
         empty, deltas = _in_pieces(block)
@@ -129,7 +131,9 @@ def stream(call: Call, answer: Answer) -> Iterator[str]:
 def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
     """The block with nothing in it yet, and the deltas that fill it."""
     if block["type"] == "tool_use":
-        return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+        return block | {"input": {}}, [
+            {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        ]
     names = [name for name in block if name != "type"]  # text, or thinking and signature
     return block | dict.fromkeys(names, ""), [{"type": f"{name}_delta", name: block[name]} for name in names]
 

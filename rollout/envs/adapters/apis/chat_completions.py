@@ -69,7 +69,10 @@ def _read_tool_call(fields: Fields) -> Json:
 
 def _read_tool(fields: Fields) -> Json:
     """The template gets the tool as it was sent. This only marks the fields that mean something to us."""
-    function = fields.object("function") if "function" in fields.values else fields
+    function = fields  # some templates take a tool without the wrapper
+    if "function" in fields.values:
+        function = fields.object("function")
+        function.need("name", str)
     fields.skip_if(type="function")
     function.skip("name", "description", "parameters")
     function.skip_if(strict=False)

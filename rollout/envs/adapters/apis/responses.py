@@ -132,13 +132,14 @@ def stream(call: Call, answer: Answer) -> Iterator[str]:
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
     """Clients rebuild a response from these, so each item and part is announced empty, filled, and closed."""
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
         is_call = item["type"] == "function_call"
-        empty = item | {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
+        blank: Json = {"arguments": ""} if is_call else {"content": []}
+        empty = item | blank | {"status": "in_progress"}
         yield "output_item.added", {"output_index": index, "item": empty}
         if is_call:
             yield "function_call_arguments.delta", place | {"delta": item["arguments"]}

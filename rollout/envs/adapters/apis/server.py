@@ -103,7 +103,9 @@ class _Server:
                 return web.json_response(anthropic.models() if is_anthropic else chat_completions.models())
             if http.method != "POST" or route not in ROUTES:
                 served = ", ".join(f"POST /{name}" for name in ROUTES)
-                message = f"{http.method} /{route:.100} is not served. An agent can use {served} and GET /models."
+                message = (
+                    f"{http.method} /{route:.100} is not served. An agent can use {served} and GET /models."
+                )
                 raise ApiError(message, "unknown_route", 404)
             exchange = await self._submit(http, key, route)
         except ApiError as error:
@@ -115,7 +117,9 @@ class _Server:
             kind = {"object": "response.input_tokens"} if api is responses else {}
             return web.json_response(kind | {"input_tokens": outcome})
         if exchange.call.stream:
-            return web.Response(text="".join(api.stream(exchange.call, outcome)), content_type="text/event-stream")
+            return web.Response(
+                text="".join(api.stream(exchange.call, outcome)), content_type="text/event-stream"
+            )
         return web.json_response(api.whole(exchange.call, outcome))
 
     def _episode(self, key: str) -> _Episode:

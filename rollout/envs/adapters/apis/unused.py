@@ -8,7 +8,9 @@ SECOND_MODEL = "a second model name in one episode"
 _SAMPLING = "The run's own sampling applies, since the trainer must know the distribution."
 _THINKING = "Whether the model thinks, and how hard, is set in generator.chat_template_kwargs."
 _ADVICE = {  # by the last part of a name
-    **dict.fromkeys(("top_p", "top_k", "min_p", "logit_bias", "frequency_penalty", "presence_penalty"), _SAMPLING),
+    **dict.fromkeys(
+        ("top_p", "top_k", "min_p", "logit_bias", "frequency_penalty", "presence_penalty"), _SAMPLING
+    ),
     **dict.fromkeys(("logprobs", "top_logprobs"), "Replies come without logprobs."),
     **dict.fromkeys(("reasoning", "reasoning_effort", "effort", "chat_template_kwargs"), _THINKING),
     **dict.fromkeys(("parallel_tool_calls", "disable_parallel_tool_use"), "A reply may hold several calls."),
@@ -30,7 +32,9 @@ class UnusedFields:
             return
         self._named.add(name)
         if len(self._named) > MOST_NAMES:
-            self._warn(f"Agents sent over {MOST_NAMES} fields that Saltstream does not act on. No more are named.")
+            self._warn(
+                f"Agents sent over {MOST_NAMES} fields that Saltstream does not act on. No more are named."
+            )
             return
         advice = _THINKING if name.startswith("thinking.") else _ADVICE.get(name.rpartition(".")[2], "")
         self._warn(f"An agent sent {name:.100}, which Saltstream does not act on. {advice}".strip())
