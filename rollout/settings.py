@@ -77,6 +77,9 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
         Positive | None, "Trajectories for each evaluation prompt. Unset: as in a group."
     ] = None
     max_groups: Annotated[Positive, "Most groups that one worker runs at once."] = 256
+    response_template: Annotated[
+        dict[str, Any], "How to read reasoning and tool calls from a reply. Empty: found from the model."
+    ] = {}
 
 
 class WorkerSpec(Struct, frozen=True, kw_only=True):

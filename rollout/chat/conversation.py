@@ -12,7 +12,7 @@ import numpy as np
 from buffer.messages import Span, TokenSequence, Trajectory
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat
-from rollout.chat.tool_calls import ParsedReply, parse_tool_calls
+from rollout.chat.tool_calls import ParsedReply
 from rollout.engines.base import Completion, Request, Sampler
 from rollout.errors import BadSample, EpisodeError
 from rollout.salt import WeightVersion
@@ -27,6 +27,7 @@ class Reply:
     tokens: list[int]
     text: str
     stopped: bool  # it ended with a stop token or string, and was not cut off
+    parsed: ParsedReply | None = None  # set for the environments that ask for it
 
 
 class _History:
@@ -73,15 +74,15 @@ class Conversation:
         return array("i", self.chat.opening(messages, tools))
 
     def after(self, reply: Reply, observations: list[Message]) -> "array[int]":
-        return reply.context + array("i", [*reply.tokens, *self.chat.bridge(reply.tokens, observations)])
+        named = self._with_tool_names(reply, observations)
+        return reply.context + array("i", self.chat.continuation(reply.tokens, named))
 
     def read(self, reply: Reply, tools: list[dict[str, Any]] | None, stop: tuple[str, ...] = ()) -> ParsedReply:
         """The parts of a reply, up to the first of `stop`. Without `tools`, no calls are looked for."""
         text = reply.text
         for string in stop:
             text = text.partition(string)[0]
-        content, calls = parse_tool_calls(text) if tools else (text, [])
-        return ParsedReply(content, "", calls)
+        return self.chat.read(reply.context, reply.tokens, text, tools or None, cut_off=not reply.stopped)
 
     def has_turns(self) -> bool:
         return self._turns < self.max_turns
@@ -141,6 +142,16 @@ class Conversation:
             cached_tokens=self._cached_tokens,
             env_seconds=self._env_seconds + time.monotonic() - self._answered_at,
         )
+
+    def _with_tool_names(self, reply: Reply, observations: list[Message]) -> list[Message]:
+        """Some templates name the tool above its result. Results without a name answer the calls in order."""
+        results = [index for index, message in enumerate(observations) if message["role"] == "tool"]
+        named = list(observations)
+        if any("name" not in observations[index] for index in results):
+            parsed = self.chat.read(reply.context, reply.tokens, reply.text, [], cut_off=not reply.stopped)
+            for index, call in zip(results, parsed.calls or (), strict=False):
+                named[index] = {"name": call.name} | named[index]
+        return named
 
     def _record(self, context: "array[int]", reply: Completion) -> None:
         if not 0 < len(reply.tokens) == len(reply.logprobs) == sum(count for _, count in reply.labels):

@@ -7,6 +7,10 @@ from rollout.errors import EpisodeError
 
 Message = dict[str, Any]
 Row = dict[str, Any]
+ToolSchemas = list[dict[str, Any]] | None
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The names that chat templates and response templates have for a message's reasoning."""
 
 MAX_TEXT = 2**20
 """The most characters in a row, or in the messages of one step."""

@@ -1,77 +1,60 @@
-"""Messages to tokens and back, without torch or transformers.
+"""Messages to tokens and back, without torch.
 
 Only the opening of an episode is rendered whole. Each later turn appends the tokens that the
 template puts between a reply and the next one, so nothing that was sampled is tokenised again.
 """
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
 import msgspec
 from msgspec import Struct
 from tokenizers import Tokenizer
 
-from rollout.chat.messages import Message
-from rollout.chat.tool_calls import call_id
+from rollout.chat.messages import Message, ToolSchemas
+from rollout.chat.rendering import QUESTION, REPLY, RESULT, THOUGHT, Renderer, calling
+from rollout.chat.replies import ReplyFormat, ReplyReader, ReplyText
+from rollout.chat.response_templates import Template
+from rollout.chat.round_trip import NO_TOOLS, choose_format, results_of
+from rollout.chat.tool_calls import ParsedReply
 from rollout.errors import EpisodeError, WeightsUnreadable
 
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}\n{% endfor %}"
-ToolSchemas = list[dict[str, Any]] | None
-_REPLY, _MARK = "SaltstreamReplyGoesHere", "SaltstreamMessageGoesHere"
+PROMPT_END_TOKENS = 64  # enough to hold the header of a reply, and whatever the template writes after it
 
 
 class ChatFormat(Struct, frozen=True):
     template: str
     variables: dict[str, Any]  # the special tokens by name, and `generator.chat_template_kwargs`
     eos_tokens: list[int]
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Some templates mark replies with {% generation %}, which changes no text."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return [jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))]
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _compile(template: str) -> jinja2.Template:
-    """Compile with the Jinja options and helpers that Hugging Face's chat templates expect."""
-    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    jinja.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return jinja.from_string(template)
+    replies: ReplyFormat | None = None  # None: not chosen yet
 
 
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, form: ChatFormat) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        form: ChatFormat,
+        response_template: Template | None = None,
+        models_own: Template | None = None,
+    ) -> None:
+        """The two response templates, the user's and the model's, are tried if `form` has none yet."""
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._form = form
-        self._shown_roles = {"user", "assistant"}
-        self._template = _compile(form.template)
+        self._added = set(tokenizer.get_added_tokens_decoder())
+        self._renderer = Renderer(form.template, form.variables)
         self._encode = lru_cache(64)(self.encode)  # the episodes of a group have the same opening
-        # The special token with which the template closes a reply is a stop token too.
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        closing = self.encode(self._render(exchange, next_reply=False).partition(_REPLY)[2].lstrip())[:1]
-        added = tokenizer.get_added_tokens_decoder()
-        self.stop_tokens = tuple(sorted({*form.eos_tokens, *(t for t in closing if t in added)}))
+        self.stop_tokens = self._find_stop_tokens(form.eos_tokens)
+        self._stops = [self.decode([token]) for token in self.stop_tokens]
+        replies = form.replies or choose_format(self._renderer, self._stops, response_template, models_own)
+        self._form = msgspec.structs.replace(form, replies=replies)
+        self._reader = ReplyReader(replies)
+        self._refusal = replies.refusal
 
     @classmethod
     def load(cls, folder: Path) -> "Chat":
@@ -113,85 +96,59 @@ class Chat:
     def reply_text(self, reply: list[int]) -> str:
         return self.decode(reply[:-1] if reply[-1] in self.stop_tokens else reply)
 
-    def bridge(self, reply: list[int], observations: list[Message]) -> tuple[int, ...]:
-        """The tokens from the end of `reply` to the next one. They close a reply that was cut off."""
-        tokens = self._encode(self._after_reply(observations))
-        if reply[-1] in self.stop_tokens:
-            first = next((index for index, token in enumerate(tokens) if self.decode([token]).strip()), None)
-            if first is not None and tokens[first] in self.stop_tokens:
-                return tokens[first + 1 :]
-        return tokens
+    def read(
+        self, context: Sequence[int], reply: list[int], text: str, tools: ToolSchemas, *, cut_off: bool
+    ) -> ParsedReply:
+        """The parts of `text`, which is all of the reply's or its start."""
+        stop_token = self.decode(reply[-1:]) if reply[-1] in self.stop_tokens else ""
+        prompt_end = self.decode(context[-PROMPT_END_TOKENS:])
+        return self._reader.read(ReplyText(prompt_end, text, stop_token, cut_off), tools)
+
+    def opened_reasoning(self) -> str | None:
+        """The tag, such as <think>, with which the template begins the model's reasoning for it."""
+        with suppress(EpisodeError):
+            prompt = self._opening_text([QUESTION], None)
+            tag = prompt[prompt.rfind("<") :].strip()
+            if THOUGHT in self._reader.read(ReplyText(prompt[-200:], THOUGHT), None).reasoning:
+                return tag
+        return None
+
+    def continuation(self, reply: list[int], observations: list[Message]) -> list[int]:
+        """`reply`, and the tokens from its end to the next one. They close a reply that was cut off.
+
+        Where the template ends an earlier turn with another token than the one that stopped the reply,
+        the template's takes its place. For example, gpt-oss stops with <|return|>, but reads <|end|>.
+        """
+        boundary = self._encode(self._renderer.after_reply(observations, self._stops))
+        if reply[-1] not in self.stop_tokens:
+            return [*reply, *boundary]
+        marks = list(takewhile(lambda token: token in self._added or not self.decode([token]).strip(), boundary))
+        if (stop := next((n for n, token in enumerate(marks) if token in self.stop_tokens), None)) is not None:
+            return [*reply[:-1], *boundary[stop:]]
+        return [*(reply[:-1] if self._added.intersection(marks) else reply), *boundary]
 
     def _opening_text(self, messages: list[Message], tools: ToolSchemas) -> str:
-        try:
-            text = self._render_all([], messages, tools)
-        except EpisodeError:
-            text = self._render(_alternating(messages), tools)
+        if tools and self._refusal:
+            raise EpisodeError(self._refusal)
+        text = self._renderer.opening(messages, tools)
         if tools and str(tools[0].get("function", tools[0]).get("name")) not in text:
-            raise EpisodeError(
-                "The model's chat template has no place for tools. Use a model that was trained with them"
-            )
+            raise EpisodeError(NO_TOOLS)
         return text
 
-    def _after_reply(self, observations: list[Message]) -> str:
-        """The text between a reply and the next one, found by rendering a placeholder reply.
+    def _find_stop_tokens(self, eos_tokens: list[int]) -> tuple[int, ...]:
+        """The special tokens with which the template ends an answer, and a reply with calls, stop it too."""
+        answer = {"role": "assistant", "content": REPLY, "reasoning_content": THOUGHT}
+        text = self._renderer.whole([QUESTION, answer], next_reply=False)
+        stops = {*eos_tokens, *self._closing_tokens(text, THOUGHT)[:1]}
+        for results in (results_of(2), results_of(1)):
+            with suppress(EpisodeError):  # the template may take one call at most, or none
+                text = self._renderer.whole([QUESTION, calling(results), *results])
+                closing = self._closing_tokens(text.partition(RESULT)[0], REPLY)
+                return tuple(sorted(stops if stops.intersection(closing) else stops.union(closing[:1])))
+        return tuple(sorted(stops))
 
-        Templates accept different orders of roles, so three forms are tried: the observations as they are,
-        the same after made-up tool calls, and the observations merged into user messages.
-        """
-        question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}
-        with suppress(EpisodeError):
-            if after := self._render_all([question, reply], observations).partition(_REPLY)[2]:
-                return after
-        results = [message for message in observations if message["role"] == "tool"]
-        calls = [
-            {
-                "id": m.get("tool_call_id", call_id(n)),
-                "type": "function",
-                "function": {"name": _REPLY, "arguments": {}},
-            }
-            for n, m in enumerate(results)
-        ]
-        with suppress(EpisodeError, ValueError):  # some templates refuse a tool result without its call
-            after = self._render_all([question, {**reply, "content": "", "tool_calls": calls}], observations)
-            after = after.rpartition(_REPLY)[2]
-            stops = [self.decode([token]) for token in self.stop_tokens]
-            after = after[min(after.index(stop) for stop in stops if stop in after) :]
-            if calls:
-                return after
-        merged = _alternating(observations) or [{"role": "user", "content": ""}]
-        _, found, after = self._render([question, reply, *merged]).partition(_REPLY)
-        if not found:
-            raise EpisodeError("The chat template leaves the assistant's replies out")
-        return after
-
-    def _render_all(self, before: list[Message], messages: list[Message], tools: ToolSchemas = None) -> str:
-        """Render, and fail if the template drops a message, as many do with a role that they do not know."""
-        for index, message in enumerate(messages):
-            if message["role"] not in self._shown_roles:
-                marked = [*messages[:index], message | {"content": _MARK}, *messages[index + 1 :]]
-                if _MARK not in self._render(before + marked, tools):
-                    raise EpisodeError(f"The model's chat template has no role {message['role']!r}")
-                self._shown_roles.add(message["role"])
-        return self._render(before + messages, tools)
-
-    def _render(self, messages: list[Message], tools: ToolSchemas = None, *, next_reply: bool = True) -> str:
-        variables = {"documents": None} | self._form.variables
-        try:
-            return self._template.render(
-                variables, messages=messages, tools=tools, add_generation_prompt=next_reply
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise EpisodeError(f"The model's chat template refused the messages: {error}") from None
-
-
-def _alternating(messages: list[Message]) -> list[Message]:
-    """For templates that know only a user and an assistant, strictly by turns."""
-    merged: list[Message] = []
-    for message in messages:
-        role = "assistant" if message["role"] == "assistant" else "user"
-        if merged and merged[-1]["role"] == role:
-            merged[-1]["content"] += "\n\n" + message["content"]
-        else:
-            merged.append({"role": role, "content": message["content"]})
-    return merged
+    def _closing_tokens(self, text: str, first_part: str) -> list[int]:
+        """The special tokens after the placeholder reply, less those that also stand between its parts."""
+        before, _, after = text.rpartition(REPLY)
+        inner = self.encode(before.partition(first_part)[2])
+        return [token for token in self.encode(after) if token in self._added and token not in inner]

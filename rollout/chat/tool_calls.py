@@ -1,9 +1,13 @@
-"""Finds the tool calls in a reply, in the forms that the Qwen, Llama 3 and Mistral templates teach."""
+"""A reply's parts, and the checks that turn what a parser found into tool calls."""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
+
+from rollout.chat.arguments import python_calls
+
+MAX_DEPTH = 64  # of nested lists and objects in a call; far deeper ones would overflow the stack later
 
 _MARK = re.compile(r"(?:<tool_call>|\[TOOL_CALLS\])\s*(?:([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*)?")
 _BARE = re.compile(r"\s*(?:<\|python_tag\|>)?\s*(?=\{)")
@@ -27,38 +31,55 @@ def call_id(number: int) -> str:
     return f"call{number:05d}"
 
 
-def parse_tool_calls(text: str) -> tuple[str, list[ToolCall] | None]:
-    """The text before the calls, and the calls. None means a call that cannot be read.
+def as_calls(found: Any) -> list[ToolCall]:
+    """The calls in one marked part of a reply: an object, a list of them, or Python's call syntax.
 
-    Calls inside <think> tags are not looked for, since the model is only considering them.
+    Raises ValueError unless each has a name and arguments that can be passed on as JSON.
     """
-    start = text.rfind("</think>") + len("</think>") if "</think>" in text else 0
-    if "<think>" in text[start:]:
-        return text, []
-    marks = list(_MARK.finditer(text, start))
-    if not marks:
-        bare = _BARE.match(text, start)
-        calls = _calls_at(text, bare.end(), None) if bare else None
-        return (text[:start], calls) if calls else (text, [])
-    found = [_calls_at(text, mark.end(), mark[1]) for mark in marks]
-    if not all(found):
-        return text, None
-    return text[: marks[0].start()].rstrip(), [call for calls in found for call in calls or ()]
-
-
-def _calls_at(text: str, position: int, name: str | None) -> list[ToolCall] | None:
-    try:
-        value, _ = json.JSONDecoder().raw_decode(text, position)
-        json.dumps(
-            value, ensure_ascii=False
-        ).encode()  # fails on half a surrogate pair, such as \ud835, which is no text
-    except (ValueError, RecursionError):
-        return None
-    items = [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]
+    items = python_calls(found) if isinstance(found, str) else found if isinstance(found, list) else [found]
+    _check_depth(items)
+    json.dumps(items, ensure_ascii=False).encode()  # fails on half a surrogate pair, such as \ud835
     calls = []
     for item in items:
-        arguments = item.get("arguments", item.get("parameters")) if isinstance(item, dict) else None
-        if not isinstance(arguments, dict) or not isinstance(item.get("name"), str):
-            return None
+        item = item.get("function", item) if isinstance(item, dict) else None
+        if not isinstance(item, dict) or not isinstance(item.get("name"), str):
+            raise ValueError("a call has no name")
+        arguments = item.get("arguments", item.get("parameters", item.get("args")))
+        if not isinstance(arguments, dict) or "" in arguments:
+            raise ValueError("a call's arguments have no names")
         calls.append(ToolCall(item["name"], arguments))
+    if not calls:
+        raise ValueError("the marks hold no call")
     return calls
+
+
+def _check_depth(level: list[Any]) -> None:
+    for _ in range(MAX_DEPTH):
+        inner = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not (level := [item for items in inner for item in items]):
+            return
+    raise ValueError("a call is nested too deeply")
+
+
+def loose_json_calls(text: str) -> tuple[str, list[ToolCall] | None]:
+    """The text before the calls, and the calls, in JSON forms that models stray into whatever their template.
+
+    Those are JSON that opens the reply, or follows <tool_call> or [TOOL_CALLS]. What comes after it is ignored.
+    """
+    marks = list(_MARK.finditer(text))
+    try:
+        if marks:
+            calls = [call for mark in marks for call in _calls_at(text, mark.end(), mark[1])]
+            return text[: marks[0].start()].rstrip(), calls
+        bare = _BARE.match(text)
+        return ("", _calls_at(text, bare.end(), None)) if bare else (text, [])
+    except (ValueError, RecursionError):
+        return text, None if marks else []
+
+
+def _calls_at(text: str, position: int, name: str | None) -> list[ToolCall]:
+    value, _ = json.JSONDecoder().raw_decode(text, position)
+    return as_calls({"name": name, "arguments": value} if name else value if isinstance(value, list) else [value])
+
+
+parse_tool_calls = loose_json_calls  # the name under which the agent adapter imports it

@@ -6,6 +6,7 @@ import math
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ class Environment:
     """
 
     tools: list[dict[str, Any]] | None = None  # JSON schemas, for the chat template
+    parses_replies = False  # whether `step` needs `Reply.parsed`
 
     def __init__(
         self, target: Any, args: dict[str, Any], row: Row, caller: TaskCaller, max_turns: int
@@ -44,6 +46,8 @@ class Environment:
         context, reward = conversation.opening(await self.reset(), self.tools), 0.0
         while True:
             reply = await conversation.ask(context)
+            if self.parses_replies:
+                reply = replace(reply, parsed=conversation.read(reply, self.tools))
             step = await self.step(reply)
             reward += step.reward
             if step.done or not conversation.has_turns():

@@ -72,7 +72,7 @@ class Task:
     def check_row(self, row: Row) -> None:
         """Whether the reward functions can take the row, and a static `check_row(row)` accepts it."""
         if tuple(row) not in self._checked_columns:
-            for function in self._reward_functions():
+            for function in self.reward_functions():
                 try:
                     rewards.bind(function, self._args, row, Reply(array("i"), [], "", True))
                 except (TypeError, ValueError) as error:
@@ -94,13 +94,13 @@ class Task:
             AgentEnvironment: "agent",
         }
         return TaskForm(
-            kinds.get(self._kind, "class"), self.tools, not all(map(is_async, self._reward_functions()))
+            kinds.get(self._kind, "class"), self.tools, not all(map(is_async, self.reward_functions()))
         )
 
     def environment(self, row: Row, caller: TaskCaller, max_turns: int) -> Environment:
         return self._kind(self._target, self._args, row, caller, max_turns)
 
-    def _reward_functions(self) -> list[Any]:
+    def reward_functions(self) -> list[Any]:
         if self._kind is ToolEnvironment:
             return rewards.functions_of(self._target.reward)
         return rewards.functions_of(self._target) if self._kind is rewards.RewardEnvironment else []
@@ -165,6 +165,10 @@ class Tasks:
             if self.only
             else {route: task.form() for (route, _), task in self._loaded.items()}
         )
+
+    def reward_functions(self) -> list[Any]:
+        tasks = [self.only] if self.only else self._loaded.values()
+        return [function for task in tasks for function in task.reward_functions()]
 
     async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
         """On threads of this process."""

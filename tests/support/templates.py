@@ -1,5 +1,6 @@
 """Real chat templates, read from the installed `trl`, on a byte tokenizer with each family's special tokens."""
 
+import re
 from importlib import metadata
 
 import transformers
@@ -37,14 +38,41 @@ FAMILIES = {
 }
 
 
+FOLDER = metadata.distribution("trl").locate_file("trl/chat_templates")
+ORIGINALS = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+
+# By the start of a template's name: the tokens with which the real models end an answer, and a call.
+ENDS = {
+    "deepseek": ("<\uff5cend\u2581of\u2581sentence\uff5c>",) * 2,
+    "diffusion_gemma": ("<turn|>", "<|tool_response>"),
+    "gemma4": ("<turn|>", "<|tool_response>"),
+    "glm": ("<|user|>", "<|observation|>"),
+    "gptoss": ("<|return|>", "<|call|>"),
+    "inkling": ("<|content_model_end_sampling|>",) * 2,
+    "laguna": ("</assistant>",) * 2,
+    "llama": ("<|eot_id|>",) * 2,
+    "mistral": ("</s>",) * 2,
+    "muse": ("<|eot|>",) * 2,
+    "olmo": ("<|endoftext|>",) * 2,
+}
+_SPECIAL = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response|assistant)>")
+
+
+def ends_of(name):
+    return next((ends for start, ends in ENDS.items() if name.startswith(start)), ("<|im_end|>",) * 2)
+
+
 def tokenizer_for(family):
+    """For a template outside FAMILIES, whatever looks like a special token in its text is one."""
+    template = (FOLDER / f"{family}.jinja").read_text()
+    found = sorted(set(_SPECIAL.findall(template)))
+    guessed = {"bos_token": "<s>", "eos_token": ends_of(family)[0], "extra_special_tokens": found}
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    template = metadata.distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, chat_template=template, **FAMILIES[family][0]
+        tokenizer_object=core, chat_template=template, **FAMILIES.get(family, [guessed])[0]
     )
 
 

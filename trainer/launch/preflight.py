@@ -1,5 +1,6 @@
 """Everything that can be checked before a run touches its folder or Redis."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from buffer.errors import ConfigError
 from rollout.chat.template import Chat
 from rollout.engines.embedded.staging import check_servable
 from rollout.engines.vllm.client import preflight
+from rollout.envs.adapters.rewards import looks_for
 from rollout.envs.registry import Tasks
 from rollout.settings import Dtype, WorkerSpec
 from trainer.data.dataset import Dataset
@@ -23,6 +25,8 @@ from trainer.model.tokenizer import load_tokenizer
 from trainer.monitoring.trackers import check_installed
 from trainer.settings import Config
 from trainer.weights.uploads import check_store
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 4096
 
@@ -46,7 +50,7 @@ async def prepare(
     precision: tuple[Dtype, Dtype] | None,
 ) -> Prepared:
     """`precision` is that of the run which is being resumed, if one is."""
-    model_config, tokenizer, chat = load_tokenizer(config.model.name, config.generator.chat_template_kwargs)
+    model_config, tokenizer, chat = load_tokenizer(config.model.name, config.generator.chat_template_kwargs, config.generator.response_template)
     check_installed(config)
     Objective(config.trainer)  # finds the user's functions
     if config.generator.workers and not (config.engine.urls or config.engine.devices):
@@ -68,6 +72,7 @@ async def prepare(
             )
     for rows in filter(None, (dataset, evaluation)):
         rows.check(tasks, chat, context)
+    _warn_of_opened_reasoning(tasks, chat)
 
     generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
     config = with_precision(replace(config, generator=generator), gpus, precision)
@@ -92,6 +97,16 @@ async def prepare(
         generator=replace(generator, workers=None),
     )
     return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
+
+
+def _warn_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:
+    tag = chat.opened_reasoning()
+    if names := [getattr(f, "__name__", repr(f)) for f in tasks.reward_functions() if tag and looks_for(f, tag)]:
+        log.warning(
+            f"The chat template ends each prompt with {tag}, so replies begin after that tag and do not hold it. "
+            f"A reward that requires it scores them all 0, and it is looked for by {', '.join(names)}. "
+            f"Put {tag} before the completion in your function, or have the function take reasoning_content."
+        )
 
 
 async def _check_redis(config: Config) -> None:

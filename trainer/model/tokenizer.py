@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 def loading(name: str) -> Iterator[None]:
     try:
         yield
+    except ConfigError:
+        raise
     except Exception as error:  # the Hub client, transformers and safetensors each have their own
         if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             reason = "there is no such folder"
@@ -30,7 +32,7 @@ def loading(name: str) -> Iterator[None]:
         ) from None
 
 
-def load_tokenizer(name: str, template_arguments: dict[str, Any] | None = None) -> tuple[Any, Any, Chat]:
+def load_tokenizer(name: str, template_arguments: dict[str, Any] | None = None, response_template: dict[str, Any] | None = None) -> tuple[Any, Any, Chat]:
     """The model's config and tokenizer, and the chat format that workers will use."""
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -51,4 +53,5 @@ def load_tokenizer(name: str, template_arguments: dict[str, Any] | None = None) 
             dict(tokenizer.special_tokens_map) | (template_arguments or {}),
             sorted({t for t in eos if t is not None}),
         )
-        return config, tokenizer, Chat(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), form)
+        core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        return config, tokenizer, Chat(core, form, response_template, getattr(tokenizer, "response_template", None))

@@ -10,21 +10,25 @@ import msgspec
 
 from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages
-from rollout.chat.tool_calls import ToolCall, call_id, parse_tool_calls
+from rollout.chat.tool_calls import ToolCall, call_id
 from rollout.envs.adapters.rewards import score
 from rollout.envs.base import Environment
 from rollout.envs.step import Step
 
+UNREADABLE = "Error: the call is malformed or unfinished. Write it again, in the format for tool calls."
 _BAD_ARGUMENTS = (ValueError, ArithmeticError, LookupError)
 
 
 class ToolEnvironment(Environment):
+    parses_replies = True
+
     async def reset(self) -> list[Message]:
         self.tools = self._target.schemas
         return await super().reset()
 
     async def step(self, reply: Reply) -> Step:
-        _, calls = parse_tool_calls(reply.text)
+        assert reply.parsed is not None
+        calls = reply.parsed.calls
         if calls == []:
             return Step(
                 reward=await score(self._target.reward, self._args, self._row, reply, self._caller), done=True
@@ -33,7 +37,7 @@ class ToolEnvironment(Environment):
         observations = [
             {"role": "tool", "tool_call_id": call_id(number), "name": name, "content": content}
             for number, (name, content) in enumerate(
-                results or [("unknown", "Error: the call is not valid JSON.")]
+                results or [("unknown", UNREADABLE)]
             )
         ]
         return Step(as_messages(observations, "What the tools returned"))

@@ -25,8 +25,10 @@ from typing import Any, NoReturn
 import anyio
 import psutil
 
+import msgspec
 from buffer.errors import SaltstreamError
 from rollout.chat.conversation import Reply
+from rollout.chat.tool_calls import ParsedReply
 from rollout.envs.base import Environment
 from rollout.envs.registry import Tasks
 from rollout.envs.user_code import CALLER, CallQueue, TaskCaller, format_error, is_async
@@ -209,7 +211,9 @@ class _Host:
         if method == "reset":
             return await environment.reset()
         if method == "step":
-            return dataclasses.astuple(await environment.step(Reply(array("i"), *arguments)))
+            tokens, text, stopped, parts = arguments
+            reply = Reply(array("i"), tokens, text, stopped, msgspec.convert(parts, ParsedReply | None))
+            return dataclasses.astuple(await environment.step(reply))
         if method == "run_agent":
             return await environment.run_agent(*arguments)
         if episode.caller.timed_out:  # stop the call first, or it would slow close() down

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import asdict
 from typing import Any
 
 import anyio
@@ -10,7 +11,6 @@ from buffer.errors import SaltstreamError
 from buffer.messages import Lease
 from rollout.chat.conversation import Conversation, Reply
 from rollout.chat.messages import Message, Row, row_messages
-from rollout.chat.tool_calls import parse_tool_calls
 from rollout.envs.adapters.agent import AgentEnvironment
 from rollout.envs.base import Environment, play_episode
 from rollout.envs.processes.pool import Need, Pool
@@ -57,6 +57,7 @@ class _Session:
 class _RemoteEnvironment(Environment):
     def __init__(self, pool: Pool, form: TaskForm, row: Row, lease: Lease, max_turns: int) -> None:
         self.tools, self._form, self._row = form.tools, form, row
+        self.parses_replies = form.kind in ("reward", "tools")
         self._shared, self._on_main = (
             _Session(pool, Need(lease.id, main_thread, lease.interruptions), row, max_turns)
             for main_thread in (False, True)
@@ -69,14 +70,13 @@ class _RemoteEnvironment(Environment):
         return messages
 
     async def step(self, reply: Reply) -> Step:
-        scores = self._form.kind == "reward" or (
-            self._form.kind == "tools" and parse_tool_calls(reply.text)[1] == []
-        )
+        scores = reply.parsed is not None and reply.parsed.calls == []
         # Once a tool has run, the reward function stays in its process, and can read what the tool left there.
         session = (
             self._on_main if scores and self._form.plain_reward and not self._shared.is_open else self._shared
         )
-        return Step(*await session.call("step", reply.tokens, reply.text, reply.stopped))
+        parsed = reply.parsed and asdict(reply.parsed)
+        return Step(*await session.call("step", reply.tokens, reply.text, reply.stopped, parsed))
 
     async def run_agent(self, base_url: str) -> float:
         return float(await self._shared.call("run_agent", base_url))

@@ -6,7 +6,6 @@ import pytest
 
 from buffer.errors import ConfigError
 from rollout import Step, Tools
-from rollout.chat.tool_calls import ToolCall, parse_tool_calls
 from rollout.envs.registry import Tasks
 from tests.support.scripted import Dictated, play_one, sampled_text
 from tests.support.templates import FAMILIES, chat_for, tokenizer_for
@@ -187,7 +186,7 @@ async def test_a_tool_call_and_its_result_equal_a_full_render(name, tmp_path):
         ({"name": "add", "arguments": {}}, "no such tool"),
         ({"name": "divide", "arguments": {"a": "six"}}, "Expected `int`"),
         ({"name": "divide", "arguments": {"a": 1, "b": 0}}, "by zero"),
-        ("oops", "not valid JSON"),
+        ("oops", "is malformed"),
     ],
 )
 async def test_the_models_mistakes_with_a_tool_are_shown_to_it(tmp_path, call, shown):
@@ -212,10 +211,3 @@ def test_a_tools_schema_comes_from_its_signature():
         "description": "Divide a by b.",
         "parameters": parameters,
     }
-
-
-def test_calls_are_found_in_lists_and_not_in_thoughts_or_plain_json():
-    listed = '[TOOL_CALLS] [{"name": "f", "arguments": {}}, {"name": "g", "arguments": {"x": 1}}]'
-    assert parse_tool_calls("So. " + listed) == ("So.", [ToolCall("f", {}), ToolCall("g", {"x": 1})])
-    for text in (f"<think>{listed}</think>No.", f"<think>{listed}", '{"answer": 4}'):
-        assert parse_tool_calls(text) == (text, [])

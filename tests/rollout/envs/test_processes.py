@@ -195,7 +195,7 @@ async def test_half_a_surrogate_pair_in_a_tool_call_is_shown_to_the_model_as_its
     engine = Dictated(chat, [f"{reply}<|im_end|>" for reply in (*replies, "Done")])
     played = await play_one(tmp_path, chat, engine, f"{UNRULY}:TOOLS", env={"processes": processes})
     text = chat.decode(played.sequences[0].tokens.tolist())
-    assert text.count("not valid JSON") == 2 and "\n42\n" in text
+    assert text.count("is malformed") == 2 and "\n42\n" in text
     assert played.reward == (processes is None)  # in a process, the reward function has a main thread
 
 

@@ -1,0 +1,103 @@
+"""Splits a reply into reasoning, answer and tool calls, with transformers' response parser."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import Struct
+
+from rollout.chat.arguments import typed
+from rollout.chat.messages import REASONING_KEYS, ToolSchemas
+from rollout.chat.response_templates import Template
+from rollout.chat.time_limit import cpu_time_limit
+from rollout.chat.tool_calls import ParsedReply, ToolCall, as_calls, loose_json_calls
+
+PARSE_SECONDS = 1.0  # a response template from a model or a user may have patterns that blow up
+_CUT = "\uffff"  # no character, so it can mark the place where a reply was cut off
+
+
+class ReplyFormat(Struct, frozen=True):
+    """How a model's replies are read. It is chosen before training, by `round_trip.py`."""
+
+    template: Template
+    sees_stop_token: bool = False  # transformers' own templates expect it at the end of the text
+    call_marks: list[str] = []  # tags that the chat template writes only in calls
+    refusal: str | None = None  # why this model cannot be given tools
+
+
+@dataclass(frozen=True)
+class ReplyText:
+    prompt_end: str  # it may have opened the reasoning
+    text: str
+    stop_token: str = ""
+    cut_off: bool = False
+
+
+class ReplyReader:
+    def __init__(self, form: ReplyFormat) -> None:
+        # Imported late, since tasks' processes import this module and never parse. It loads no torch.
+        from transformers.utils.chat_parsing import ResponseParser
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        self._form = form
+        self._parser = ResponseParser
+        template = form.template | {"defaults": {}}  # some versions share a default list between replies
+        self._with_calls = load_response_template(template)
+        others = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
+        self._without_calls = load_response_template(template | {"fields": others or {"content": {}}})
+
+    def read(self, reply: ReplyText, tools: ToolSchemas) -> ParsedReply:
+        """Never fails, whatever the model wrote. If `tools` is None, calls are left in the content."""
+        parsed = self._attempt(reply, tools)
+        if tools is None:
+            return parsed or ParsedReply(reply.text, "", [])
+        if parsed and parsed.calls:
+            return parsed
+        broken = parsed is None
+        if not (parsed := parsed or self._attempt(reply, None)):
+            return ParsedReply(reply.text, "", None)
+        content, calls = loose_json_calls(parsed.content)
+        if not calls and (broken or (reply.cut_off and self._begins_a_call(content))):
+            calls = None
+        return ParsedReply(content, parsed.reasoning, calls)
+
+    def parse(self, reply: ReplyText, tools: ToolSchemas) -> ParsedReply:
+        """By the response template alone. Raises an exception of any kind if the reply does not fit it."""
+        message, _ = self._run(reply, self._without_calls if tools is None else self._with_calls)
+        content, found = str(message.get("content", "")), message.get("tool_calls", [])
+        reasoning = "".join(str(message.get(key, "")) for key in REASONING_KEYS)
+        content, reasoning = (text.removesuffix(reply.stop_token) for text in (content, reasoning))
+        if tools is not None and any(mark in content for mark in self._form.call_marks):
+            raise ValueError("part of a call is outside the calls")
+        parts = found if isinstance(found, list) else [found]
+        calls = [self._with_types(call, tools or []) for part in parts for call in as_calls(part)]
+        if calls and reply.cut_off:  # the parser takes the end of the text for the end of a call
+            _, events = self._run(replace(reply, text=reply.text + _CUT), self._with_calls)
+            if any(event["field"] == "tool_calls" and _CUT in event.get("text", "") for event in events):
+                raise ValueError("a call was cut off")
+        return ParsedReply(content.strip() if calls or reasoning else content, reasoning.strip(), calls)
+
+    def _attempt(self, reply: ReplyText, tools: ToolSchemas) -> ParsedReply | None:
+        with suppress(Exception), cpu_time_limit(PARSE_SECONDS):
+            return self.parse(reply, tools)
+        return None
+
+    def _run(self, reply: ReplyText, template: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        anchored = template.start_anchor_re.search(reply.prompt_end)  # or else it would all count as reply
+        parser = self._parser(template, prefix=reply.prompt_end if anchored else "")
+        events = parser.feed(reply.text + (reply.stop_token if self._form.sees_stop_token else ""))
+        message, last_events = parser.finalize()
+        return message, events + last_events
+
+    def _with_types(self, call: ToolCall, tools: list[dict[str, Any]]) -> ToolCall:
+        """The parser can do this too, but follows no $ref, and in some versions changes quoted strings."""
+        if self._with_calls.fields["tool_calls"].content not in ("xml-inline", "kv-lines"):
+            return call
+        functions = [tool.get("function", tool) for tool in tools]
+        parameters = next((f.get("parameters") for f in functions if f.get("name") == call.name), None)
+        return as_calls({"name": call.name, "arguments": typed(call.arguments, parameters)})[0]
+
+    def _begins_a_call(self, content: str) -> bool:
+        starts = tuple(mark[:length] for mark in self._form.call_marks for length in range(3, len(mark)))
+        bare = not self._form.call_marks and content.lstrip().startswith('{"name"')
+        return bare or content.endswith(starts)

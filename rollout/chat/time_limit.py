@@ -1,0 +1,28 @@
+"""Stops a computation that runs too long, such as a regular expression that backtracks without end."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def cpu_time_limit(seconds: float) -> Iterator[None]:
+    """Raises TimeoutError inside the block. It needs a signal, so it has no effect off the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deadline = time.thread_time() + seconds
+
+    def check(*_: object) -> None:
+        if time.thread_time() > deadline:  # the timer also counts other threads, such as the engine's
+            raise TimeoutError(f"it took over {seconds:g} s")
+
+    signal.signal(signal.SIGVTALRM, check)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds / 10)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # by default, a late one would end the process
