@@ -456,7 +456,7 @@ async def test_what_cannot_be_done_is_refused_by_name_in_the_apis_own_form(run):
         with pytest.raises(openai.NotFoundError, match="POST /embeddings is not served.*POST /responses"):
             await clients.openai.embeddings.create(model="any", input="Hello?")
         with pytest.raises(
-            anthropic.NotFoundError, match="not_found_error.*GET /messages/batches is not served"
+            anthropic.NotFoundError, match="GET /messages/batches is not served.*not_found_error"
         ):
             await clients.anthropic.messages.batches.list()
         await ask_responses(clients)
