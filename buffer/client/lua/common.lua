@@ -166,8 +166,10 @@ local function workers()
   for _, name in ipairs(redis.call('ZRANGE', key('workers'), 0, -1)) do
     local worker = hash('worker', name)
     if worker.report then
+      local report = cjson.decode(worker.report)
+      report.task_warnings = list(report.task_warnings or {})
       found[#found + 1] = {
-        report = cjson.decode(worker.report), loading = worker.loading,
+        report = report, loading = worker.loading,
         silent_ms = now - worker.seen, running = redis.call('HLEN', key('leases', name)),
       }
     end

@@ -13,7 +13,7 @@ import anyio
 
 from buffer.errors import first_error
 from rollout.chat.conversation import Conversation, Finish, Reply
-from rollout.chat.messages import Message, as_reward
+from rollout.chat.messages import as_reward
 from rollout.chat.tool_calls import call_id
 from rollout.envs.adapters.agent_history import History
 from rollout.envs.adapters.apis.forms import Answer, ApiError, Call, ToolUse
@@ -56,27 +56,25 @@ class AgentEnvironment(Environment):
             raise
 
     async def _settle(self, exchange: Exchange) -> None:
-        call = exchange.call
         try:
-            messages, context = self._prompt(call)
-            exchange.settle(
-                len(context) if exchange.only_count else await self._answer(call, messages, context)
-            )
+            call, context = self._prompt(exchange.call)
+            exchange.settle(len(context) if exchange.only_count else await self._answer(call, context))
         except ApiError as error:
             exchange.settle(error)
         finally:
             exchange.settle(ended())
 
-    def _prompt(self, call: Call) -> "tuple[list[Message], array[int]]":
+    def _prompt(self, call: Call) -> "tuple[Call, array[int]]":
+        """The call in full, and its tokens."""
         try:
-            messages = self._history.messages_of(call)
-            if turn := self._history.continued_by(messages, call.tools):
-                return messages, self._conversation.after(turn.reply, messages[len(turn.messages) :])
-            return messages, self._conversation.opening(messages, call.tools)
+            call = self._history.in_full(call)
+            if turn := self._history.continued_by(call.messages, call.tools):
+                return call, self._conversation.after(turn.reply, call.messages[len(turn.messages) :])
+            return call, self._conversation.opening(call.messages, call.tools)
         except EpisodeError as error:
             raise ApiError(str(error)) from None
 
-    async def _answer(self, call: Call, messages: list[Message], context: "array[int]") -> Answer:
+    async def _answer(self, call: Call, context: "array[int]") -> Answer:
         conversation = self._conversation
         if not conversation.has_turns():
             self._limit = "max_turns"
@@ -88,7 +86,7 @@ class AgentEnvironment(Environment):
         with self.off_the_clock():
             reply = await conversation.ask(context, call.max_tokens, call.stop)
         answer = self._read(call, reply)
-        self._history.add(call, messages, reply, answer)
+        self._history.add(call, reply, answer)
         return answer
 
     def _read(self, call: Call, reply: Reply) -> Answer:

@@ -1,6 +1,6 @@
 """What an agent has been told so far, so that a later call can be recognised as carrying on from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages
@@ -19,25 +19,28 @@ class History:
     def __init__(self) -> None:
         self.turns: dict[str, Turn] = {}  # by the answer's id
 
-    def add(self, call: Call, messages: list[Message], reply: Reply, answer: Answer) -> None:
+    def add(self, call: Call, reply: Reply, answer: Answer) -> None:
+        """`call` must be in full."""
         calls = [tool_call(use.id, use.name, use.arguments) for use in answer.tool_uses]
         said = assistant_message(answer.text, answer.reasoning, calls)
-        self.turns[answer.id] = Turn(call.tools, [*messages, said], bool(call.instructions), reply)
+        self.turns[answer.id] = Turn(call.tools, [*call.messages, said], bool(call.instructions), reply)
 
-    def messages_of(self, call: Call) -> list[Message]:
-        """The whole conversation that a call stands for."""
+    def in_full(self, call: Call) -> Call:
+        """The call with the whole conversation in its messages: instructions, what it follows, and what is new."""
+        if not (call.messages or call.instructions):
+            raise ApiError("The request has no messages.")
         messages = [{"role": "system", "content": call.instructions}] if call.instructions else []
+        tools = call.tools
         if call.follows is not None:
             if (turn := self.turns.get(call.follows)) is None:
-                raise ApiError(
-                    f"previous_response_id {call.follows!r:.80} names no response of this episode.",
-                    "previous_response_not_found",
-                )
+                message = f"The id {call.follows!r:.80} names no response of this episode."
+                raise ApiError(message, "previous_response_not_found")
             messages += turn.messages[1:] if turn.has_instructions else turn.messages
-        if not (messages := as_messages([*messages, *call.messages], "The history")):
-            raise ApiError("The request has no messages.")
+            if call.inherits_tools and not tools:
+                tools = turn.tools
+        messages = as_messages([*messages, *call.messages], "The history")
         _name_tool_results(messages)
-        return messages
+        return replace(call, messages=messages, tools=tools)
 
     def continued_by(self, messages: list[Message], tools: list[Json] | None) -> Turn | None:
         """The turn that `messages` carry on from.

@@ -187,6 +187,24 @@ async def test_reasoning_and_tool_calls_continue_from_the_sampled_tokens(run, pl
     assert first.salt == second.salt == "rig:a:v0" and run.warnings == []
 
 
+async def test_anthropics_tool_runner_continues_a_thread_with_its_system_prompt_and_tools(run):
+    @anthropic.beta_async_tool(name="look")
+    async def look_async(at: str) -> str:
+        """Look."""
+        return look(at)
+
+    async def use_runner(clients):
+        runner = clients.anthropic.beta.messages.tool_runner(
+            model="any", max_tokens=200, system="Be brief.", messages=HELLO, tools=[look_async]
+        )
+        assert (await runner.until_done()).content[0].text == "Blue."
+
+    replies = [TOOL_REPLIES[0], *TOOL_REPLIES]
+    (sequence,) = (await run(use_runner, replies)).sequences
+    text = CHAT.decode(sequence.tokens.tolist())
+    assert text.startswith("<|im_start|>system\nBe brief.") and text.endswith(RESULTS.join(replies))
+
+
 async def test_a_history_from_elsewhere_is_rendered_alike_in_every_api(run):
     call = {"name": "look", "arguments": '{"at": "sky"}'}
     chat = [
@@ -436,6 +454,8 @@ REFUSED = [
     ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.type = 'bash_20250124'"),
     ("messages", {"tool_choice": {"type": "any"}}, "tool_choice is refused"),
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output format is refused"),
+    ("messages", {"thread": {"type": "continue", "previous_message_id": "other"}}, "'other' names no response"),
+    ("messages", {"thread": {"type": "fork"}}, "thread.type = 'fork'"),
     ("messages", {"system": 7}, "not valid at system"),
     *(
         (route, body, "must be a JSON object")

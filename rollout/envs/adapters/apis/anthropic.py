@@ -34,8 +34,11 @@ def read(body: Fields) -> Call:
     wants_reasoning = thinking.values.get("type") not in (None, "disabled")
     if wants_reasoning:
         thinking.skip("type")
-    messages: list[Message] = [{"role": "system", "content": text}] if (text := body.text("system")) else []
+    messages: list[Message] = [{"role": "system", "content": system}] if (system := body.text("system")) else []
     messages += [message for turn in body.objects("messages") for message in _read_turn(turn)]
+    follows = _read_thread(body.object("thread"))
+    if follows and system:
+        raise ApiError("A thread keeps its first system prompt. Drop system, or create a new thread.")
     if messages and messages[-1]["role"] == "assistant":
         raise ApiError("messages ends with the assistant. A reply cannot be prefilled, so end with the user.")
     return Call(
@@ -47,7 +50,17 @@ def read(body: Fields) -> Call:
         stop=tuple(filter(None, body.take("stop_sequences", list[str], []))),
         stream=body.take("stream", bool, False),
         wants_reasoning=wants_reasoning,
+        follows=follows,
+        inherits_tools=True,
     )
+
+
+def _read_thread(thread: Fields) -> str | None:
+    """The id of the reply that a call continues. The client's tool runner sends only what is new since then."""
+    kind = thread.take("type", str, "create")  # every reply is kept anyway
+    if kind not in ("create", "continue"):
+        raise thread.unsupported("Use create or continue")
+    return thread.need("previous_message_id", str) if kind == "continue" else None
 
 
 def _read_turn(turn: Fields) -> list[Message]:

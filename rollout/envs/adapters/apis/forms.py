@@ -43,6 +43,7 @@ class Call:
     stream: bool
     stop: tuple[str, ...] = ()
     follows: str | None = None  # the id of an earlier answer, whose history comes before `messages`
+    inherits_tools: bool = False  # from the call that it follows, if it has none of its own
     instructions: str = ""  # a system message that a call which follows this one does not inherit
     wants_usage: bool = True
     wants_reasoning: bool = True
