@@ -77,7 +77,9 @@ class Conversation:
         named = self._with_tool_names(reply, observations)
         return reply.context + array("i", self.chat.continuation(reply.tokens, named))
 
-    def read(self, reply: Reply, tools: list[dict[str, Any]] | None, stop: tuple[str, ...] = ()) -> ParsedReply:
+    def read(
+        self, reply: Reply, tools: list[dict[str, Any]] | None, stop: tuple[str, ...] = ()
+    ) -> ParsedReply:
         """The parts of a reply, up to the first of `stop`. Without `tools`, no calls are looked for."""
         text = reply.text
         for string in stop:

@@ -15,7 +15,9 @@ from rollout.chat.tool_calls import call_id
 from rollout.errors import EpisodeError
 
 # Placeholders, by which parts of a made-up conversation are found in its text.
-THOUGHT, REPLY, RESULT, _MARK = (f"Saltstream{part}GoesHere" for part in ("Thought", "Reply", "Result", "Mark"))
+THOUGHT, REPLY, RESULT, _MARK = (
+    f"Saltstream{part}GoesHere" for part in ("Thought", "Reply", "Result", "Mark")
+)
 QUESTION = {"role": "user", "content": "?"}
 
 
@@ -63,7 +65,11 @@ class Renderer:
         Templates accept different orders of roles, so three forms are tried: tools' results after made-up
         calls, the observations after a plain reply, and the observations merged into user messages.
         """
-        if observations and observations[0]["role"] == "tool" and (text := self._after_calls(observations, stops)):
+        if (
+            observations
+            and observations[0]["role"] == "tool"
+            and (text := self._after_calls(observations, stops))
+        ):
             return text
         start = [QUESTION, {"role": "assistant", "content": REPLY}]
         try:
@@ -179,7 +185,9 @@ def _usual(message: Message) -> Message:
     if reasoning := message.get("reasoning_content"):
         message = dict.fromkeys(REASONING_KEYS, reasoning) | message
     if not (calls := message.get("tool_calls")):
-        return {key: value for key, value in message.items() if key != "tool_calls"}  # templates test for the key
+        return {
+            key: value for key, value in message.items() if key != "tool_calls"
+        }  # templates test for the key
     try:
         calls = [{"type": "function", "function": call} | call for call in calls]
         calls = [_with_arguments(call, call["function"].get("arguments") or {}) for call in calls]
@@ -203,7 +211,9 @@ def _with_text_arguments(message: Message) -> Message:
     calls = []
     for call in message["tool_calls"]:
         given = call["function"]["arguments"]
-        calls.append(_with_arguments(call, given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)))
+        calls.append(
+            _with_arguments(call, given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))
+        )
     return message | {"content": message["content"] or None, "tool_calls": calls}
 
 

@@ -41,7 +41,7 @@ class ReplyReader:
 
         self._form = form
         self._parser = ResponseParser
-        template = form.template | {"defaults": {}}  # some versions share a default list between replies
+        template: Template = form.template | {"defaults": {}}  # some versions share them between replies
         self._with_calls = load_response_template(template)
         others = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
         self._without_calls = load_response_template(template | {"fields": others or {"content": {}}})

@@ -13,18 +13,23 @@ Field = dict[str, Any]
 _NAME = r"(?P<name>[\w.:-]+)"
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _HEADER = r"(?:\A|<\|start\|>assistant)"  # the prompt holds the start of the first header
+_UNOPENED = r"\A(?=(?>.*?(?=</?think>))</think>)"  # the start of a reply that has </think> without <think>
 
 
 def _template(calls: Field, thought: tuple[str, str] | None = None, framing: str | None = None) -> Template:
     """`thought` has the patterns around reasoning. `framing` matches marks that are no part of the answer."""
     opening, closing = thought or (r"<think>|\[THINK\]", r"</think>|\[/THINK\]")
-    unopened = "" if thought else r"|\A(?=(?>.*?(?=</?think>))</think>)"  # some models write only the end
+    opens_thought = opening
+    if not thought:
+        opens_thought += f"|{_UNOPENED}"
+        calls = calls | {"open_pattern": f"(?!{_UNOPENED})(?:{calls['open_pattern']})"}
     text = {"repeats": True, "join": "", "content_args": {"strip": False}}
     return {
         # The reply begins where the prompt ends, unless the prompt ends by opening the reasoning.
         "start_anchor_pattern": rf"\A(?>.*?(?=(?:(?:{opening})\s*)?\Z))",
         "fields": {
-            "reasoning_content": text | {"open_pattern": opening + unopened, "close_pattern": rf"(?:{closing})\s*"},
+            "reasoning_content": text
+            | {"open_pattern": opens_thought, "close_pattern": rf"(?:{closing})\s*"},
             "tool_calls": calls | {"repeats": True},
             "content": text | ({"close_pattern": framing} if framing else {}),
         },
@@ -80,7 +85,11 @@ CANDIDATES = [
     # <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
     _template(
         _tagged(
-            rf"<tool_call>\s*{_NAME}?", "</tool_call>", "<arg_key>", r"</arg_key>\s*<arg_value>", "</arg_value>"
+            rf"<tool_call>\s*{_NAME}?",
+            "</tool_call>",
+            "<arg_key>",
+            r"</arg_key>\s*<arg_value>",
+            "</arg_value>",
         )
     ),
     _template(_invoked()),

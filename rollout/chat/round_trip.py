@@ -23,6 +23,10 @@ NO_TOOLS = (
     "The model's chat template has no place for tools. Use a model that was trained with them, or put a "
     "template that shows them in the model's chat_template.jinja"
 )
+NO_CALLS = (
+    "The model's chat template shows tools but writes no tool calls, so their form is unknown. Describe it in "
+    "generator.response_template"
+)
 
 _NAME = "saltstream_tool"
 # The last argument, in any order, holds the mark from which the end of the reply is looked for.
@@ -30,7 +34,9 @@ _ARGUMENTS = {"count": 7, "digits": "12", "flag": True, "items": ["a", "b"], "te
 _TYPES = {"count": "integer", "digits": "string", "flag": "boolean", "items": "array", "text": "string"}
 _PROPERTIES = {name: {"type": kind, "description": name} for name, kind in _TYPES.items()}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_TYPES)}
-_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A test.", "parameters": _PARAMETERS}}]
+_TOOLS = [
+    {"type": "function", "function": {"name": _NAME, "description": "A test.", "parameters": _PARAMETERS}}
+]
 _TAG = re.compile(r"<[^<>\n]+>|\[[A-Z_/]+\]")
 
 
@@ -43,7 +49,9 @@ class _Example:
 
 
 def results_of(count: int) -> list[Message]:
-    return [{"role": "tool", "tool_call_id": call_id(n), "name": _NAME, "content": RESULT} for n in range(count)]
+    return [
+        {"role": "tool", "tool_call_id": call_id(n), "name": _NAME, "content": RESULT} for n in range(count)
+    ]
 
 
 def choose_format(
@@ -63,7 +71,7 @@ def choose_format(
     marks = sorted(tag for tag in _tags(calls) - _tags(answers) if _NAME not in tag)
 
     if setting:
-        form = ReplyFormat(setting, True, marks, refusal)
+        form = ReplyFormat(setting, True, marks, None if refusal == NO_CALLS else refusal)
         if fault := _fault(form, answers + calls):
             raise ConfigError(f"generator.response_template {fault}. Correct it, or leave it unset.")
         return form
@@ -90,10 +98,7 @@ def _call_examples(renderer: Renderer, stops: Sequence[str]) -> list[_Example]:
     try:
         examples = [_example(renderer, stops, calling(results_of(1), _ARGUMENTS), _TOOLS)]
     except EpisodeError:
-        raise EpisodeError(
-            "The model's chat template shows tools but cannot write a call to one, so there is no telling how "
-            "the model writes them. Put a template that renders tool_calls in the model's chat_template.jinja"
-        ) from None
+        raise EpisodeError(NO_CALLS) from None
     with suppress(EpisodeError):
         examples.append(_example(renderer, stops, calling(results_of(2), _ARGUMENTS), _TOOLS))
     return examples
@@ -103,7 +108,7 @@ def _example(renderer: Renderer, stops: Sequence[str], message: Message, tools: 
     prompt = renderer.whole([QUESTION], tools)
     whole = renderer.whole([QUESTION, message | {"reasoning_content": THOUGHT}], tools, next_reply=False)
     # The two can differ inside a tag, as when the prompt ends with </think> and the reply begins with <think>.
-    shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))
+    shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
     text, mark, rest = whole[len(shared) :].rpartition(REPLY)
     end = first_of(stops, rest)
     stop = "" if end is None else next(stop for stop in stops if rest.startswith(stop, end))

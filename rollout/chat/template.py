@@ -122,8 +122,12 @@ class Chat:
         boundary = self._encode(self._renderer.after_reply(observations, self._stops))
         if reply[-1] not in self.stop_tokens:
             return [*reply, *boundary]
-        marks = list(takewhile(lambda token: token in self._added or not self.decode([token]).strip(), boundary))
-        if (stop := next((n for n, token in enumerate(marks) if token in self.stop_tokens), None)) is not None:
+        marks = list(
+            takewhile(lambda token: token in self._added or not self.decode([token]).strip(), boundary)
+        )
+        if (
+            stop := next((n for n, token in enumerate(marks) if token in self.stop_tokens), None)
+        ) is not None:
             return [*reply[:-1], *boundary[stop:]]
         return [*(reply[:-1] if self._added.intersection(marks) else reply), *boundary]
 

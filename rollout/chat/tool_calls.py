@@ -55,7 +55,11 @@ def as_calls(found: Any) -> list[ToolCall]:
 
 def _check_depth(level: list[Any]) -> None:
     for _ in range(MAX_DEPTH):
-        inner = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        inner = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
         if not (level := [item for items in inner for item in items]):
             return
     raise ValueError("a call is nested too deeply")
@@ -79,7 +83,9 @@ def loose_json_calls(text: str) -> tuple[str, list[ToolCall] | None]:
 
 def _calls_at(text: str, position: int, name: str | None) -> list[ToolCall]:
     value, _ = json.JSONDecoder().raw_decode(text, position)
-    return as_calls({"name": name, "arguments": value} if name else value if isinstance(value, list) else [value])
+    return as_calls(
+        {"name": name, "arguments": value} if name else value if isinstance(value, list) else [value]
+    )
 
 
 parse_tool_calls = loose_json_calls  # the name under which the agent adapter imports it

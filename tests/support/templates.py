@@ -55,7 +55,9 @@ ENDS = {
     "muse": ("<|eot|>",) * 2,
     "olmo": ("<|endoftext|>",) * 2,
 }
-_SPECIAL = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response|assistant)>")
+_SPECIAL = re.compile(
+    r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response|assistant)>"
+)
 
 
 def ends_of(name):

@@ -50,7 +50,9 @@ async def prepare(
     precision: tuple[Dtype, Dtype] | None,
 ) -> Prepared:
     """`precision` is that of the run which is being resumed, if one is."""
-    model_config, tokenizer, chat = load_tokenizer(config.model.name, config.generator.chat_template_kwargs, config.generator.response_template)
+    model_config, tokenizer, chat = load_tokenizer(
+        config.model.name, config.generator.chat_template_kwargs, config.generator.response_template
+    )
     check_installed(config)
     Objective(config.trainer)  # finds the user's functions
     if config.generator.workers and not (config.engine.urls or config.engine.devices):
@@ -101,7 +103,9 @@ async def prepare(
 
 def _warn_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:
     tag = chat.opened_reasoning()
-    if names := [getattr(f, "__name__", repr(f)) for f in tasks.reward_functions() if tag and looks_for(f, tag)]:
+    if names := [
+        getattr(f, "__name__", repr(f)) for f in tasks.reward_functions() if tag and looks_for(f, tag)
+    ]:
         log.warning(
             f"The chat template ends each prompt with {tag}, so replies begin after that tag and do not hold it. "
             f"A reward that requires it scores them all 0, and it is looked for by {', '.join(names)}. "

@@ -32,7 +32,11 @@ def loading(name: str) -> Iterator[None]:
         ) from None
 
 
-def load_tokenizer(name: str, template_arguments: dict[str, Any] | None = None, response_template: dict[str, Any] | None = None) -> tuple[Any, Any, Chat]:
+def load_tokenizer(
+    name: str,
+    template_arguments: dict[str, Any] | None = None,
+    response_template: dict[str, Any] | None = None,
+) -> tuple[Any, Any, Chat]:
     """The model's config and tokenizer, and the chat format that workers will use."""
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -54,4 +58,8 @@ def load_tokenizer(name: str, template_arguments: dict[str, Any] | None = None, 
             sorted({t for t in eos if t is not None}),
         )
         core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        return config, tokenizer, Chat(core, form, response_template, getattr(tokenizer, "response_template", None))
+        return (
+            config,
+            tokenizer,
+            Chat(core, form, response_template, getattr(tokenizer, "response_template", None)),
+        )

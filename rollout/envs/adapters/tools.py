@@ -36,9 +36,7 @@ class ToolEnvironment(Environment):
         results = [(call.name, await self._run(call)) for call in calls or ()]
         observations = [
             {"role": "tool", "tool_call_id": call_id(number), "name": name, "content": content}
-            for number, (name, content) in enumerate(
-                results or [("unknown", UNREADABLE)]
-            )
+            for number, (name, content) in enumerate(results or [("unknown", UNREADABLE)])
         ]
         return Step(as_messages(observations, "What the tools returned"))
 

@@ -23,9 +23,9 @@ from functools import wraps
 from typing import Any, NoReturn
 
 import anyio
+import msgspec
 import psutil
 
-import msgspec
 from buffer.errors import SaltstreamError
 from rollout.chat.conversation import Reply
 from rollout.chat.tool_calls import ParsedReply

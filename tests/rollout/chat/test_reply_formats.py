@@ -17,20 +17,22 @@ from rollout import Step
 from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply, ToolCall
+from rollout.envs.registry import Tasks
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
 from tests.rollout.chat.test_tool_calls import FIRST, QUESTION, SCALES, Model, calling, check_before_training
 from tests.support.rig import worker_spec
-from tests.support.servers import ROOT
 from tests.support.scripted import Dictated, play_one, sampled_text
+from tests.support.servers import ROOT
 from tests.support.templates import tokenizer_for
 from trainer.config.parse import build
 from trainer.data.dataset import Dataset
 from trainer.launch.preflight import prepare
 from trainer.model.tokenizer import load_tokenizer
-from rollout.envs.registry import Tasks
 
-MANUAL = re.search(r"```toml\n(\[generator.response_template.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S)
+MANUAL = re.search(
+    r"```toml\n(\[generator.response_template.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S
+)
 DESCRIBED = tomllib.loads(MANUAL[1])["generator"]["response_template"]
 CALL = '<call>{"name": "f", "arguments": {"x": 1}}</call><|im_end|>'
 
@@ -67,6 +69,26 @@ def test_an_unknown_form_is_refused_until_the_setting_describes_it(with_template
     workers = Chat.load(tmp_path)
     check_before_training(workers)
     assert read(workers, "<think>Hm.</think>" + CALL) == ParsedReply("", "Hm.", [ToolCall("f", {"x": 1})])
+
+
+@pytest.mark.parametrize("mark", ["[TOOL_CALLS]", "<|tool_call|>"])
+def test_a_template_that_writes_its_calls_as_one_list_is_read(with_template, mark):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}"
+        + mark
+        + "{{ m.tool_calls "
+        "| map(attribute='function') | list | tojson }}{% endif %}<|im_end|>{% endfor %}"
+    )
+    chat = load_tokenizer(with_template("qwen3", lambda _: template))[2]
+    check_before_training(chat)
+    assert read(chat, mark + ' [{"name": "f", "arguments": {}}]<|im_end|>').calls == [ToolCall("f", {})]
+
+
+def test_a_template_that_shows_tools_but_writes_no_calls_needs_the_setting(with_template):
+    folder = with_template("lfm2")
+    with pytest.raises(ConfigError, match="writes no tool calls.* generator.response_template"):
+        check_before_training(load_tokenizer(folder)[2])
+    check_before_training(load_tokenizer(folder, None, DESCRIBED)[2])
 
 
 def test_the_tokenizers_own_response_template_is_used(with_template):
@@ -122,10 +144,14 @@ class Doubts:
         ("inkling", "<|content_text|>Yes<|end_message|><|content_model_end_sampling|>", 1),
     ],
 )
-async def test_three_turns_have_the_templates_boundaries_and_train_what_was_sampled(name, reply, sequences, tmp_path):
+async def test_three_turns_have_the_templates_boundaries_and_train_what_was_sampled(
+    name, reply, sequences, tmp_path
+):
     model = Model(name)
     engine = Dictated(model.chat, [reply])
-    played = await play_one(tmp_path, model.chat, engine, f"{__name__}:Doubts", env={"processes": 0}, max_turns=3)
+    played = await play_one(
+        tmp_path, model.chat, engine, f"{__name__}:Doubts", env={"processes": 0}, max_turns=3
+    )
     turn = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Sure?"}]
     assert model.chat.decode(engine.requests[-1].tokens) == model.tokenizer.apply_chat_template(
         [{"role": "user", "content": "Hello?"}, *turn, *turn], add_generation_prompt=True, tokenize=False
@@ -136,7 +162,10 @@ async def test_three_turns_have_the_templates_boundaries_and_train_what_was_samp
 
 async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
     model = Model("gptoss")
-    engine, spec = Dictated(model.chat, [model.writes(calling(FIRST))]), worker_spec(tmp_path, {}, context=10**5)
+    engine, spec = (
+        Dictated(model.chat, [model.writes(calling(FIRST))]),
+        worker_spec(tmp_path, {}, context=10**5),
+    )
     conversation = Conversation(engine, model.chat, spec, WeightVersion("run", "a", 0), None, ())
     reply = await conversation.ask(conversation.opening([QUESTION], SCALES.schemas))
     context = conversation.after(reply, [{"role": "tool", "tool_call_id": "a", "content": "1 kg"}])
@@ -146,7 +175,9 @@ async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
 
 def test_tool_calls_of_the_wrong_shape_get_a_clear_error():
     with pytest.raises(EpisodeError, match="tool_calls must be a list of"):
-        Model("qwen3").chat.opening([QUESTION, {"role": "assistant", "content": "", "tool_calls": "f()"}, QUESTION])
+        Model("qwen3").chat.opening(
+            [QUESTION, {"role": "assistant", "content": "", "tool_calls": "f()"}, QUESTION]
+        )
 
 
 def whole(completion, row):
@@ -172,11 +203,16 @@ async def test_a_reward_gets_the_whole_reply_unless_it_asks_for_the_reasoning_ap
 
 
 @pytest.mark.parametrize(
-    ("name", "task", "warnings"), [("qwen3_5_think", "FORMAT", 1), ("qwen3", "FORMAT", 0), ("qwen3_5_think", "REWARDS", 0)]
+    ("name", "task", "warnings"),
+    [("qwen3_5_think", "FORMAT", 1), ("qwen3", "FORMAT", 0), ("qwen3_5_think", "REWARDS", 0)],
 )
-async def test_a_reward_that_looks_for_a_tag_in_the_prompt_gets_a_warning(with_template, caplog, name, task, warnings):
+async def test_a_reward_that_looks_for_a_tag_in_the_prompt_gets_a_warning(
+    with_template, caplog, name, task, warnings
+):
     config = build({"model.name": with_template(name), "env.name": f"{__name__}:{task}"})
     rows = Dataset("rows", [("row 1", {"prompt": [QUESTION]})], config)
     with caplog.at_level(logging.WARNING):
         await prepare(config, Tasks(config.env, "."), rows, rows, None)
-    assert len(re.findall("ends each prompt with <think>.* by think_format_reward\\. ", caplog.text)) == warnings
+    assert (
+        len(re.findall("ends each prompt with <think>.* by think_format_reward\\. ", caplog.text)) == warnings
+    )

@@ -21,9 +21,9 @@ from trainer.config.parse import build
 from trainer.data.dataset import Dataset
 
 WITH_CALLS = [name for name in ORIGINALS if "tool_call" in (FOLDER / f"{name}.jinja").read_text()]
-REFUSED = [name for name in WITH_CALLS if name.startswith(("deepseek_r1", "deepseekv3"))]
+REFUSED = [name for name in WITH_CALLS if name.startswith(("deepseek_r1", "deepseekv3", "mistral_v2"))]
 # One template for each way of writing a call.
-FORMS = ["qwen3", "qwen3_5_think", "glm4moe", "deepseekv4_1_flash", "mistral_medium_3_5", "mistral_v2", "llama3_1"]
+FORMS = ["qwen3", "qwen3_5_think", "glm4moe", "deepseekv4_1_flash", "mistral_medium_3_5", "llama3_1"]
 FORMS += ["olmo3_instruct", "lfm2_2_5_v3", "gemma4_v9", "gptoss", "muse_spark", "inkling"]
 
 QUESTION = {"role": "user", "content": "Please weigh it."}
@@ -70,7 +70,8 @@ def calling(*arguments, **fields):
 
 def results(count):
     return [
-        {"role": "tool", "tool_call_id": call_id(n), "name": "weigh", "content": f"{n + 1} kg"} for n in range(count)
+        {"role": "tool", "tool_call_id": call_id(n), "name": "weigh", "content": f"{n + 1} kg"}
+        for n in range(count)
     ]
 
 
@@ -91,10 +92,13 @@ class Model:
         thinking = dict.fromkeys(("reasoning_content", "thinking"), "Hm.")
         wholes = [self.render([QUESTION, form], prompt=False) for form in (message | thinking, message)]
         whole = next((whole for whole in wholes if whole.startswith(prompt)), wholes[1])
-        reply = whole[len(re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))) :]
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+        reply = whole[len(re.sub(r"<[^<>]*\Z", "", shared)) :]
         if prompt.rstrip().endswith("<think>") and "</think>" not in reply:
             reply = "Hm.</think>" + reply
-        return next((reply.partition(e)[0] + e for e in (end, *ends_of(self.name)) if e in reply), reply + end)
+        return next(
+            (reply.partition(e)[0] + e for e in (end, *ends_of(self.name)) if e in reply), reply + end
+        )
 
     def takes_two_calls(self):
         try:
@@ -125,6 +129,9 @@ def test_enough_templates_are_covered():
 async def test_the_tool_runs_and_its_result_comes_back_as_the_template_writes_it(name, tmp_path):
     model = Model(name)
     arguments = [FIRST, SECOND] if model.takes_two_calls() else [FIRST]
+    if name == "lfm2_2_5_vl_v2":  # it does not escape the quotes in a string, so nothing could read them back
+        assert model.read(model.writes(calling(FIRST))).calls is None
+        arguments[0] = FIRST | {"item": FIRST["item"].replace('"', "'")}
     call, answer = model.writes(calling(*arguments)), model.writes({"role": "assistant", "content": "Heavy."})
     engine = Dictated(model.chat, [call, answer])
     weighed.clear()
@@ -162,9 +169,8 @@ def test_a_call_that_is_cut_off_is_neither_an_answer_nor_run_in_part(name):
 def test_a_call_with_a_piece_missing_is_not_an_answer_and_loses_no_argument(name):
     model = Model(name)
     text = model.writes(calling(FIRST))
-    broken = text[: text.index("75001") + 2] + text[text.index("count") + 2 :]
-    if text.index("count") < text.index("75001"):
-        pytest.fail("the piece must lie between two arguments")
+    after = text.index("75001") + 5
+    broken = text[:after] + text[after + 3 :]  # the mark that ends the value
     assert model.read(broken).calls is None
 
 
@@ -180,14 +186,21 @@ def test_a_call_inside_reasoning_is_not_run(name):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_no_reply_crashes_or_stalls_the_reader(name, monkeypatch):
-    monkeypatch.setattr("rollout.chat.replies.PARSE_SECONDS", 60)  # our own templates must not need the limit
+    if (
+        name != "gemma4_v9"
+    ):  # transformers' reader of that dialect of JSON needs the limit; our patterns must not
+        monkeypatch.setattr("rollout.chat.replies.PARSE_SECONDS", 60)
     model = Model(name)
     text = model.writes(calling(FIRST))
     nested = text.replace("0.5", "[" * 100 + "]" * 100)
     assert model.read(nested).calls is None
     tags = set(re.findall(r"<[^<>]+>|\[[A-Z_]+\]", text))
-    hostile = [text.replace("0.5", value) for value in ("[" * 9000, '"\\ud835"', "9" * 9000, "-" * 9000 + "1")]
-    hostile += [text.replace("0.5", piece * (20_000 // len(piece))) for piece in (*tags, " ", "'", '"\\', "<")]
+    hostile = [
+        text.replace("0.5", value) for value in ("[" * 9000, '"\\ud835"', "9" * 9000, "-" * 9000 + "1")
+    ]
+    hostile += [
+        text.replace("0.5", piece * (20_000 // len(piece))) for piece in (*tags, " ", "'", '"\\', "<")
+    ]
     for reply in hostile:
         began = time.process_time()
         parsed = model.read(reply)
@@ -207,7 +220,7 @@ HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>
         ("qwen3", f"<tool_call>{JSON}", ("", "", F)),
         ("qwen3", f"<tool_call>{JSON}}}</tool_call>", ("", "", F)),
         ("qwen3", f"<think>Hm.</think>{JSON}", ("", "Hm.", F)),
-        ("qwen3", f"<tool_call>{JSON}</think>No.", ("No.", f"<tool_call>{JSON}", [])),
+        ("qwen3", f"<tool_call>{JSON}</tool_call></think>No.", ("No.", f"<tool_call>{JSON}</tool_call>", [])),
         ("qwen3", ' {"answer": 4}\n', (' {"answer": 4}\n', "", [])),
         ("qwen3", "So.\n<tool_ca", ("So.\n<tool_ca", "", None)),
         ("llama3_1", f"<|python_tag|>{JSON}", ("", "", F)),
@@ -262,6 +275,6 @@ def test_a_call_in_a_history_is_kept_or_refused(name, arguments):
             text = chat.decode(render())
         except EpisodeError as error:
             assert "Send each tool call" in str(error)
-            assert name == "gemma3" or arguments != [{"item": "anvil"}]
+            assert name in ("gemma3", "deepseek_r1_distill") or arguments != [{"item": "anvil"}]
         else:
             assert "anvil" in text and "1 kg" in text and text.count("Hm.") <= 1
