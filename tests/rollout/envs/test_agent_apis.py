@@ -243,7 +243,8 @@ async def test_a_history_from_elsewhere_is_rendered_alike_in_every_api(run):
 
 
 @pytest.mark.parametrize(
-    ("family", "arguments"), [("qwen3", '{"at": "sk'), ("qwen3_5_think", '{"at": "sk'), ("deepseekv3", '{"at": "sky"}')]
+    ("family", "arguments"),
+    [("qwen3", '{"at": "sk'), ("qwen3_5_think", '{"at": "sk'), ("deepseekv3", '{"at": "sky"}')],
 )
 async def test_a_call_that_is_hard_to_render_is_kept_or_refused_and_never_erased(run, family, arguments):
     call = {"name": "look", "arguments": arguments}
@@ -258,7 +259,10 @@ async def test_a_call_that_is_hard_to_render_is_kept_or_refused_and_never_erased
     chat = chat_for(tokenizer_for(family))
 
     async def send(clients):
-        for route, body in (("chat/completions", {"messages": HELLO + messages}), ("responses", {"input": HELLO + items})):
+        for route, body in (
+            ("chat/completions", {"messages": HELLO + messages}),
+            ("responses", {"input": HELLO + items}),
+        ):
             status, answer = await clients.post(route, body)
             if status == 200:
                 assert re.search(r"(?s)look.*sk.*Blue", chat.decode(run.engine.requests[-1].tokens))
@@ -454,7 +458,11 @@ REFUSED = [
     ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.type = 'bash_20250124'"),
     ("messages", {"tool_choice": {"type": "any"}}, "tool_choice is refused"),
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output format is refused"),
-    ("messages", {"thread": {"type": "continue", "previous_message_id": "other"}}, "'other' names no response"),
+    (
+        "messages",
+        {"thread": {"type": "continue", "previous_message_id": "other"}},
+        "'other' names no response",
+    ),
     ("messages", {"thread": {"type": "fork"}}, "thread.type = 'fork'"),
     ("messages", {"system": 7}, "not valid at system"),
     *(

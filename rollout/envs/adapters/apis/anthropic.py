@@ -34,7 +34,9 @@ def read(body: Fields) -> Call:
     wants_reasoning = thinking.values.get("type") not in (None, "disabled")
     if wants_reasoning:
         thinking.skip("type")
-    messages: list[Message] = [{"role": "system", "content": system}] if (system := body.text("system")) else []
+    messages: list[Message] = (
+        [{"role": "system", "content": system}] if (system := body.text("system")) else []
+    )
     messages += [message for turn in body.objects("messages") for message in _read_turn(turn)]
     follows = _read_thread(body.object("thread"))
     if follows and system:

@@ -132,7 +132,13 @@ def stream(call: Call, answer: Answer) -> Iterator[str]:
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
     """Clients rebuild a response from these, so each item and part is announced empty, filled, and closed."""
-    begun = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = {
+        **response,
+        "status": "in_progress",
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+    }
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(response["output"]):
