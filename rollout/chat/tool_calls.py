@@ -86,6 +86,3 @@ def _calls_at(text: str, position: int, name: str | None) -> list[ToolCall]:
     return as_calls(
         {"name": name, "arguments": value} if name else value if isinstance(value, list) else [value]
     )
-
-
-parse_tool_calls = loose_json_calls  # the name under which the agent adapter imports it
