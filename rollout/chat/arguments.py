@@ -97,6 +97,6 @@ def _types(schema: Any, root: Any, depth: int = 0) -> set[str]:
     if "$ref" in schema:
         target = root
         for key in schema["$ref"].split("/")[1:]:
-            target = target.get(key, {})
+            target = target[int(key)] if isinstance(target, list) else target.get(key, {})
         choices.append(target)
     return types.union(*(_types(choice, root, depth + 1) for choice in choices))

@@ -57,7 +57,8 @@ class ReplyReader:
         if not (parsed := parsed or self._attempt(reply, None)):
             return ParsedReply(reply.text, "", None)
         content, calls = loose_json_calls(parsed.content)
-        if not calls and (broken or (reply.cut_off and self._begins_a_call(content))):
+        unfinished = self._begins_a_call(content) if reply.cut_off else self._only_thinks_a_call(parsed)
+        if not calls and (broken or unfinished):
             calls = None
         return ParsedReply(content, parsed.reasoning, calls)
 
@@ -96,6 +97,10 @@ class ReplyReader:
         functions = [tool.get("function", tool) for tool in tools]
         parameters = next((f.get("parameters") for f in functions if f.get("name") == call.name), None)
         return as_calls({"name": call.name, "arguments": typed(call.arguments, parameters)})[0]
+
+    def _only_thinks_a_call(self, parsed: ParsedReply) -> bool:
+        """Models forget to close their reasoning before a call. Such a reply has no answer to score."""
+        return not parsed.content.strip() and parsed.reasoning.endswith(tuple(self._form.call_marks))
 
     def _begins_a_call(self, content: str) -> bool:
         starts = tuple(mark[:length] for mark in self._form.call_marks for length in range(3, len(mark)))

@@ -31,7 +31,7 @@ def _template(calls: Field, thought: tuple[str, str] | None = None, framing: str
             "reasoning_content": text
             | {"open_pattern": opens_thought, "close_pattern": rf"(?:{closing})\s*"},
             "tool_calls": calls | {"repeats": True},
-            "content": text | ({"close_pattern": framing} if framing else {}),
+            "content": text | ({"close_pattern": framing, "join": "\n"} if framing else {}),
         },
     }
 

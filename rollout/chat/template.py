@@ -6,7 +6,8 @@ template puts between a reply and the next one, so nothing that was sampled is t
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ class Chat:
         self._form = msgspec.structs.replace(form, replies=replies)
         self._reader = ReplyReader(replies)
         self._refusal = replies.refusal
+        self._call_stops = self._find_call_stops()
 
     @classmethod
     def load(cls, folder: Path) -> "Chat":
@@ -102,7 +104,14 @@ class Chat:
         """The parts of `text`, which is all of the reply's or its start."""
         stop_token = self.decode(reply[-1:]) if reply[-1] in self.stop_tokens else ""
         prompt_end = self.decode(context[-PROMPT_END_TOKENS:])
-        return self._reader.read(ReplyText(prompt_end, text, stop_token, cut_off), tools)
+        parsed = self._reader.read(ReplyText(prompt_end, text, stop_token, cut_off), tools)
+        if tools is not None and parsed.calls == [] and reply[-1] in self._call_stops:
+            return replace(parsed, calls=None)
+        return parsed
+
+    @cached_property
+    def reasons_in_think_tags(self) -> bool:
+        return self._reader.read(ReplyText("", f"<think>{THOUGHT}</think>"), None).reasoning == THOUGHT
 
     def opened_reasoning(self) -> str | None:
         """The tag, such as <think>, with which the template begins the model's reasoning for it."""
@@ -150,6 +159,16 @@ class Chat:
                 closing = self._closing_tokens(text.partition(RESULT)[0], REPLY)
                 return tuple(sorted(stops if stops.intersection(closing) else stops.union(closing[:1])))
         return tuple(sorted(stops))
+
+    def _find_call_stops(self) -> set[int]:
+        """The stop tokens that end calls and never answers, such as gpt-oss's <|call|>."""
+        results, answer = results_of(1), {"role": "assistant", "content": REPLY}
+        with suppress(EpisodeError):
+            called = self._renderer.whole([QUESTION, calling(results), *results]).partition(RESULT)[0]
+            answered = self._renderer.whole([QUESTION, answer, QUESTION, answer], next_reply=False)
+            closing = set(self.encode(called.rpartition(REPLY)[2])) - set(self.encode(answered))
+            return closing.intersection(self.stop_tokens)
+        return set()
 
     def _closing_tokens(self, text: str, first_part: str) -> list[int]:
         """The special tokens after the placeholder reply, less those that also stand between its parts."""

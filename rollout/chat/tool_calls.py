@@ -38,7 +38,8 @@ def as_calls(found: Any) -> list[ToolCall]:
     """
     items = python_calls(found) if isinstance(found, str) else found if isinstance(found, list) else [found]
     _check_depth(items)
-    json.dumps(items, ensure_ascii=False).encode()  # fails on half a surrogate pair, such as \ud835
+    # This fails on NaN and 1e999, and on half a surrogate pair, such as \ud835.
+    json.dumps(items, ensure_ascii=False, allow_nan=False).encode()
     calls = []
     for item in items:
         item = item.get("function", item) if isinstance(item, dict) else None

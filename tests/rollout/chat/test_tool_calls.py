@@ -181,7 +181,8 @@ def test_a_call_inside_reasoning_is_not_run(name):
     thought = thought if rest else "<|channel>thought\n"
     call = re.sub(r"\A\s*(</think>|<\|end\|>|<\|eom\|>)", "", rest or model.writes(calling(FIRST)))
     parsed = model.read(thought + call)
-    assert (parsed.calls, parsed.content.strip()) == ([], "") and "75001" in parsed.reasoning
+    assert not parsed.calls and not parsed.content.strip() and "75001" in parsed.reasoning
+    assert parsed.calls is None, "it would be scored as the answer"
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -231,6 +232,15 @@ HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>
         ("mistral_large_4", '[THINK]Hm.[/THINK][TOOL_CALLS]f[ARGS]{"x": 1}</s>', ("", "Hm.", F)),
         ("gptoss", HARMONY + ' to=functions.f <|constrain|>json<|message|>{"x":1}<|call|>', ("", "Hm.", F)),
         ("gptoss", HARMONY + "<|message|>Set to=1.<|return|>", ("Set to=1.", "Hm.", [])),
+        ("gptoss", HARMONY + '<|message|>{"x":1}<|call|>', ('{"x":1}', "Hm.", None)),
+        (
+            "gptoss",
+            HARMONY + "<|message|>1.<|end|><|start|>assistant<|channel|>final<|message|>5<|return|>",
+            ("1.\n5", "Hm.", []),
+        ),
+        ("glm4moe", "f(x=1)<|observation|>", ("f(x=1)", "", None)),
+        ("qwen3", "<think>No <tool_call> is needed.<|im_end|>", ("", "No <tool_call> is needed.", [])),
+        ("qwen3", '<tool_call>{"name": "f", "arguments": {"x": 1e999}}</tool_call>', (..., "", None)),
         ("gptoss", "No channel.<|return|>", ("No channel.", "", [])),
     ],
 )
@@ -253,6 +263,7 @@ def test_without_tools_a_call_stays_in_the_answer():
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "integer"}, "seven", "seven"),
         ({"$ref": "#/properties/x"}, "[7]", [7]),
+        ({"$ref": "#/properties/x/anyOf/0", "anyOf": [{"type": "string"}]}, "7", "7"),
         ({}, "7", 7),
     ],
 )
