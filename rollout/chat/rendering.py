@@ -73,7 +73,7 @@ class Renderer:
             return text
         start = [QUESTION, {"role": "assistant", "content": REPLY}]
         try:
-            text = self.whole([*start, *observations]) if observations else ""
+            text = self.whole([*start, *observations])
         except EpisodeError:
             if _has_calls(observations):
                 raise

@@ -1,5 +1,6 @@
 """Chooses how to read a model's replies: its chat template writes calls, and a parser must read them back."""
 
+import json
 import logging
 import os
 import re
@@ -93,12 +94,16 @@ def choose_format(
 
 def _call_examples(renderer: Renderer, stops: Sequence[str]) -> list[_Example]:
     """A reply with one call, and one with two if the template takes several."""
-    if _NAME not in renderer.opening([QUESTION], _TOOLS):
+    if _NAME not in (prompt := renderer.opening([QUESTION], _TOOLS)):
         raise EpisodeError(NO_TOOLS)
     try:
         examples = [_example(renderer, stops, calling(results_of(1), _ARGUMENTS), _TOOLS)]
     except EpisodeError:
-        raise EpisodeError(NO_CALLS) from None
+        if "<tool_call>" not in prompt or '"arguments"' not in prompt:
+            raise EpisodeError(NO_CALLS) from None
+        # The template writes no calls, but its prompt tells the model to write them in the commonest form.
+        text = f"<tool_call>{json.dumps({'name': _NAME, 'arguments': _ARGUMENTS})}</tool_call>"
+        return [_Example(ReplyText("", text), [ToolCall(_NAME, _ARGUMENTS)])]
     with suppress(EpisodeError):
         examples.append(_example(renderer, stops, calling(results_of(2), _ARGUMENTS), _TOOLS))
     return examples

@@ -17,12 +17,15 @@ def cpu_time_limit(seconds: float) -> Iterator[None]:
 
     def check(*_: object) -> None:
         if time.thread_time() > deadline:  # the timer also counts other threads, such as the engine's
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)  # this error could interrupt the clean-up below
             raise TimeoutError(f"it took over {seconds:g} s")
 
-    signal.signal(signal.SIGVTALRM, check)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds / 10)
+    handler = signal.signal(signal.SIGVTALRM, check)
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds / 10)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # by default, a late one would end the process
+        # With the default handler, a signal that arrives late would end the process.
+        signal.signal(signal.SIGVTALRM, handler if callable(handler) else signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)

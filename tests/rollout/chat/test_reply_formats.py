@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -91,6 +92,32 @@ def test_a_template_that_shows_tools_but_writes_no_calls_needs_the_setting(with_
     check_before_training(load_tokenizer(folder, None, DESCRIBED)[2])
 
 
+async def test_a_template_that_only_tells_the_model_how_to_call_runs_its_tools(with_template, tmp_path):
+    template = (
+        '{% if tools %}{{ tools | tojson }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>{% endif %}'
+        "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    chat = load_tokenizer(with_template("qwen3", lambda _: template))[2]
+    check_before_training(chat)
+    engine = Dictated(chat, [Model("qwen3").writes(calling(FIRST)), "Heavy.<|im_end|>"])
+    played = await play_one(tmp_path, chat, engine, f"{__name__}:SCALES", max_new_tokens=2000)
+    assert (played.turns, len(played.sequences)) == (2, 1)
+    assert chat.decode(engine.requests[1].tokens).endswith("<|im_start|>1 kg<|im_end|>")
+
+
+def test_reading_a_reply_leaves_a_users_cpu_timer_running():
+    chat = Model("qwen3").chat
+    before = signal.signal(signal.SIGVTALRM, print)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1000)
+    try:
+        read(chat, "Yes")
+        assert signal.getsignal(signal.SIGVTALRM) is print
+        assert signal.getitimer(signal.ITIMER_VIRTUAL)[0] > 900
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
 def test_the_tokenizers_own_response_template_is_used(with_template):
     chat = load_tokenizer(with_template("qwen3", unheard_of, response_template=DESCRIBED))[2]
     assert read(chat, CALL).calls == [ToolCall("f", {"x": 1})]
@@ -158,6 +185,12 @@ async def test_three_turns_have_the_templates_boundaries_and_train_what_was_samp
     )
     assert "".join(sampled_text(model.chat, sequence) for sequence in played.sequences) == reply * 3
     assert (len(played.sequences), played.cut_turns) == (sequences, 0)
+
+
+def test_with_no_observations_one_reply_follows_another():
+    chat = Model("qwen2_5").chat
+    tokens = chat.continuation(list(chat.encode("Yes<|im_end|>")), [])
+    assert chat.decode(tokens) == "Yes<|im_end|>\n<|im_start|>assistant\n"
 
 
 async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
