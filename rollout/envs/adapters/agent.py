@@ -5,6 +5,7 @@ such as one with an edited history, is rendered afresh and starts a new sequence
 """
 
 import itertools
+import re
 import secrets
 from array import array
 from functools import partial
@@ -14,7 +15,7 @@ import anyio
 from buffer.errors import first_error
 from rollout.chat.conversation import Conversation, Finish, Reply
 from rollout.chat.messages import as_reward
-from rollout.chat.tool_calls import call_id
+from rollout.chat.tool_calls import ParsedReply, call_id
 from rollout.envs.adapters.agent_history import History
 from rollout.envs.adapters.apis.forms import Answer, ApiError, Call, ToolUse
 from rollout.envs.adapters.apis.server import Exchange, ended, endpoint
@@ -92,6 +93,9 @@ class AgentEnvironment(Environment):
     def _read(self, call: Call, reply: Reply) -> Answer:
         stops = sorted((stop for stop in call.stop if stop in reply.text), key=reply.text.index)
         parsed = self._conversation.read(reply, call.tools if call.may_call_tools else None, tuple(stops))
+        reasoning_tokens = min(len(self._conversation.chat.encode(parsed.reasoning)), len(reply.tokens))
+        if call.think_tags_in_text and self._conversation.chat.reasons_in_think_tags:
+            parsed = _with_think_tags(parsed, reply.text.partition(stops[0])[0] if stops else reply.text)
         return Answer(
             id=f"reply_{secrets.token_hex(8)}",
             text=parsed.content,
@@ -101,5 +105,15 @@ class AgentEnvironment(Environment):
             stop_string=stops[0] if stops else None,
             prompt_tokens=len(reply.context),
             reply_tokens=len(reply.tokens),
-            reasoning_tokens=min(len(self._conversation.chat.encode(parsed.reasoning)), len(reply.tokens)),
+            reasoning_tokens=reasoning_tokens,
         )
+
+
+def _with_think_tags(parsed: ParsedReply, text: str) -> ParsedReply:
+    """The reasoning put back in the content, as it was sampled. Only the calls stay apart."""
+    if not parsed.calls:
+        return ParsedReply(text, "", parsed.calls)
+    thought = re.match(r"(.*?)</think>\s*", text, re.DOTALL)
+    if thought and thought[1].strip().removeprefix("<think>").strip() == parsed.reasoning:
+        return ParsedReply((thought[0] + parsed.content).rstrip(), "", parsed.calls)
+    return parsed

@@ -77,6 +77,7 @@ def look(at: str) -> str:
 async def on_chat_completions(clients, stream):
     messages = [{"role": "system", "content": "Be brief."}, *HELLO]
     options = {"model": "any", "messages": messages, "tools": [{"type": "function", "function": LOOK}]}
+    options["extra_body"] = {"separate_reasoning": True}
     for expected in (("Hmm.", "Wait."), ("So.", "Blue.")):
         if stream:
             async with clients.openai.chat.completions.stream(**options) as events:
@@ -284,7 +285,7 @@ async def test_a_tool_call_that_cannot_be_read_comes_back_as_text(run):
 async def test_reasoning_tells_equal_replies_apart_and_editing_it_starts_a_new_sequence(run):
     async def choose(clients):
         for _ in range(2):
-            await clients.post("chat/completions", {})
+            await clients.post("chat/completions", {"separate_reasoning": True})
         for reasoning in ("First.", "Edited."):
             reply = {"role": "assistant", "content": "Yes.", "reasoning_content": reasoning}
             await clients.post("chat/completions", {"messages": [*HELLO, reply, *HELLO]})
@@ -534,3 +535,36 @@ async def test_a_wrong_value_anywhere_gets_an_answer_or_a_400(run):
                     assert (await clients.post(route, json.dumps(changed).encode()))[0] in (200, 400), changed
 
     await run(send, TOOL_REPLIES[:1], max_turns=10**4)
+
+
+@pytest.mark.parametrize(
+    ("name", "replies", "contents"),
+    [
+        ("qwen3", TOOL_REPLIES, ["<think>\nHmm.\n</think>\n\nWait.", "<think>\nSo.\n</think>\n\nBlue."]),
+        (
+            "qwen2_5",
+            [f"<think>a</think> <answer>4</answer>{END}", "<think>b"],
+            ["<think>a</think> <answer>4</answer>", "<think>b"],
+        ),
+        (
+            "gptoss",
+            [
+                "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>"
+            ],
+            ["4"],
+        ),
+    ],
+)
+async def test_chat_completions_leave_think_tags_in_the_content(run, name, replies, contents):
+    async def read_and_send_back(clients):
+        messages = [*HELLO]
+        for content in contents:
+            _, body = await clients.post(
+                "chat/completions", {"messages": messages, "tools": [{"type": "function", "function": LOOK}]}
+            )
+            reply = body["choices"][0]["message"]
+            assert reply["content"] == content
+            messages += [reply, *HELLO]
+
+    played = await run(read_and_send_back, replies, chat=chat_for(tokenizer_for(name)))
+    assert (played.turns, len(played.sequences)) == (len(contents), 1)

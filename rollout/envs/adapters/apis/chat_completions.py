@@ -35,6 +35,7 @@ def read(body: Fields) -> Call:
         max_tokens=body.take("max_completion_tokens", TokenLimit) or body.take("max_tokens", TokenLimit),
         stop=tuple(filter(None, [stop] if isinstance(stop, str) else stop)),
         stream=body.take("stream", bool, False),
+        think_tags_in_text=not body.take("separate_reasoning", bool, False),
         wants_usage=bool(body.object("stream_options").take("include_usage")),
     )
 

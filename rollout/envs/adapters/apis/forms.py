@@ -47,6 +47,7 @@ class Call:
     instructions: str = ""  # a system message that a call which follows this one does not inherit
     wants_usage: bool = True
     wants_reasoning: bool = True
+    think_tags_in_text: bool = False  # reasoning between <think> tags stays in the answer's text
 
 
 @dataclass(frozen=True)
