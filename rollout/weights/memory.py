@@ -78,7 +78,9 @@ class ReadBack:
         lines = [f"{name} is not a copy of anything in the checkpoint" for name in self._unloaded]
         for check in self._checks:
             found = read(check)
-            gaps = found.float().cpu().numpy() - check.expected.to(found.dtype).float().numpy()
-            if wrong := len(gaps) - np.count_nonzero(np.abs(gaps) <= NEGLIGIBLE):
-                lines.append(f"{check.name} differs in {wrong} of {len(gaps)} sampled values")
+            expected = check.expected.to(found.dtype).float().numpy()
+            # Equal infinities count as close, though their difference is NaN.
+            same = np.isclose(found.float().cpu().numpy(), expected, rtol=0, atol=NEGLIGIBLE)
+            if wrong := len(same) - np.count_nonzero(same):
+                lines.append(f"{check.name} differs in {wrong} of {len(same)} sampled values")
         return lines

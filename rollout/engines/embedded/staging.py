@@ -100,7 +100,8 @@ def read_weight(model: Any, check: Check) -> Tensor:
     """A linear layer is read by running it. Any other weight is read from the tensor that its kernel is given."""
     owner, _, leaf = check.name.rpartition(".")
     module = model.get_submodule(owner)
-    if isinstance(module, nn.Linear) and leaf == "weight":
+    # Not every subclass: a router may be one, and return the experts that it chose.
+    if type(module).forward is nn.Linear.forward and leaf == "weight":
         return check.read_through(partial(_without_bias, module), model.dtype, model.device)
     return check.read_from(getattr(module, leaf))
 
