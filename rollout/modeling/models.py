@@ -7,6 +7,7 @@ row of tokens with explicit positions, and an attention backend that knows which
 import threading
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Protocol
 
 import torch
@@ -31,7 +32,7 @@ transformers.utils.logging.disable_progress_bar()
 class Layer:
     """What one attention layer asks for."""
 
-    index: int
+    index: int  # counts the calls of a pass, since a model may run one layer several times
     scale: float | None
     window: int | None
     softcap: float | None
@@ -43,6 +44,13 @@ class Layer:
 class AttentionBackend(Protocol):
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All tensors are [tokens, heads, head size]."""
+
+
+class _Pass:
+    """What a model hands down to its attention function."""
+
+    def __init__(self, backend: AttentionBackend) -> None:
+        self.attend, self.calls = backend.attend, count()
 
 
 def load_model(path: str, dtype: Dtype | None, *, packed: bool) -> Any:
@@ -98,7 +106,7 @@ def hidden_states(
         input_ids=tokens[None],
         position_ids=positions[None],
         use_cache=False,
-        backend=backend,
+        backend=_Pass(backend),
         recurrence=recurrence,
     )
     hidden: Tensor = output.last_hidden_state[0]
@@ -215,13 +223,13 @@ def plain_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> 
 
 
 def _backend_attention(
-    module: Any,
+    _module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    backend: AttentionBackend,
+    backend: _Pass,
     **options: Any,
 ) -> tuple[Tensor, None]:
     tensors = {name for name, option in options.items() if isinstance(option, Tensor)}
@@ -229,7 +237,7 @@ def _backend_attention(
         raise NotImplementedError(
             f"its attention has its own {min(tensors - _KNOWN_TENSORS, default='mask')}"
         )
-    layer = Layer(module.layer_idx, *map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    layer = Layer(next(backend.calls), *map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
     size = value.shape[-1]
     if narrower := query.shape[-1] - size:  # as in DeepSeek's latent attention. Backends take one head size
         value = functional.pad(value, (0, narrower))

@@ -32,6 +32,35 @@ def experts(folder):
     )
 
 
+def joined(folder):
+    """It stores query, key and value as one tensor, which transformers splits."""
+    return tiny.save_model(folder, "hrm_text", num_key_value_heads=2, H_cycles=1, L_cycles=2)
+
+
+def gemma4(folder):
+    """It is loaded with its towers for images and sound. The second one stores infinite bounds."""
+    text = {
+        "vocab_size": tiny.VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+    }
+    tower = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma4Config(
+        text_config=text | tiny.QUIRKS["gemma4_text"],
+        vision_config=tower
+        | {"intermediate_size": 32, "num_key_value_heads": 1, "position_embedding_size": 16},
+        audio_config=tower | {"output_proj_dims": 32},
+    )
+    torch.manual_seed(0)
+    transformers.Gemma4ForConditionalGeneration(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def gpt_oss(folder):
     sizes = {"hidden_size": 128, "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}
     return tiny.save_model(

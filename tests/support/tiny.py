@@ -40,6 +40,7 @@ QUIRKS = {
     "deepseek_v3": _ROUTED
     | {"first_k_dense_replace": 1, "num_key_value_heads": 2, "kv_lora_rank": 16, "q_lora_rank": 16}
     | {"head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16},
+    "diffllama": {"num_key_value_heads": 2},  # each layer attends twice
     "gemma": {},
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "gemma3_text": _ALTERNATING,
@@ -56,6 +57,7 @@ QUIRKS = {
     "olmo2": {},
     "olmo3": _ALTERNATING,
     "phi3": {"sliding_window": 9},
+    "phimoe": _EXPERTS,  # its router is a subclass of Linear
     "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": {},
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 9},

@@ -11,7 +11,7 @@ from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.embedded.scheduler import Job, Scheduler
 from rollout.salt import WeightVersion
-from tests.support import tiny
+from tests.support import checkpoints, tiny
 
 
 async def serving(path, cache_tokens=4096, context=2048, dtype="float32"):
@@ -43,6 +43,12 @@ async def assert_exact(engine, path, prompts):
 async def test_every_supported_architecture_matches_its_plain_forward_pass(model_type, tmp_path):
     path = tiny.save_quirky(tmp_path, model_type)
     await assert_exact(await serving(path), path, related_prompts(6, 40))
+
+
+@pytest.mark.parametrize("kind", ["joined", "gemma4"])
+async def test_looped_layers_and_towers_with_infinite_bounds_are_served(kind, tmp_path):
+    path = getattr(checkpoints, kind)(tmp_path)
+    await assert_exact(await serving(path), path, related_prompts(3, 20))
 
 
 async def test_a_cache_that_holds_one_request_still_serves_many(versions):
