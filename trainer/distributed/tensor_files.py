@@ -4,7 +4,8 @@ The files do not depend on the number of ranks. Ranks take turns to gather one a
 holds more than a file at a time, and any number of ranks can read them back.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -28,12 +29,14 @@ def write_tensors(
     dtype: torch.dtype = torch.float32,
     rename: Callable[[Tensors], Tensors] = dict,
     most: float | None = None,
+    together: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
     """Every rank must call it. Returns the file of each tensor that this rank wrote.
 
     Only weights that train are cast to `dtype`. Others, such as a router's float32 bias, may need their precision.
+    `rename` sees a file at a time. Tensors that it joins must have the same value in `together`.
     """
-    files = _split(tensors, dtype.itemsize, most or FILE_BYTES)
+    files = _split(tensors, dtype.itemsize, most or FILE_BYTES, together or {})
     written: dict[str, str] = {}
     for first in range(0, len(files), ranks.size):
         own = {}
@@ -68,15 +71,19 @@ def placed_like(whole: Tensor, weight: Tensor) -> Tensor:
     return whole.to(weight.device, copy=True)
 
 
-def _split(tensors: Tensors, itemsize: int, most: float) -> list[list[str]]:
+def _split(tensors: Tensors, itemsize: int, most: float, together: Mapping[str, str]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for name in tensors:
+        groups[together.get(name, name)].append(name)
     files: list[list[str]] = [[]]
     size = 0
-    for name, tensor in tensors.items():
-        if files[-1] and size + tensor.numel() * itemsize > most:
+    for names in groups.values():
+        more = sum(tensors[name].numel() for name in names) * itemsize
+        if files[-1] and size + more > most:
             files.append([])
             size = 0
-        files[-1].append(name)
-        size += tensor.numel() * itemsize
+        files[-1] += names
+        size += more
     return files
 
 

@@ -67,7 +67,8 @@ def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]
     if (original := learner.original) is None:
         adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
         return write(adapter, stem="adapter_model", most=math.inf)
-    return write(learner.weights | original.untrained, stem="model", rename=original.rename)
+    tensors = learner.weights | original.untrained
+    return write(tensors, stem="model", rename=original.rename, together=original.stored_in)
 
 
 def write_configs(learner: Learner, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:

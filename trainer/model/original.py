@@ -43,16 +43,22 @@ class Original:
         self._tied = {first: others for first, *others in names.values()}
         self._stored = set(stored)
         self.untrained: Tensors = {}  # what the checkpoint has and the model has not, such as a vision tower
-        layout = saved_layout(self.rename, {key: weights[key] for key in self._tied})
+        distinct = {key: weights[key] for key in self._tied}
+        layout = saved_layout(self.rename, distinct)
         if stored and all(layout.targets_of([key]) for key in self._tied):
             self.untrained = {key: tensor for key, tensor in stored.items() if key not in layout.shapes}
-            return
-        log.warning(
-            f"{name} is not in safetensors files that transformers can write back, so the run's weights are saved "
-            f"as those of a {type(model).__name__}."
-        )
-        self._stored = set()
-        self._config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        else:
+            log.warning(
+                f"{name} is not in safetensors files that transformers can write back, so the run's weights are "
+                f"saved as those of a {type(model).__name__}."
+            )
+            self._stored = set()
+            self._config = json.loads(model.config.to_json_string()) | {
+                "architectures": [type(model).__name__]
+            }
+            layout = saved_layout(self.rename, distinct)
+        # Where each weight is stored. Several may share a tensor, as query, key and value can.
+        self.stored_in = {key: min(layout.targets_of([key]), default=key) for key in distinct}
 
     def rename(self, tensors: Tensors) -> Tensors:
         """Some of the model's weights, and some of `untrained`, as the original has them."""

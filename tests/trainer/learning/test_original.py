@@ -78,6 +78,14 @@ async def test_patches_use_the_originals_names(tmp_path, kind):
         await engine.close()
 
 
+def test_weights_that_are_stored_as_one_tensor_go_into_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files, "FILE_BYTES", 1)
+    original = checkpoints.joined(tmp_path / "original")
+    Published(original, tmp_path).learners.save_weights(tmp_path / "final")
+    before, after = stored_tensors(Path(original)), stored_tensors(tmp_path / "final")
+    assert after.keys() == before.keys() and all(torch.equal(after[name], before[name]) for name in before)
+
+
 def test_a_checkpoint_that_holds_only_the_language_model_still_resumes(tmp_path):
     """Run folders of format 1 have such checkpoints."""
     original = checkpoints.qwen3_5(tmp_path / "original")
