@@ -25,7 +25,7 @@ from trainer.model.lora import adapter_off
 from trainer.model.working_copy import WorkingCopy
 from trainer.prefix_tree.fused_attention import FusedTreeAttention, check_fused, why_not_fused
 from trainer.prefix_tree.head import Pick, chunked_logprobs, pick, plain_logprobs
-from trainer.prefix_tree.packing import Tree
+from trainer.prefix_tree.packing import Tree, tree_of
 from trainer.prefix_tree.recompute import recomputed
 from trainer.prefix_tree.recurrence import TreeRecurrence, check_recurrence
 from trainer.prefix_tree.tiled_attention import TiledTreeAttention
@@ -78,6 +78,10 @@ class ShardedModel:
         if self.shares_prefixes and not self._packing_works(carries_state):
             self.shares_prefixes = False
             self._model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
+            if ranks.size > 1:
+                # An error in the check leaves its block's weights gathered, until a pass gets through it.
+                with torch.no_grad():
+                    self.logprobs(tree_of([0, 0, 0]), temperature)
         self._pick: Pick | None = compiler.compile_pick(temperature) if compiler else pick if fused else None
         self.compiled = bool(compiler and not compiler.failed)
         self.fused = fused and self.shares_prefixes and self._fused_attention_works()
@@ -116,13 +120,14 @@ class ShardedModel:
         if self._ranks.size > 1:
             sharding["mesh"] = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
             sharding["mp_policy"] = fsdp.MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32)
+        language = set(self._model.get_decoder().modules())  # a vision tower never runs, and has other widths
         for unit in (*blocks_of(self._model), self._root):
             if not self._copy:
                 self._place(unit)
             if self._dtype == torch.float32 and not compiler:
                 speed_up_training(unit)
             if unit is not self._root:
-                if compiler:
+                if compiler and unit in language:
                     compiler.compile_block(unit)
                 unit.forward = partial(self._run_block, unit.forward)
             if sharding:

@@ -45,6 +45,7 @@ CASES = {
         },
     ),
     "no prefix tree": ("full", {"model.name": "opt"}),
+    "no prefix tree after an error in a block": ("full", {"model.name": "stablelm", "trainer.lora.rank": 3}),
     "bfloat16": ("full", {"trainer.compute_dtype": "bfloat16"}),
     "bfloat16 patches": ("full", {"model.name": "mixtral", "model.dtype": "bfloat16", "trainer.lr": 1e-6}),
     "bfloat16 patches of odd shares": ("full", {"model.dtype": "bfloat16", "trainer.lr": 1e-6}),
@@ -66,6 +67,7 @@ def folder(tmp_path_factory):
     tiny.save_model(folder / "mixtral", "mixtral")
     checkpoints.qwen3_5(folder / "qwen3.5")
     tiny.save_quirky(folder / "gpt-oss", "gpt_oss")
+    tiny.save_model(folder / "stablelm", "stablelm")
     tiny.save_model(folder / "opt", "opt", enable_bias=False)  # a key's bias has only rounding for a gradient
 
     def case(name, place, steps, resume=None):
@@ -121,7 +123,7 @@ def test_two_ranks_make_the_same_update_as_one(folder, name):
     for ours, theirs in zip(seen(folder, "two", name), seen(folder, "one", name), strict=True):
         for key in ("loss", "kl", "tokens", "norm", "probe"):
             assert (ours[key] or 0) == pytest.approx(theirs[key] or 0, rel=1e-4, abs=1e-6), key
-        assert ours["shares prefixes"] == (name != "no prefix tree")
+        assert ours["shares prefixes"] == ("no prefix tree" not in name)
         assert (min(ours["loads"]) == 0) == (name in ("nothing for one rank", "no gradient"))
 
 
