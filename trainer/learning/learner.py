@@ -123,7 +123,8 @@ class Learner:
 
     def _pack_samples(self, samples: list[Sample], loss_tokens: int) -> list[RankBatch]:
         budget = self.micro_batch_tokens
-        per_rank = pack_for_ranks(samples, budget, self.ranks.size, share=self.sharded_model.shares_prefixes)
+        share = all(model.shares_prefixes for model in (self.sharded_model, self._reference) if model)
+        per_rank = pack_for_ranks(samples, budget, self.ranks.size, share=share)
         passes = max(map(len, per_rank))
         return [RankBatch(trees, loss_tokens, passes - len(trees), budget) for trees in per_rank]
 

@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from rollout.modeling.models import load_model
 from rollout.modeling.packed_check import why_not_packed
-from tests.support import tiny
+from tests.support import checkpoints, tiny
 from tests.trainer.learning.test_learner import assert_same_as_plain, learner_for, random_groups
-from trainer.model import sharded_model
+from trainer.learning.learner import Learner
+from trainer.model import compiled, sharded_model
 from trainer.prefix_tree import head, recurrence, tiled_attention
 from trainer.prefix_tree.packing import tree_of
+from trainer.settings import TrainerSettings
 
 LLAMA4 = {"intermediate_size_mlp": 64, "num_local_experts": 2, "attention_chunk_size": 512}
 
@@ -116,3 +118,16 @@ def test_a_models_own_forward_pass_gives_its_logits_in_chunks(tmp_path, monkeypa
     learner.model.lm_head.register_forward_hook(lambda _, given, __: rows.append(given[0].shape[-2]))
     learner.backward(learner.pack_for_ranks(groups)[0])
     assert not learner.sharded_model.shares_prefixes and max(rows) == 3
+
+
+def test_a_reference_that_fails_the_check_alone_is_given_no_trees(model, monkeypatch):
+    reasons = iter([None, "this test says so"])
+    monkeypatch.setattr(sharded_model, "why_not_packed", lambda *_: next(reasons))
+    policy, reference = (load_model(model, "float32", packed=True) for _ in range(2))
+    learner = Learner(policy, TrainerSettings(kl_coef=0.1), 1.0, reference)
+    assert learner.backward(learner.pack_for_ranks(random_groups(0))[0]).kl == pytest.approx(0, abs=1e-6)
+
+
+def test_towers_that_never_run_do_not_stop_compilation(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiled, "_compile", lambda function: function)
+    assert learner_for(checkpoints.gemma4(tmp_path), compile=True).sharded_model.compiled
