@@ -34,7 +34,13 @@ class _State(DynamicCache):
     def forked(self, index: int, sequences: int, device: torch.device) -> "_State":
         """A cache in which each of several sequences goes on from this one's state, in the layer `index`."""
         fork, layer = copy(self), copy(self.layers[index])
-        vars(layer).update({name: dict(part) for name, part in vars(layer).items() if isinstance(part, dict)})
+        for name, part in vars(layer).items():
+            if isinstance(part, dict):
+                setattr(layer, name, dict(part))
+            elif isinstance(
+                part, Tensor
+            ):  # a count of tokens. The cache's own copy to the GPU would wait for it
+                setattr(layer, name, part.to(device, non_blocking=True, copy=True))
         layer.reorder_cache(torch.zeros(sequences, dtype=torch.long, device=device))  # type: ignore[arg-type]
         fork.layers = [*self.layers[:index], layer, *self.layers[index + 1 :]]
         return fork
