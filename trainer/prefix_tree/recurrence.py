@@ -37,9 +37,8 @@ class _State(DynamicCache):
         for name, part in vars(layer).items():
             if isinstance(part, dict):
                 setattr(layer, name, dict(part))
-            elif isinstance(
-                part, Tensor
-            ):  # a count of tokens. The cache's own copy to the GPU would wait for it
+            elif isinstance(part, Tensor):
+                # A count of tokens. The cache's own copy of it to the GPU would wait for all queued work.
                 setattr(layer, name, part.to(device, non_blocking=True, copy=True))
         layer.reorder_cache(torch.zeros(sequences, dtype=torch.long, device=device))  # type: ignore[arg-type]
         fork.layers = [*self.layers[:index], layer, *self.layers[index + 1 :]]

@@ -71,7 +71,11 @@ async def test_a_group_shares_one_prefill(versions):
     ("model_type", "changes", "named"),
     [
         ("qwen3_5_text", tiny.HYBRIDS["qwen3_5_text"], "recurrent layers"),
+        ("mamba", {}, "recurrent layers"),
+        ("recurrent_gemma", {"block_types": ["recurrent", "attention"], "lru_width": 64}, "packed tokens"),
+        ("llama4_text", {"intermediate_size_mlp": 64, "num_local_experts": 2}, "packed tokens"),
         ("bloom", {}, "packed tokens"),
+        ("opt", {}, "packed tokens"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
     ],
 )
