@@ -13,7 +13,7 @@ test-faults: setup
 	$(PY) -m pytest -n 2 --dist loadfile -m faults
 
 test-vllm: setup setup-vllm
-	$(PY) -m pytest -m 'vllm and not soak'
+	$(PY) -m pytest -n 2 --dist loadfile -m 'vllm and not soak'
 
 test-services: setup setup-services
 	$(PY) -m pytest -m services

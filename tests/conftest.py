@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ settings.load_profile("seeded")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and processes share the cores
 torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
