@@ -200,7 +200,9 @@ async def test_sound_syncs_raise_no_false_alarm(model, tmp_path, redis, server, 
     assert (engine.loads if server else [version for version, _ in engine.syncs])[:steps] == list(
         range(steps)
     )
-    assert not [record.message for record in caplog.records if record.levelname != "INFO"]
+    # Transformers warns of the test model's generation settings, once in each process.
+    ours = [record for record in caplog.records if not record.name.startswith("transformers")]
+    assert not [record.message for record in ours if record.levelname != "INFO"]
     metrics = lines(settings, "metrics")
     assert all(line["proof_seconds"] > 0 for line in metrics[1:])
     assert (
