@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from buffer.errors import SaltstreamError, first_error
 from buffer.messages import Group, Lease, Trajectory
@@ -32,12 +33,15 @@ class Episodes:
         start = WeightVersion(self.run_id, lease.lineage, lease.start_version)
         salt = salt_for(self.spec.run_name, start) if settings.use_cache_salt else None
         samples = (prompt.is_evaluation and settings.eval_samples) or settings.n_samples_per_prompt
+        spec = self.spec
+        if prompt.is_evaluation and spec.eval.temperature is not None:
+            spec = replace(spec, generator=replace(settings, temperature=spec.eval.temperature))
         trajectories: dict[int, Trajectory] = {}
 
         async def play(sample: int) -> None:
             row = msgspec.json.decode(prompt.row)  # each episode may change its own copy
             seed = (self.spec.seed, prompt.ticket, lease.attempt, sample)
-            conversation = Conversation(self.engine, self.chat, self.spec, start, salt, seed)
+            conversation = Conversation(self.engine, self.chat, spec, start, salt, seed)
             trajectories[sample] = conversation.trajectory(await self.tasks.play(row, conversation, lease))
 
         try:

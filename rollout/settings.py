@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from buffer.settings import Natural, Positive, Seconds, Settings
 
 Dtype = Literal["float32", "bfloat16"]
+Weight = Annotated[float, Meta(ge=-1e9, le=1e9)]
 Kernels = Literal["auto", "fused", "portable"]
 
 
@@ -20,6 +21,10 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
     retries: Annotated[Natural, "Further attempts at a prompt whose task failed."] = 2
     processes: Annotated[
         Natural | None, "Most processes for a worker's task code. 0: threads in the worker. Unset: as needed."
+    ] = None
+    reward_weights: Annotated[
+        list[Weight] | dict[str, Weight] | None,
+        "A weight for each of a list of reward functions, in order or by name. Unset: 1 each.",
     ] = None
 
 
@@ -82,6 +87,14 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
     ] = {}
 
 
+class EvalSettings(Settings, frozen=True, kw_only=True):
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0, le=2)] | None,
+        "Evaluation's sampling temperature. 0 is greedy. Unset: generator.temperature.",
+    ] = None
+    pass_on: Annotated[str | None, "The reward function that pass@k follows. Unset: the total reward."] = None
+
+
 class WorkerSpec(Struct, frozen=True, kw_only=True):
     """All that a worker needs to know of a run, so that it cannot disagree with the trainer."""
 
@@ -94,3 +107,4 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     env: EnvSettings
     engine: EngineSettings
     generator: GeneratorSettings
+    eval: EvalSettings = EvalSettings()

@@ -6,9 +6,11 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from buffer.client.consumer import Consumer
 from buffer.client.evaluation import Score
+from buffer.episodes import Episode
 from buffer.errors import SaltstreamError
 from trainer.data.dataset import Dataset
 from trainer.settings import TrainerSettings
@@ -44,7 +46,17 @@ def summary(scores: list[Score], pass_reward: float) -> dict[str, Any]:
 
 async def evaluate(
     consumer: Consumer, dataset: Dataset, step: int, settings: TrainerSettings
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[Episode]]:
+    """One line of eval.jsonl, and the episodes behind it."""
     began = time.monotonic()
     scores = await consumer.evaluate(map(dataset.evaluation_prompt, range(len(dataset))))
-    return {"step": step, **summary(scores, settings.pass_reward), "seconds": time.monotonic() - began}
+    episodes = [
+        replace(episode, step=step, task=dataset.task_of(score.ticket))
+        for score in scores
+        for episode in score.episodes
+    ]
+    return {
+        "step": step,
+        **summary(scores, settings.pass_reward),
+        "seconds": time.monotonic() - began,
+    }, episodes

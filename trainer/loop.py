@@ -94,5 +94,5 @@ class Trainer:
         step = self.position.step
         if self.eval_set and evaluation.is_due(step, self.settings) and not self.log.has_evaluation(step):
             result = await evaluation.evaluate(self.consumer, self.eval_set, step, self.settings)
-            await self.log.write_evaluation(result)
+            await self.log.write_evaluation(*result)
         may_update.release()

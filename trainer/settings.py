@@ -1,8 +1,8 @@
 """The config file's tables: the trainer's own, and those that the other packages declare."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from buffer.settings import (
     CONNECT_SECONDS,
@@ -14,7 +14,7 @@ from buffer.settings import (
     RedisSettings,
     Settings,
 )
-from rollout.settings import Dtype, EngineSettings, EnvSettings, GeneratorSettings, Kernels
+from rollout.settings import Dtype, EngineSettings, EnvSettings, EvalSettings, GeneratorSettings, Kernels
 from rollout.weights.mirror import LONGEST_CHAIN
 
 CPU_MICRO_BATCH = 2048
@@ -28,6 +28,12 @@ class RunSettings(Settings, frozen=True, kw_only=True):
     connect_s: Annotated[
         float, Meta(ge=0, le=MAX_SECONDS), "How long to wait at start for Redis and engines."
     ] = CONNECT_SECONDS
+    from_: Annotated[str | None, "A checkpoint of another run, to branch this one from."] = field(
+        default=None, name="from"
+    )
+    episodes_mb: Annotated[
+        float, Meta(ge=0), "Disk for kept episodes, in MB. The oldest make room. 0: keep none."
+    ] = 2000.0
 
 
 class ModelSettings(Settings, frozen=True, kw_only=True):
@@ -69,6 +75,9 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     batch_size: Annotated[int, Meta(ge=1, le=10**5), "Groups in a step."] = 8
     lr: Annotated[float, Meta(ge=0, le=1), "AdamW's learning rate."] = 1e-6
     warmup_steps: Annotated[Natural, "Steps over which the rate rises to `lr`."] = 0
+    lr_schedule: Annotated[
+        Literal["constant", "linear", "cosine"], "How the rate falls from `lr` after the warm-up."
+    ] = "constant"
     loss: Annotated[str, "ppo, gspo, cispo, or a function's import path."] = "ppo"
     advantage: Annotated[str, "grpo, centred (no standard deviation), or a function's import path."] = "grpo"
     kl_coef: Annotated[float, Meta(ge=0, le=1e3), "Weight of a KL term to the initial model."] = 0.0
@@ -119,6 +128,7 @@ class Config(Settings, frozen=True, kw_only=True):
     env: EnvSettings = EnvSettings()
     engine: EngineSettings = EngineSettings()
     generator: GeneratorSettings = GeneratorSettings()
+    eval: EvalSettings = EvalSettings()
     trainer: TrainerSettings = TrainerSettings()
     weights: WeightsSettings = WeightsSettings()
     track: TrackSettings = TrackSettings()

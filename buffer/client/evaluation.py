@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Iterable
 
+import msgspec
 from msgspec import Struct
 
 from buffer.client.connection import RedisConnection
 from buffer.client.session import RedisOutOfSync, Session
+from buffer.episodes import Episode
 from buffer.messages import Prompt
 from buffer.waiting import Reminder
 
@@ -21,12 +23,16 @@ class Score(Struct, frozen=True):
     start_version: int = 0
     end_version: int = 0
     error: str = ""
+    episodes: list[Episode] = []  # their step and task are for the trainer to fill in
+
+
+_decode_score = msgspec.json.Decoder(Score).decode
 
 
 class _Progress(Struct):
     cursors: dict[str, str]
     open: int
-    scores: list[Score] = []
+    scores: list[str] = []  # as JSON, since Lua would round numbers and mistake empty lists
     leases_lost: bool = False
 
 
@@ -41,7 +47,7 @@ async def evaluate(
 
     async def exchange() -> _Progress:
         progress = await session.call("evaluate", _Progress, version=version)
-        for score in progress.scores:
+        for score in map(_decode_score, progress.scores):
             if open_prompts.pop(score.ticket, None):
                 scores[score.ticket] = score
         if progress.leases_lost:

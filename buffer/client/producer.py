@@ -7,11 +7,13 @@ from typing import Any, Literal, TypeVar
 import anyio
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from buffer.cli import printable, shortened
 from buffer.client.activity import Activity
 from buffer.client.connection import RedisConnection, check_format
 from buffer.client.evaluation import Score
+from buffer.episodes import episodes_of
 from buffer.errors import SaltstreamError
 from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, pack_groups
 from buffer.settings import RedisSettings
@@ -128,8 +130,10 @@ class Producer:
         names: dict[str, Any] = {"ticket": lease.prompt.ticket, "lease": lease.id}
         if lease.prompt.is_evaluation:
             score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
+            names["summary"] = msgspec.json.encode(score).decode()
+            whole = msgspec.json.encode(replace(score, episodes=episodes_of(group))).decode()
             async with self._writers:
-                accepted = await self._call("score", bool, score=msgspec.json.encode(score).decode(), **names)
+                accepted = await self._call("score", bool, score=whole, **names)
         else:
             args = names | {
                 "lineage": lease.lineage,

@@ -7,6 +7,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +115,7 @@ def warn_of_risks(config: Config) -> None:
 def value_of(config: Config, name: str) -> Any:
     value: Any = config
     for part in name.split("."):
-        value = getattr(value, part)
+        value = getattr(value, f"{part}_" if iskeyword(part) else part)
     return value
 
 

@@ -51,7 +51,7 @@ def _walk(table: type[Settings], prefix: str) -> Iterator[Setting]:
             yield from _walk(field.type, f"{prefix}{field.name}.")
         else:
             default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
-            yield Setting(prefix + field.name, field.type, default)
+            yield Setting(prefix + field.encode_name, field.type, default)
 
 
 SETTINGS = {setting.name: setting for setting in _walk(Config, "")}

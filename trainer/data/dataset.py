@@ -29,6 +29,7 @@ class Dataset:
     def __init__(self, source: str, rows: Iterable[tuple[str, Any]], config: Config) -> None:
         self._source = source
         self._seed = config.run.seed
+        self._task = config.env.name
         self._rows: list[bytes] = []
         self._places: dict[str, str] = {}  # by prompt id
         digest, named, blank = hashlib.sha256(), set(), []
@@ -66,6 +67,11 @@ class Dataset:
 
     def evaluation_prompt(self, index: int) -> Prompt:
         return Prompt(-1 - index, self._ids[index], 0, self._rows[index].decode())
+
+    def task_of(self, ticket: int) -> str:
+        """The name that metrics and episodes give to the task of a training or evaluation ticket."""
+        prompt = self.evaluation_prompt(-1 - ticket) if ticket < 0 else self.prompt_at(ticket)
+        return str(self._task or msgspec.json.decode(prompt.row).get("env_class", ""))
 
     def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""

@@ -32,6 +32,7 @@ from trainer.monitoring.trackers import Trackers
 from trainer.report import page
 from trainer.storage import checkpoints
 from trainer.storage.checkpoints import Checkpointer
+from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
 from trainer.storage.identity import CONFIG, FILE, FINAL, FORMAT, REPORT, Identity, read_identity
@@ -137,6 +138,8 @@ class Launcher:
             trackers,
             meter,
             run.chat.decode,
+            EpisodeWriter(folder, position.step, config.run.episodes_mb),
+            run.dataset.task_of,
             config.engine.probe_tolerance,
         )
         saver = Checkpointer(

@@ -97,6 +97,7 @@ async def prepare(
         env=config.env,
         engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),
         generator=replace(generator, workers=None),
+        eval=config.eval,
     )
     return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
+from buffer.episodes import Episode, episodes_of
 from buffer.messages import Batch
 from buffer.transcript import Transcript, transcribe
 from trainer.monitoring.metrics import Metrics, WorkerMeter, warn_of_mismatch
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.trackers import Trackers
+from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.records import Records
 
 
@@ -22,6 +25,8 @@ class RunLog:
     trackers: Trackers
     workers: WorkerMeter
     decode: Callable[[list[int]], str]
+    episodes: EpisodeWriter
+    task_of: Callable[[int], str]  # of a ticket
     tolerance: float | None = None  # engine.probe_tolerance
     _pending: tuple[Batch, Metrics] | None = None
 
@@ -43,6 +48,8 @@ class RunLog:
         if self._pending is None:
             return None
         batch, metrics = self._pending
+        episodes = [e for g in batch.groups for e in episodes_of(g, batch.step, self.task_of(g.ticket))]
+        self.episodes.write(batch.step, episodes)
         self.records.append(batch, metrics, sample := transcribe(batch, self.decode))
         self._pending = None
         self.progress.step(metrics)
@@ -53,7 +60,8 @@ class RunLog:
     def has_evaluation(self, step: int) -> bool:
         return step in self.records.evaluated
 
-    async def write_evaluation(self, result: Metrics) -> None:
+    async def write_evaluation(self, result: Metrics, episodes: list[Episode]) -> None:
+        await run_sync(partial(self.episodes.write, result["step"], episodes, evaluation=True))
         await run_sync(self.records.add_evaluation, result)
         self.progress.evaluation(result)
         self.trackers.add(result, "eval/")

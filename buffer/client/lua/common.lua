@@ -87,13 +87,13 @@ local function enqueue(ticket, reason)
   append('prompts', 'prompt_id', ticket.prompt_id, 'epoch', ticket.epoch, 'ticket', ticket.id, 'reason', reason)
 end
 
--- Hand the trainer an evaluation prompt's result.
-local function score(ticket, result)
+-- Hand the trainer an evaluation prompt's result. The stream, which people read, gets the summary if there is one.
+local function score(ticket, result, summary)
   vacate(ticket)
   redis.call('DEL', key('ticket', ticket.id))
   redis.call('SREM', key('eval_open'), ticket.id)
   redis.call('RPUSH', key('eval_scores'), result)
-  append('evals', 'prompt_id', ticket.prompt_id, 'state', 'scored', 'result', result)
+  append('evals', 'prompt_id', ticket.prompt_id, 'state', 'scored', 'result', summary or result)
 end
 
 local function skip(ticket, reason, message)

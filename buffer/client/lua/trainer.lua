@@ -139,7 +139,6 @@ function ops.evaluate(a)
   set_run('eval_version', a.version)
   local scores = redis.call('LRANGE', key('eval_scores'), 0, -1)
   redis.call('DEL', key('eval_scores'))
-  for i, result in ipairs(scores) do scores[i] = cjson.decode(result) end
   return {
     scores = list(scores), open = redis.call('SCARD', key('eval_open')), leases_lost = leases_lost(),
     cursors = cursors('evals'),

@@ -186,7 +186,7 @@ end
 function ops.score(a)
   expire_workers()
   local ticket = read_ticket(a.ticket)
-  if ticket.lease == a.lease then score(ticket, a.score) end
+  if ticket.lease == a.lease then score(ticket, a.score, a.summary) end
   return ticket.lease == a.lease
 end
 
