@@ -108,9 +108,9 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     cut_turns: int = 0  # turns that ran out of tokens
     prompt_tokens: int = 0  # summed over the turns' requests
     cached_tokens: int = 0  # the part of them that the engine did not compute again
-    transitions: list[Transition] = []  # these four are empty unless the worker recorded them
+    transitions: list[Transition] = []  # these four are empty in groups from the first release
     messages: list[dict[str, Any]] = []
-    rewards: dict[str, float] = {}  # the parts of `reward`, by name
+    rewards: dict[str, float] = {}  # the parts of `reward` by name, before weighting
     metrics: dict[str, float] = {}
     env_seconds: float = 0.0  # the part of the episode that was not spent waiting for the engine
 

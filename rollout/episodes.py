@@ -1,7 +1,9 @@
 """Plays the episodes of one group, all on one engine and under one salt."""
 
+import logging
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import anyio
@@ -18,6 +20,8 @@ from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion, salt_for
 from rollout.settings import WorkerSpec
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Episodes:
@@ -26,6 +30,7 @@ class Episodes:
     chat: Chat
     tasks: TaskPlayer
     engine: Sampler
+    warn: Callable[[str], None] = log.warning
 
     async def play_group(self, lease: Lease, worker: str, dtype: str) -> Group:
         """If one episode fails, the others are cancelled and its error is raised."""
@@ -43,6 +48,8 @@ class Episodes:
             seed = (self.spec.seed, prompt.ticket, lease.attempt, sample)
             conversation = Conversation(self.engine, self.chat, spec, start, salt, seed)
             trajectories[sample] = conversation.trajectory(await self.tasks.play(row, conversation, lease))
+            for name in conversation.log.unusable:
+                self.warn(f"The metric {name!r} is not always a finite number. Only its numbers are logged")
 
         try:
             async with anyio.create_task_group() as episodes:

@@ -97,7 +97,9 @@ class Worker:
             outages = 0
             while True:
                 groups = report.groups
-                error = await self._generate(Episodes(view.run_id, spec, chat, tasks, engine), engine)
+                error = await self._generate(
+                    Episodes(view.run_id, spec, chat, tasks, engine, self._warn), engine
+                )
                 outages = outages + 1 if report.groups == groups else 1
                 if outages >= FRUITLESS_OUTAGES:
                     raise error

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from buffer.settings import Natural, Positive, Seconds, Settings
 
 Dtype = Literal["float32", "bfloat16"]
-Weight = Annotated[float, Meta(ge=-1e9, le=1e9)]
+_Weight = Annotated[float, Meta(ge=-1e9, le=1e9)]
+RewardWeights = list[_Weight] | dict[str, _Weight] | None
 Kernels = Literal["auto", "fused", "portable"]
 
 
@@ -23,7 +24,7 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
         Natural | None, "Most processes for a worker's task code. 0: threads in the worker. Unset: as needed."
     ] = None
     reward_weights: Annotated[
-        list[Weight] | dict[str, Weight] | None,
+        RewardWeights,
         "A weight for each of a list of reward functions, in order or by name. Unset: 1 each.",
     ] = None
 

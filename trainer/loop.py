@@ -18,6 +18,7 @@ from trainer import evaluation
 from trainer.data.dataset import Dataset
 from trainer.learning.learner import RankBatch
 from trainer.learning.learner_group import LearnerGroup
+from trainer.losses import learning_rate
 from trainer.monitoring.metrics import Metrics, step_metrics
 from trainer.monitoring.run_log import RunLog
 from trainer.settings import TrainerSettings
@@ -76,7 +77,13 @@ class Trainer:
             self.updating = True
             grad_norm = await run_sync(self.learners.update, batch.step)
             probe_seconds = await run_sync(self.publisher.take_probe)
-        return {"step": batch.step, "grad_norm": grad_norm, "trainer_probe_seconds": probe_seconds}
+        rate = learning_rate(batch.step, self.settings)
+        return {
+            "step": batch.step,
+            "lr": rate,
+            "grad_norm": grad_norm,
+            "trainer_probe_seconds": probe_seconds,
+        }
 
     async def _after_update(self, metrics: Metrics, may_update: anyio.Semaphore) -> None:
         step, every = self.position.step, self.settings.checkpoint_every

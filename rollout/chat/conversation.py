@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
-from buffer.messages import Span, TokenSequence, Trajectory
+from buffer.messages import Span, TokenSequence, Trajectory, Transition
+from rollout.chat.episode_log import EpisodeLog
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply
@@ -55,6 +57,7 @@ class Conversation:
     ) -> None:
         self.chat = chat
         self.max_turns = spec.generator.max_turns
+        self.log = EpisodeLog()
         self._engine = engine
         self._settings = spec.generator
         self._limit = spec.max_context_tokens
@@ -62,6 +65,7 @@ class Conversation:
         self._salt = salt
         self._seed = seed
         self._histories: list[_History] = []
+        self._transitions: list[Transition] = []
         self._finish: Finish = "done"
         self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
         self._open_requests = 0
@@ -97,9 +101,19 @@ class Conversation:
         self._finish = finish
         return reward
 
+    def reward_last_turn(self, reward: float) -> None:
+        if self._transitions:
+            last = self._transitions[-1]
+            self._transitions[-1] = replace(last, reward=last.reward + reward)
+
     async def ask(
-        self, context: "array[int]", max_tokens: int | None = None, stop: tuple[str, ...] = ()
+        self,
+        context: "array[int]",
+        shown: list[Message],
+        max_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
     ) -> Reply:
+        """`shown` are the messages in `context` that no earlier turn had."""
         if not self.has_room(context):
             raise EpisodeError(
                 f"The prompt has {len(context)} tokens, and generator.max_context_tokens is {self._limit}"
@@ -124,6 +138,7 @@ class Conversation:
             self._open_requests, self._answered_at = self._open_requests - 1, time.monotonic()
         self._record(context, completion)
         text = self.chat.reply_text(completion.tokens)
+        self.log.add_turn(shown, text)
         stopped = completion.tokens[-1] in request.stop_tokens or any(s in text for s in request.stop_strings)
         self._cut_turns += not stopped
         return Reply(context, completion.tokens, text, stopped)
@@ -142,6 +157,10 @@ class Conversation:
             cut_turns=self._cut_turns,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
+            transitions=self._transitions,
+            messages=self.log.messages,
+            rewards=self.log.rewards,
+            metrics=self.log.metrics,
             env_seconds=self._env_seconds + time.monotonic() - self._answered_at,
         )
 
@@ -176,5 +195,6 @@ class Conversation:
         history.tokens = context + array("i", reply.tokens)
         history.logprobs.extend(reply.logprobs)
         history.spans += spans
+        self._transitions.append(Transition(self._histories.index(history), len(context), end))
         self._prompt_tokens += len(context)
         self._cached_tokens += reply.cached_tokens

@@ -14,7 +14,7 @@ import anyio
 
 from rollout.chat.conversation import Conversation, Reply
 from rollout.chat.messages import Message, Row, as_messages, as_reward, row_messages
-from rollout.envs.step import Step
+from rollout.envs.step import Step, as_metrics
 from rollout.envs.user_code import TaskCaller
 from rollout.errors import EpisodeError, HeldUp, TaskRaised
 
@@ -43,16 +43,17 @@ class Environment:
 
     async def play(self, conversation: Conversation) -> float:
         """Returns the sum of the steps' rewards."""
-        context, reward = conversation.opening(await self.reset(), self.tools), 0.0
+        shown = await self.reset()
+        context, reward = conversation.opening(shown, self.tools), 0.0
         while True:
-            reply = await conversation.ask(context)
+            reply = await conversation.ask(context, shown)
             if self.parses_replies:
                 reply = replace(reply, parsed=conversation.read(reply, self.tools))
             step = await self.step(reply)
-            reward += step.reward
+            reward += record(step, conversation)
             if step.done or not conversation.has_turns():
                 return reward if step.done else conversation.end("max_turns", reward)
-            context = conversation.after(reply, step.observations)
+            context = conversation.after(reply, shown := step.observations)
             if not conversation.has_room(context):
                 return conversation.end("length", reward)
 
@@ -65,7 +66,7 @@ class Environment:
     async def close(self) -> None:
         pass
 
-    async def run_agent(self, base_url: str) -> float:
+    async def run_agent(self, base_url: str) -> Step:
         """An agent has this in place of `reset` and `step`."""
         raise NotImplementedError
 
@@ -80,6 +81,13 @@ class Environment:
             await self.close()
         finally:
             self._caller.release()
+
+
+def record(step: Step, conversation: Conversation) -> float:
+    """Note the figures of the turn that has just ended, and return its reward."""
+    conversation.reward_last_turn(step.reward)
+    conversation.log.add_figures(step.rewards, step.metrics)
+    return step.reward
 
 
 async def play_episode(environment: Environment, conversation: Conversation) -> float:
@@ -109,7 +117,11 @@ class ClassEnvironment(Environment):
         if not isinstance(step, Step):
             raise EpisodeError(f"step() must return a rollout.Step, not {step!r:.80}")
         return Step(
-            as_messages(step.observations or [], "Step.observations"), as_reward(step.reward), bool(step.done)
+            as_messages(step.observations or [], "Step.observations"),
+            as_reward(step.reward),
+            bool(step.done),
+            as_metrics(step.metrics or {}, "Step.metrics"),
+            {name: as_reward(part) for name, part in as_metrics(step.rewards or {}, "Step.rewards").items()},
         )
 
     async def close(self) -> None:

@@ -4,6 +4,7 @@ import difflib
 import inspect
 from array import array
 from collections.abc import Callable
+from copy import copy
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -20,7 +21,7 @@ from rollout.envs.loading import load_object
 from rollout.envs.tools import Tools
 from rollout.envs.user_code import TaskCaller, format_error, is_async
 from rollout.errors import EpisodeError
-from rollout.settings import EnvSettings
+from rollout.settings import EnvSettings, RewardWeights
 
 BUILT_IN = {"stock": "rollout.tasks.stock:Stock", "gsm8k": "rollout.tasks.gsm8k:Gsm8k"}
 
@@ -39,7 +40,7 @@ class TaskPlayer(Protocol):
 
 
 class Task:
-    def __init__(self, name: str, args: dict[str, Any], workdir: str) -> None:
+    def __init__(self, name: str, args: dict[str, Any], workdir: str, weights: RewardWeights = None) -> None:
         if ":" not in name and name not in BUILT_IN:
             near = difflib.get_close_matches(name, BUILT_IN, 1)
             raise ConfigError(
@@ -54,6 +55,12 @@ class Task:
         else:
             self._target = load_object("env.name", BUILT_IN.get(name, name), workdir)
             self._kind = self._kind_of(self._target)
+        self.rewards: list[rewards.Reward] = []
+        if self._kind is rewards.RewardEnvironment:
+            self._target = self.rewards = rewards.weighted(self._target, weights, name)
+        elif self._kind is ToolEnvironment:
+            self._target = copy(self._target)
+            self._target.reward = self.rewards = rewards.weighted(self._target.reward, weights, name)
         self._checked_columns: set[tuple[str, ...]] = set()
         self.tools = self._target.schemas if self._kind is ToolEnvironment else None
         self.opens_itself = self._kind is AgentEnvironment or (
@@ -74,7 +81,7 @@ class Task:
         if tuple(row) not in self._checked_columns:
             for function in self.reward_functions():
                 try:
-                    rewards.bind(function, self._args, row, Reply(array("i"), [], "", True))
+                    rewards.bind(function, self._args, row, Reply(array("i"), [], "", True), [])
                 except (TypeError, ValueError) as error:
                     raise EpisodeError(
                         f"{self._name} cannot score this row ({error}). A reward function takes (completion, row), "
@@ -101,9 +108,7 @@ class Task:
         return self._kind(self._target, self._args, row, caller, max_turns)
 
     def reward_functions(self) -> list[Any]:
-        if self._kind is ToolEnvironment:
-            return rewards.functions_of(self._target.reward)
-        return rewards.functions_of(self._target) if self._kind is rewards.RewardEnvironment else []
+        return [reward.function for reward in self.rewards]
 
     def _kind_of(self, target: Any) -> type[Environment]:
         if isinstance(target, Tools):
@@ -149,7 +154,9 @@ class Tasks:
         self._settings = settings
         self._workdir = workdir
         self._loaded: dict[tuple[str, str], Task] = {}
-        self.only = Task(settings.name, settings.args, workdir) if settings.name else None
+        self.only = (
+            Task(settings.name, settings.args, workdir, settings.reward_weights) if settings.name else None
+        )
         for key, value in settings.args.items():
             if not self.only and not isinstance(value, dict):
                 raise ConfigError(
@@ -157,6 +164,7 @@ class Tasks:
                 )
         for route, name in settings.routes.items():
             self._load(route, name)
+        self._check_weights()
 
     def forms(self) -> dict[str, TaskForm]:
         """By `env_class`, or under "" if one task plays every row."""
@@ -167,8 +175,14 @@ class Tasks:
         )
 
     def reward_functions(self) -> list[Any]:
-        tasks = [self.only] if self.only else self._loaded.values()
-        return [function for task in tasks for function in task.reward_functions()]
+        return [reward.function for reward in self.rewards()]
+
+    def rewards(self) -> list[rewards.Reward]:
+        return [
+            reward
+            for task in ([self.only] if self.only else self._loaded.values())
+            for reward in task.rewards
+        ]
 
     async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
         """On threads of this process."""
@@ -188,8 +202,20 @@ class Tasks:
         built_in = route in BUILT_IN and not row.get("reward_spec")
         return self._load(route, route if built_in else f"skyrl:{route.removeprefix('skyrl:')}")
 
+    def _check_weights(self) -> None:
+        weights, names = self._settings.reward_weights, [reward.name for reward in self.rewards()]
+        if weights and not names:
+            raise ConfigError(
+                "env.reward_weights weighs reward functions, and the task has none. Leave it out, or point "
+                "env.name to a list of functions."
+            )
+        if isinstance(weights, dict) and (unknown := sorted(weights.keys() - names)):
+            raise ConfigError(
+                f"env.reward_weights names {unknown[0]!r}, which is no reward function. Use: {', '.join(names)}."
+            )
+
     def _load(self, route: str, name: str) -> Task:
         if (route, name) not in self._loaded:
             args = self._settings.args.get(route, {})
-            self._loaded[route, name] = Task(name, args, self._workdir)
+            self._loaded[route, name] = Task(name, args, self._workdir, self._settings.reward_weights)
         return self._loaded[route, name]

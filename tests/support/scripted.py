@@ -31,7 +31,7 @@ async def play_one(folder, chat, engine, name, row=None, env=None, warn=print, *
     lease = Lease("id", Prompt(0, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
     try:
         async with agent_server(warn), open_tasks(spec.env, ".", warn) as tasks:
-            group = await Episodes("run", spec, chat, tasks, engine).play_group(lease, "w", "float32")
+            group = await Episodes("run", spec, chat, tasks, engine, warn).play_group(lease, "w", "float32")
     except ExceptionGroup as errors:
         raise first_error(errors) from None
     return group.trajectories[0]

@@ -28,6 +28,7 @@ from trainer.loop import Trainer
 from trainer.monitoring.metrics import WorkerMeter
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.run_log import RunLog
+from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
 from trainer.report import page
 from trainer.storage import checkpoints
@@ -140,6 +141,7 @@ class Launcher:
             run.chat.decode,
             EpisodeWriter(folder, position.step, config.run.episodes_mb),
             run.dataset.task_of,
+            StallWatch(config),
             config.engine.probe_tolerance,
         )
         saver = Checkpointer(

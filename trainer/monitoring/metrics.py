@@ -2,11 +2,14 @@
 
 import logging
 import time
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from buffer.client.consumer import Overview
+from buffer.episodes import Episode
 from buffer.messages import Batch
 from buffer.policy import staleness, trained_version
 from rollout.probe import coarsest, tolerance
@@ -32,23 +35,38 @@ def step_metrics(batch: Batch, stats: ForwardStats, *, waited_from: float, began
 def _batch_metrics(batch: Batch) -> Metrics:
     trajectories = [t for group in batch.groups for t in group.trajectories]
     rewards = np.array([t.reward for t in trajectories])
+    logprobs = np.concatenate([s.logprobs for t in trajectories for s in t.sequences])
     ages = [staleness(batch.step, group.start_version) for group in batch.groups]
     prompt_tokens = sum(t.prompt_tokens for t in trajectories)
     cached_tokens = sum(t.cached_tokens for t in trajectories)
     return {
         "reward_mean": float(rewards.mean()),
         "reward_std": float(rewards.std()),
+        "zero_variance_fraction": fmean(len({t.reward for t in g.trajectories}) == 1 for g in batch.groups),
+        "entropy": -float(logprobs.mean(dtype=np.float64)),
+        "reply_tokens_mean": len(logprobs) / sum(t.turns for t in trajectories),
         "staleness_max": max(ages),
         "staleness_mean": float(np.mean(ages)),
         "turns_mean": float(np.mean([t.turns for t in trajectories])),
         "env_seconds": float(np.mean([t.env_seconds for t in trajectories])),
         "truncated_fraction": float(np.mean([t.truncated for t in trajectories])),
-        "sampled_tokens": sum(len(s.logprobs) for t in trajectories for s in t.sequences),
+        "sampled_tokens": len(logprobs),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
         "cache_hit_rate": cached_tokens / max(prompt_tokens, 1),
         "skipped_prompts": len(batch.skipped),
     }
+
+
+def named_metrics(episodes: list[Episode]) -> Metrics:
+    """The mean of each reward function, metric and task, over the episodes that have it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        for kind, figures in (("reward", episode.rewards), ("metric", episode.metrics)):
+            for name, value in figures.items():
+                values[f"{kind}/{name}"].append(value)
+        values[f"task/{episode.task}/reward_mean"].append(episode.reward)
+    return {name: fmean(values[name]) for name in sorted(values)}
 
 
 def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:

@@ -10,8 +10,9 @@ from buffer.client.consumer import Consumer
 from buffer.episodes import Episode, episodes_of
 from buffer.messages import Batch
 from buffer.transcript import Transcript, transcribe
-from trainer.monitoring.metrics import Metrics, WorkerMeter, warn_of_mismatch
+from trainer.monitoring.metrics import Metrics, WorkerMeter, named_metrics, warn_of_mismatch
 from trainer.monitoring.progress import Progress
+from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
 from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.records import Records
@@ -27,6 +28,7 @@ class RunLog:
     decode: Callable[[list[int]], str]
     episodes: EpisodeWriter
     task_of: Callable[[int], str]  # of a ticket
+    stall: StallWatch
     tolerance: float | None = None  # engine.probe_tolerance
     _pending: tuple[Batch, Metrics] | None = None
 
@@ -50,11 +52,13 @@ class RunLog:
         batch, metrics = self._pending
         episodes = [e for g in batch.groups for e in episodes_of(g, batch.step, self.task_of(g.ticket))]
         self.episodes.write(batch.step, episodes)
+        metrics |= named_metrics(episodes)
         self.records.append(batch, metrics, sample := transcribe(batch, self.decode))
         self._pending = None
         self.progress.step(metrics)
         self.trackers.add(metrics)
         warn_of_mismatch(batch, metrics, self.tolerance)
+        self.stall.add_step(batch, metrics)
         return sample
 
     def has_evaluation(self, step: int) -> bool:

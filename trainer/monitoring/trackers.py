@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 10_000  # steps; a tracker that is further behind misses some
 CLOSE_SECONDS = 20.0
+# The figures whose names hold a name of the user's, which is the second group.
+_USERS_NAMES = (r"(?s)((?:eval/)?task)/(.*)(/\w+)", r"(?s)((?:eval/)?(?:reward|metric)\w*)/(.*)()")
 
 Write = Callable[[int, dict[str, float]], object]
 Tracker = Callable[[Config, str, int], AbstractContextManager[Write]]
@@ -63,10 +65,13 @@ def _prometheus(config: Config, _run_id: str, _after_step: int) -> Iterator[Writ
 
     def write(step: int, values: dict[str, float]) -> None:
         for name, value in (values | {"step": step}).items():
-            if name not in gauges:
-                metric = "saltstream_" + re.sub(r"\W", "_", name.replace("@", "_at_"))
-                gauges[name] = Gauge(metric, f"{name} in the latest step", ["run"], registry=registry)
-            gauges[name].labels(config.run.name).set(value)
+            family, labels = name, {"run": config.run.name}
+            if named := next(filter(None, (re.fullmatch(form, name) for form in _USERS_NAMES)), None):
+                family, labels["name"] = named[1] + named[3], named[2]  # a label takes any text
+            if family not in gauges:
+                metric = "saltstream_" + re.sub(r"\W", "_", family.replace("@", "_at_"))
+                gauges[family] = Gauge(metric, f"{family} in the latest step", labels, registry=registry)
+            gauges[family].labels(**labels).set(value)
 
     registry = CollectorRegistry()
     gauges: dict[str, Gauge] = {}

@@ -14,12 +14,13 @@ import anyio
 
 from buffer.errors import first_error
 from rollout.chat.conversation import Conversation, Finish, Reply
-from rollout.chat.messages import as_reward
+from rollout.chat.messages import Message, as_reward
 from rollout.chat.tool_calls import ParsedReply, call_id
 from rollout.envs.adapters.agent_history import History
 from rollout.envs.adapters.apis.forms import Answer, ApiError, Call, ToolUse
 from rollout.envs.adapters.apis.server import Exchange, ended, endpoint
-from rollout.envs.base import Environment
+from rollout.envs.base import Environment, record
+from rollout.envs.step import Step, as_metrics, score_and_metrics
 from rollout.errors import EpisodeError, TaskRaised
 
 
@@ -37,45 +38,47 @@ class AgentEnvironment(Environment):
                         tasks.start_soon(self._settle, exchange)
 
                 tasks.start_soon(serve)
-                reward = await self._reward(base_url)
+                reward = record(await self._outcome(base_url), conversation)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as errors:
             # An engine's failure ends the episode, whatever the agent catches.
             raise first_error(errors) from None
         return conversation.end(self._limit, reward) if self._limit else reward
 
-    async def run_agent(self, base_url: str) -> float:
+    async def run_agent(self, base_url: str) -> Step:
         agent = partial(self._target, self._row, base_url, **self._args)
-        return as_reward(await self._caller.call("The agent", agent))
+        score, metrics = score_and_metrics(await self._caller.call("The agent", agent))
+        return Step(reward=as_reward(score), metrics=as_metrics(metrics, "The agent's result"))
 
-    async def _reward(self, base_url: str) -> float:
+    async def _outcome(self, base_url: str) -> Step:
         try:
             return await self.run_agent(base_url)
         except TaskRaised:
             if self._history.turns and self._limit:  # it was refused a call and gave up, so it earned nothing
-                return 0.0
+                return Step()
             raise
 
     async def _settle(self, exchange: Exchange) -> None:
         try:
-            call, context = self._prompt(exchange.call)
-            exchange.settle(len(context) if exchange.only_count else await self._answer(call, context))
+            call, context, shown = self._prompt(exchange.call)
+            exchange.settle(len(context) if exchange.only_count else await self._answer(call, context, shown))
         except ApiError as error:
             exchange.settle(error)
         finally:
             exchange.settle(ended())
 
-    def _prompt(self, call: Call) -> "tuple[Call, array[int]]":
-        """The call in full, and its tokens."""
+    def _prompt(self, call: Call) -> "tuple[Call, array[int], list[Message]]":
+        """The call in full, its tokens, and those of its messages that follow the turn which it continues."""
         try:
             call = self._history.in_full(call)
             if turn := self._history.continued_by(call.messages, call.tools):
-                return call, self._conversation.after(turn.reply, call.messages[len(turn.messages) :])
-            return call, self._conversation.opening(call.messages, call.tools)
+                shown = call.messages[len(turn.messages) :]
+                return call, self._conversation.after(turn.reply, shown), shown
+            return call, self._conversation.opening(call.messages, call.tools), call.messages
         except EpisodeError as error:
             raise ApiError(str(error)) from None
 
-    async def _answer(self, call: Call, context: "array[int]") -> Answer:
+    async def _answer(self, call: Call, context: "array[int]", shown: list[Message]) -> Answer:
         conversation = self._conversation
         if not conversation.has_turns():
             self._limit = "max_turns"
@@ -85,7 +88,7 @@ class AgentEnvironment(Environment):
             message = f"The messages have {len(context)} tokens, which fills generator.max_context_tokens."
             raise ApiError(message, "context_length_exceeded")
         with self.off_the_clock():
-            reply = await conversation.ask(context, call.max_tokens, call.stop)
+            reply = await conversation.ask(context, shown, call.max_tokens, call.stop)
         answer = self._read(call, reply)
         self._history.add(call, reply, answer)
         return answer

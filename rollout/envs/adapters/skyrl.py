@@ -12,7 +12,7 @@ from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages, as_reward, row_messages
 from rollout.envs.adapters.rewards import ground_truth
 from rollout.envs.base import ClassEnvironment
-from rollout.envs.step import Step
+from rollout.envs.step import Step, as_metrics
 from rollout.errors import EpisodeError
 
 
@@ -61,7 +61,11 @@ class SkyrlEnvironment(ClassEnvironment):
         if not isinstance(step, dict) or not {"reward", "done"} <= step.keys():
             raise EpisodeError(f"A SkyRL step must give `reward` and `done`, not {step!r:.80}")
         observations = as_messages(step.get("observations") or [], "The step's observations")
-        return Step(observations, as_reward(step["reward"]), bool(step["done"]))
+        has_metrics = step["done"] and hasattr(self._instance, "get_metrics")
+        metrics = as_metrics(
+            (has_metrics and await self._call("get_metrics")) or {}, "What get_metrics() returns"
+        )
+        return Step(observations, as_reward(step["reward"]), bool(step["done"]), metrics)
 
     def _construct(self) -> Any:
         from omegaconf import DictConfig

@@ -30,9 +30,7 @@ class ToolEnvironment(Environment):
         assert reply.parsed is not None
         calls = reply.parsed.calls
         if calls == []:
-            return Step(
-                reward=await score(self._target.reward, self._args, self._row, reply, self._caller), done=True
-            )
+            return await score(self._target.reward, self._args, self._row, reply, self._caller)
         results = [(call.name, await self._run(call)) for call in calls or ()]
         observations = [
             {"role": "tool", "tool_call_id": call_id(number), "name": name, "content": content}

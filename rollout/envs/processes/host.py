@@ -215,7 +215,7 @@ class _Host:
             reply = Reply(array("i"), tokens, text, stopped, msgspec.convert(parts, ParsedReply | None))
             return dataclasses.astuple(await environment.step(reply))
         if method == "run_agent":
-            return await environment.run_agent(*arguments)
+            return dataclasses.astuple(await environment.run_agent(*arguments))
         if episode.caller.timed_out:  # stop the call first, or it would slow close() down
             await episode.caller.stop()
         return await environment.finish()

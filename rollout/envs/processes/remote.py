@@ -78,8 +78,8 @@ class _RemoteEnvironment(Environment):
         parsed = reply.parsed and asdict(reply.parsed)
         return Step(*await session.call("step", reply.tokens, reply.text, reply.stopped, parsed))
 
-    async def run_agent(self, base_url: str) -> float:
-        return float(await self._shared.call("run_agent", base_url))
+    async def run_agent(self, base_url: str) -> Step:
+        return Step(*await self._shared.call("run_agent", base_url))
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

@@ -200,7 +200,7 @@ async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
         worker_spec(tmp_path, {}, context=10**5),
     )
     conversation = Conversation(engine, model.chat, spec, WeightVersion("run", "a", 0), None, ())
-    reply = await conversation.ask(conversation.opening([QUESTION], SCALES.schemas))
+    reply = await conversation.ask(conversation.opening([QUESTION], SCALES.schemas), [QUESTION])
     context = conversation.after(reply, [{"role": "tool", "tool_call_id": "a", "content": "1 kg"}])
     assert "<|call|><|start|>functions.weigh to=assistant" in model.chat.decode(context)
     assert conversation.read(reply, SCALES.schemas, stop=("75001",)).calls is None
