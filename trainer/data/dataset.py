@@ -140,3 +140,13 @@ def load_dataset(config: Config, tasks: Tasks) -> Dataset:
         raise ConfigError(f"{config.env.name} has no prompts of its own. Set data.train to a prompt file.")
     numbered = ((f"row {number}", row) for number, row in enumerate(rows, 1))
     return Dataset(f"{config.env.name}'s prompts", numbered, config)
+
+
+def load_evaluation(config: Config, tasks: Tasks) -> Dataset | None:
+    """The evaluation set alone."""
+    return read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
+
+
+def load_datasets(config: Config, tasks: Tasks) -> tuple[Dataset, Dataset | None]:
+    """The training set, and the evaluation set if there is one."""
+    return load_dataset(config, tasks), load_evaluation(config, tasks)
