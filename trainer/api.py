@@ -20,7 +20,17 @@ from trainer.settings import Config
 
 # True during `train` or `plan`. Loading the task imports the user's script, which must not start another run.
 _inside = ContextVar("inside", default=False)
-_NOT_FOR_PLANS = ("data.eval", "engine.urls", "engine.devices", "weights", "track", "run.audit")
+_NOT_FOR_PLANS = (
+    "data.eval",
+    "data.eval_fraction",
+    "eval",
+    "run.from",
+    "engine.urls",
+    "engine.devices",
+    "weights",
+    "track",
+    "run.audit",
+)
 
 
 def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | None = None) -> Path:
@@ -75,6 +85,8 @@ def _resolved(settings: Mapping[str, Any] | None, config: Path | str | None) -> 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        value = [_plain(inner) for inner in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if inspect.isfunction(value) or inspect.isclass(value):

@@ -1,6 +1,6 @@
 """The config file's tables: the trainer's own, and those that the other packages declare."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
@@ -43,11 +43,42 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     ] = None
 
 
+class Source(Settings, frozen=True, kw_only=True, omit_defaults=True):
+    """One source of prompts. Its last three fields replace those of `data`."""
+
+    path: str | None = None
+    name: Annotated[str, Meta(pattern=r"\A[\w.-]+\Z")] | None = None
+    task: str | None = None
+    args: dict[str, Any] = {}
+    prompt_column: str | None = None
+    system_prompt: str | None = None
+    transform: str | None = None
+
+
+Sources = str | Source | list[str | Source] | None
+Share = Annotated[float, Meta(ge=0, le=1e9)]
+
+
 class DataSettings(Settings, frozen=True, kw_only=True):
-    train: Annotated[str | None, "A prompt file, or a Hub dataset. Unset: the task's own prompts."] = None
-    eval: Annotated[str | None, "The same, for evaluation. Unset: none."] = None
+    train: Annotated[
+        Sources,
+        "A prompt file, a Hub dataset, a table of path, name, task and args, or a list of these. "
+        "Unset: the task's own prompts.",
+    ] = None
+    eval: Annotated[Sources, "The same, for evaluation. Unset: none."] = None
+    weights: Annotated[
+        list[Share] | dict[str, Share] | None,
+        "Each training source's share of the prompts, in order or by name. Unset: as their sizes.",
+    ] = None
+    eval_fraction: Annotated[
+        float, Meta(ge=0, lt=1), "The share of each training source to hold out for evaluation."
+    ] = 0.0
     prompt_column: Annotated[
         str | None, "The column with the prompt. Unset: prompt, messages or question."
+    ] = None
+    system_prompt: Annotated[str | None, "A system message to begin each prompt with."] = None
+    transform: Annotated[
+        str | None, "The import path of a function from a row to a row, or to None to drop it."
     ] = None
 
 

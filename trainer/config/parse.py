@@ -20,6 +20,7 @@ from buffer.policy import flushes_on_sync
 from buffer.settings import REDIS_URL, RUN_NAME
 from rollout.weights.store import is_url
 from trainer.config.schema import SETTINGS, unknown_setting
+from trainer.config.sources import check_sources, routed_env, unused_env_settings
 from trainer.config.text import text_lines
 from trainer.settings import Config
 
@@ -93,7 +94,9 @@ def build(values: Mapping[str, Any]) -> Config:
     nested: dict[str, Any] = {}
     for name, value in dotted.items():
         _put(nested, name, value)
-    return msgspec.convert(nested, Config)
+    config = msgspec.convert(nested, Config)
+    check_sources(config)
+    return config
 
 
 def warn_of_risks(config: Config) -> None:
@@ -102,10 +105,15 @@ def warn_of_risks(config: Config) -> None:
             "With neither salt nor flush the age of cached KV is unbounded: a shared prefix can be served from "
             "step 0 for ever. Set generator.use_cache_salt or trainer.fully_async.clear_kv_cache_on_weight_sync."
         )
-    for name in filter(_SECRET.search, config.env.args):
-        log.warning(
-            f"env.args.{name} will be stored in Redis. Have the task read a secret from the environment."
-        )
+    env = routed_env(config)
+    for args in [env.args] if env.name else [args for args in env.args.values() if isinstance(args, dict)]:
+        for name in filter(_SECRET.search, args):
+            log.warning(
+                f"{'env.args.' if env.name else 'The task argument '}{name} will be stored in Redis. "
+                "Have the task read a secret from the environment."
+            )
+    if unused := unused_env_settings(config):
+        log.warning(f"Every source in data names another task, so nothing uses {' or '.join(unused)}.")
     if config.engine.urls and (config.generator.workers or 0) < len(config.engine.urls):
         log.warning(
             "generator.workers is below the number of engine.urls, so the trainer leaves some unused."
@@ -165,7 +173,7 @@ def _parse(name: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text
-    return text if name in SETTINGS and SETTINGS[name].is_text and not isinstance(value, str) else value
+    return text if name in SETTINGS and SETTINGS[name].reads_as_text(value) else value
 
 
 def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -174,11 +182,13 @@ def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     pending = list(values.items())
     while pending:
         name, value = pending.pop(0)
-        table = next((t for t, s in SETTINGS.items() if s.default == {} and name.startswith(f"{t}.")), None)
+        table = next((t for t, s in SETTINGS.items() if s.is_free_form and name.startswith(f"{t}.")), None)
         if table:
+            if isinstance(tables.get(table), list):
+                raise ConfigError(f"{table} is a list, so {name} cannot change it. Set the whole of {table}.")
             yield table, _put(tables.setdefault(table, {}), name.removeprefix(f"{table}."), value)
         elif name in SETTINGS:
-            if isinstance(value, dict):
+            if isinstance(value, dict | list):
                 tables[name] = copy.deepcopy(value)
             yield name, value
         elif isinstance(value, Mapping):

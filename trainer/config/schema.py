@@ -4,15 +4,16 @@ import difflib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import msgspec
 
 from buffer.errors import ConfigError
 from buffer.settings import Settings
-from trainer.settings import Config
+from trainer.settings import Config, Source, Sources
 
 _TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p", "repetition_penalty")
+_CLOSE = 0.75  # by difflib's ratio, "stpes" and "steps" are 0.8 alike
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,17 @@ class Setting:
         return "unset" if self.default in (None, "") else json.dumps(self.default)
 
     @property
-    def is_text(self) -> bool:
-        return get_args(self.annotation)[0] in (str, str | None)
+    def is_free_form(self) -> bool:
+        """Whether it can be a table with keys of the user's choosing, as in `env.args.turns`."""
+        kind = get_args(self.annotation)[0]
+        return any(get_origin(one) is dict for one in (kind, *get_args(kind)))
+
+    def reads_as_text(self, value: object) -> bool:
+        """Whether what TOML read as `value` on the command line was meant as text, as in `run.name=2024`."""
+        kind = get_args(self.annotation)[0]
+        if kind == Sources:
+            return not isinstance(value, str | list | dict)
+        return kind in (str, str | None) and not isinstance(value, str)
 
     def check(self, value: object) -> None:
         try:
@@ -41,6 +51,10 @@ class Setting:
             schema = msgspec.json.schema(self.annotation)
             if choices := next((one["enum"] for one in schema.get("anyOf", [schema]) if "enum" in one), None):
                 problem = f"Expected one of {', '.join(choices)}"
+            if get_args(self.annotation)[0] == Sources and "unknown field" in problem:
+                problem += (
+                    f". A source may have {', '.join(Source.__struct_fields__)}; weights go in data.weights"
+                )
             shown = "" if "url" in self.name else f" = {value!r}"
             raise ConfigError(f"{self.name}{shown} is not valid. {problem}. ({self.help})") from None
 
@@ -68,8 +82,16 @@ def unknown_setting(name: str) -> ConfigError:
     if inside:
         return ConfigError(f"{name} is a table. Set one of: {', '.join(inside)}")
 
-    def likeness(known: str) -> float:
-        pairs = ((name, known), (leaf, known.rpartition(".")[2]))
-        return sum(difflib.SequenceMatcher(None, ours.lower(), theirs).ratio() for ours, theirs in pairs)
+    def likeness(ours: str, theirs: str) -> float:
+        return difflib.SequenceMatcher(None, ours.lower(), theirs).ratio()
 
-    return ConfigError(f"There is no setting {name}. Did you mean {max(SETTINGS, key=likeness)}?")
+    # Only the last part counts for closeness, since "trainer." makes any two of its settings look alike.
+    close = {
+        known: score + likeness(name, known)
+        for known in SETTINGS
+        if (score := likeness(leaf, known.rpartition(".")[2])) >= _CLOSE
+    }
+    hint = "python -m trainer.main --help lists them all."
+    if close:
+        hint = f"Did you mean {max(close, key=close.__getitem__)}?"
+    return ConfigError(f"There is no setting {name}. {hint}")

@@ -1,152 +1,142 @@
-"""A run's prompts, and the order in which they are issued."""
+"""A run's training and evaluation sets, each made of one or more sources."""
 
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from buffer.errors import ConfigError
 from buffer.messages import Prompt
-from rollout.chat.messages import MAX_TEXT, row_messages
 from rollout.chat.template import Chat
 from rollout.envs.registry import Tasks
-from rollout.errors import EpisodeError
-from trainer.data.readers import read_rows
-from trainer.data.rows import PROMPT_COLUMNS, normalised
+from trainer.config.sources import EVAL, TRAIN, weights_of
+from trainer.data.order import mixed, shuffled
+from trainer.data.source import Entry, SourceReader, SourceRows
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
+SHAPES_TRIED = 4
+
+
+class Specimen(NamedTuple):
+    """A row for `--check` to play."""
+
+    prompt: Prompt
+    task: str
+    place: str
+
 
 class Dataset:
-    """Rows are held as compact JSON. `source` and each row's place in it are for error messages."""
+    """Without `weights`, each source's is its size, so an epoch has every row once."""
 
-    def __init__(self, source: str, rows: Iterable[tuple[str, Any]], config: Config) -> None:
-        self._source = source
-        self._seed = config.run.seed
-        self._task = config.env.name
-        self._rows: list[bytes] = []
-        self._places: dict[str, str] = {}  # by prompt id
-        digest, named, blank = hashlib.sha256(), set(), []
-        for place, given in rows:
-            try:
-                row = normalised(given, config.data.prompt_column)
-                self._add(place, row)
-            except EpisodeError as error:
-                raise self._error(place, str(error)) from None
-            digest.update(self._rows[-1])
-            if row.get("answer", 0) in (None, ""):
-                blank.append(place)
-            if config.env.name and row.get("env_class"):
-                named.add(str(row["env_class"]))
-                if len(named) > 1:
-                    raise self._error(
-                        place,
-                        f"The rows name different tasks ({', '.join(sorted(named))}), and env.name would play "
-                        "them all. Unset it, and map any task of your own in env.routes",
-                    )
-        if not self._rows:
-            raise ConfigError(f"{source} has no rows. Give at least one prompt.")
-        if blank:  # only a warning, since some tasks need no answer
-            log.warning(f"{source}: {len(blank)} rows have an empty answer, the first at {blank[0]}")
-        self._ids = list(self._places)
-        self.fingerprint = digest.hexdigest()
+    def __init__(self, sources: list[SourceRows], seed: int = 0, weights: list[int] | None = None) -> None:
+        self._sources = sources
+        self._seed = seed
+        self._weights = weights or [len(rows.entries) for rows in sources]
+        self._rows = [(rows, entry) for rows in sources for entry in rows.entries]
+        self._shuffled = lru_cache(4 * len(sources))(shuffled)
 
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def fingerprint(self) -> str:
+        """Changes with anything in `data` that changes a ticket's row or task, so that a resume can be refused."""
+        parts = [
+            (rows.digest, len(rows.entries), rows.source.task, rows.source.args) for rows in self._sources
+        ]
+        first = self._sources[0]
+        if len(parts) == 1 and not (first.is_split or first.source.task):
+            return first.digest  # as every release has stored it
+        names = [rows.source.name for rows in self._sources]
+        mixing = (names, self._weights) if len(parts) > 1 else None
+        return hashlib.sha256(msgspec.json.encode((parts, mixing), order="sorted")).hexdigest()
+
     def prompt_at(self, ticket: int) -> Prompt:
-        epoch, place = divmod(ticket, len(self))
-        index = _order(self._seed, epoch, len(self))[place]
-        return Prompt(ticket, self._ids[index], epoch, self._rows[index].decode())
+        return self._prompt(ticket, *self._locate(ticket))
 
     def evaluation_prompt(self, index: int) -> Prompt:
-        return Prompt(-1 - index, self._ids[index], 0, self._rows[index].decode())
+        return self.prompt_at(-1 - index)
 
     def task_of(self, ticket: int) -> str:
         """The name that metrics and episodes give to the task of a training or evaluation ticket."""
-        prompt = self.evaluation_prompt(-1 - ticket) if ticket < 0 else self.prompt_at(ticket)
-        return str(self._task or msgspec.json.decode(prompt.row).get("env_class", ""))
+        return self._locate(ticket)[1].task
 
     def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""
-        for place, encoded in zip(self._places.values(), self._rows, strict=True):
-            row = msgspec.json.decode(encoded)
-            try:
-                task = tasks.of(row)
-                length = None
-                if not task.opens_itself:
-                    length = chat.overflow(row_messages(row), task.tools, max_context)
-                task.check_row(row)
-            except (EpisodeError, ConfigError) as error:
-                raise self._error(place, str(error)) from None
-            if length:
-                raise self._error(
-                    place,
-                    f"With the chat template{' and tools' if task.tools else ''} the prompt has {length} tokens, "
-                    f"which leaves no room for a reply. Shorten it, or raise "
-                    f"generator.max_context_tokens from {max_context}",
-                )
+        for rows in self._sources:
+            rows.check(tasks, chat, max_context)
 
-    def _add(self, place: str, row: dict[str, Any]) -> None:
-        prompt_id = str(len(self._rows) if row.get("id") is None else row["id"]).strip()
-        if not prompt_id:
-            raise EpisodeError("Its id is empty. Fill it in, or remove the column")
-        if prompt_id in self._places:
-            raise EpisodeError(
-                f"The id {prompt_id!r} is also that of {self._places[prompt_id]}. Make the ids unique"
-            )
-        try:
-            encoded = msgspec.json.encode(row)
-        except (TypeError, UnicodeError) as error:
-            raise EpisodeError(f"The row is not plain JSON data ({error})") from None
-        if len(encoded) > MAX_TEXT:
-            raise EpisodeError(
-                f"The row has {len(encoded)} bytes, and the limit is {MAX_TEXT}. Keep large data in files"
-            )
-        self._rows.append(encoded)
-        self._places[prompt_id] = place
+    def shares(self) -> list[tuple[str, int, float]]:
+        """Each source's name, its number of rows, and its share of the tickets."""
+        return [
+            (rows.source.name or rows.origin, len(rows.entries), weight / sum(self._weights))
+            for rows, weight in zip(self._sources, self._weights, strict=True)
+        ]
 
-    def _error(self, place: str, problem: str) -> ConfigError:
-        return ConfigError(f"{self._source}, {place}: {problem.rstrip('.')}.")
+    def specimens(self) -> Iterator[Specimen]:
+        """For each task of each source, the first row with each set of columns, or those with the fewest."""
+        for rows in self._sources:
+            shapes: dict[str, dict[frozenset[str], Entry]] = {}
+            for entry in rows.entries:
+                row = msgspec.json.decode(entry.row)
+                columns = frozenset(name for name, value in row.items() if value is not None)
+                shapes.setdefault(entry.task, {}).setdefault(columns, entry)
+            for task, entries in shapes.items():
+                for columns in sorted(entries, key=len)[:SHAPES_TRIED]:
+                    entry = entries[columns]
+                    yield Specimen(self._prompt(0, rows, entry, 0), task, f"{rows.origin}, {entry.place}")
 
+    def _locate(self, ticket: int) -> tuple[SourceRows, Entry, int]:
+        """A ticket's source, row and epoch. Evaluation's tickets count down from -1."""
+        if ticket < 0:
+            return *self._rows[-1 - ticket], 0
+        source, earlier = mixed(ticket, self._weights, self._seed)
+        rows = self._sources[source]
+        epoch, place = divmod(earlier, len(rows.entries))
+        return rows, rows.entries[self._shuffled(len(rows.entries), self._seed, source, epoch)[place]], epoch
 
-@lru_cache(4)
-def _order(seed: int, epoch: int, size: int) -> NDArray[Any]:
-    # RandomState's stream is frozen across NumPy releases, so a resume sees the same order.
-    return np.random.RandomState([seed, epoch]).permutation(size)
-
-
-def read_dataset(config: Config, setting: str, source: str) -> Dataset:
-    chosen = config.data.prompt_column
-    prompt_columns = [chosen.strip().lower()] if chosen else PROMPT_COLUMNS
-    return Dataset(source, read_rows(setting, source, prompt_columns), config)
-
-
-def load_dataset(config: Config, tasks: Tasks) -> Dataset:
-    if config.data.train:
-        return read_dataset(config, "data.train", config.data.train)
-    if tasks.only is None:
-        raise ConfigError(
-            "Set env.name to a task, and data.train to a prompt file unless the task has its own."
-        )
-    rows = tasks.only.own_rows()
-    if rows is None:
-        raise ConfigError(f"{config.env.name} has no prompts of its own. Set data.train to a prompt file.")
-    numbered = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    return Dataset(f"{config.env.name}'s prompts", numbered, config)
-
-
-def load_evaluation(config: Config, tasks: Tasks) -> Dataset | None:
-    """The evaluation set alone."""
-    return read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
+    def _prompt(self, ticket: int, rows: SourceRows, entry: Entry, epoch: int) -> Prompt:
+        prompt_id = f"{rows.source.name}/{entry.id}" if len(self._sources) > 1 else entry.id
+        return Prompt(ticket, prompt_id, epoch, entry.row.decode())
 
 
 def load_datasets(config: Config, tasks: Tasks) -> tuple[Dataset, Dataset | None]:
-    """The training set, and the evaluation set if there is one."""
-    return load_dataset(config, tasks), load_evaluation(config, tasks)
+    """The training set, and the evaluation set if there is one. `tasks` are those of `routed_env(config)`."""
+    reader = SourceReader(config, tasks)
+    training = reader.read(TRAIN)
+    if config.data.eval_fraction:
+        halves = [rows.split(config.data.eval_fraction, config.run.seed) for rows in training]
+        training, evaluation = [kept for kept, _ in halves], [held for _, held in halves]
+    else:
+        evaluation = reader.read(EVAL)
+    if evaluation:
+        _warn_of_overlap(training, evaluation)
+    return Dataset(training, config.run.seed, weights_of(config)), Dataset(evaluation) if evaluation else None
+
+
+def load_evaluation(config: Config, tasks: Tasks) -> Dataset | None:
+    """The evaluation set alone. The training data is read only if that is held out from it."""
+    if config.data.eval_fraction:
+        return load_datasets(config, tasks)[1]
+    evaluation = SourceReader(config, tasks).read(EVAL)
+    return Dataset(evaluation) if evaluation else None
+
+
+def _warn_of_overlap(training: list[SourceRows], evaluation: list[SourceRows]) -> None:
+    trained = {question for rows in training for question in rows.questions()}
+    seen = [
+        f"{rows.origin}, {entry.place}"
+        for rows in evaluation
+        for entry, question in zip(rows.entries, rows.questions(), strict=True)
+        if question in trained
+    ]
+    if seen:
+        log.warning(
+            f"{len(seen)} of {sum(len(rows.entries) for rows in evaluation)} evaluation rows are also training rows, "
+            f"so evaluation will overstate what the model has learnt. The first is {seen[0]}. Remove them from "
+            "one side."
+        )

@@ -1,16 +1,40 @@
-"""Brings rows of every schema to one form: the prompt in `prompt`, and the expected result in `answer`."""
+"""What happens to one row: the user's transform, one form for every schema, and the system prompt."""
 
-from rollout.chat.messages import Row
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from rollout.chat.messages import MAX_TEXT, Row, row_messages
 from rollout.envs.adapters.rewards import ground_truth
+from rollout.envs.user_code import format_error
 from rollout.errors import EpisodeError
 
 PROMPT_COLUMNS = ("prompt", "messages", "question")
 
 
-def normalised(row: object, prompt_column: str | None) -> Row:
-    """Every column is kept, and gets an alias in lower case without spaces: ` Answer` is also `answer`."""
+def transformed(row: object, transform: Callable[[Row], Any] | None) -> Row | None:
+    """None if the transform drops the row."""
     if not isinstance(row, dict):
         raise EpisodeError('A row must be an object, such as {"prompt": "..."}')
+    try:
+        result = transform(row) if transform else row
+    except Exception as error:
+        raise EpisodeError(f"data.transform failed on this row. {format_error(error)}") from None
+    if result is not None and not isinstance(result, dict):
+        raise EpisodeError(
+            f"data.transform must return a row (a dict), or None to drop it, not {result!r:.80}"
+        )
+    return result
+
+
+def normalised(row: Row, prompt_column: str | None) -> Row:
+    """The row with its prompt in `prompt`, and its expected result in `answer`.
+
+    Every column is kept, and gets an alias in lower case without spaces: ` Answer` is also `answer`.
+    """
     row = dict(row)
     for name in list(row):
         plain = str(name).strip().lower()
@@ -32,3 +56,52 @@ def normalised(row: object, prompt_column: str | None) -> Row:
     if row.get("answer") in (None, "") and ground_truth(row) is not None:
         row["answer"] = ground_truth(row)
     return row
+
+
+def with_system_prompt(row: Row, text: str) -> Row:
+    """The prompt becomes a list of messages. A system message that it already has is kept, after `text`."""
+    first, *rest = row_messages(row)
+    if first["role"] == "system":
+        joined = "\n\n".join(filter(None, (text, first["content"])))
+        return row | {"prompt": [first | {"content": joined}, *rest]}
+    return row | {"prompt": [{"role": "system", "content": text}, first, *rest]}
+
+
+def question_of(row: Row) -> tuple[str, ...]:
+    """What the row asks, apart from system messages and spacing. Empty if it has no prompt that can be read."""
+    with suppress(EpisodeError):
+        return tuple(" ".join(m["content"].split()) for m in row_messages(row) if m["role"] != "system")
+    return ()
+
+
+def encoded(row: Row) -> bytes:
+    try:
+        data = _ENCODER.encode(row)
+    except (TypeError, UnicodeError, RecursionError):
+        for name, value in row.items():
+            try:
+                _ENCODER.encode({name: value})
+            except (TypeError, UnicodeError, RecursionError) as error:
+                raise EpisodeError(
+                    f"The column {name!r} is not plain JSON data ({error}). Convert or remove it in data.transform"
+                ) from None
+        raise
+    if len(data) > MAX_TEXT:
+        raise EpisodeError(
+            f"The row has {len(data)} bytes, and the limit is {MAX_TEXT}. Keep large data in files"
+        )
+    return data
+
+
+def _plain(value: Any) -> Any:
+    """The Python value of one of pandas' or NumPy's, which Hub datasets and transforms give."""
+    if isinstance(value, datetime):
+        return datetime.combine(value.date(), value.timetz())
+    if isinstance(value, timedelta):
+        return timedelta(value.days, value.seconds, value.microseconds)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain)

@@ -1,4 +1,4 @@
-"""The end of `--check`: one episode of the real task against a fixed reply, and a summary."""
+"""The end of `--check`: an episode of each real task against a fixed reply, and a summary."""
 
 import logging
 from functools import cache
@@ -32,22 +32,28 @@ class _FixedReply:
         return Completion(tokens=tokens, logprobs=[0.0] * len(tokens), labels=[(str(LABEL), len(tokens))])
 
 
-async def _play(run: Prepared) -> Trajectory:
+async def _play(run: Prepared) -> dict[str, Trajectory]:
+    """Plays specimens of the training and evaluation rows. Returns the first trajectory of each task."""
     spec = replace(run.spec, generator=replace(run.spec.generator, n_samples_per_prompt=1))
     engine = _FixedReply([*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]])
-    lease = Lease("check", run.dataset.prompt_at(0), LABEL.lineage, 0, 0)
+    specimens = [one for rows in (run.dataset, run.evaluation) if rows for one in rows.specimens()]
+    played: dict[str, Trajectory] = {}
+    specimen = specimens[0]
     try:
         async with agent_server(log.warning), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
-            group = await Episodes(LABEL.run_id, spec, run.chat, tasks, engine).play_group(
-                lease, "check", spec.dtype
-            )
+            episodes = Episodes(LABEL.run_id, spec, run.chat, tasks, engine)
+            for number, specimen in enumerate(specimens):
+                lease = Lease(f"check-{number}", specimen.prompt, LABEL.lineage, 0, 0)
+                group = await episodes.play_group(lease, "check", spec.dtype)
+                played.setdefault(specimen.task, group.trajectories[0])
     except Exception as errors:
         if not isinstance(error := first_error(errors), EpisodeError):
             raise error from None
         raise ConfigError(
-            f"The task fails on prompt {lease.prompt.prompt_id} when the model replies {REPLY!r}: {error}"
+            f"The task fails on prompt {specimen.prompt.prompt_id} ({specimen.place}) when the model replies "
+            f"{REPLY!r}: {error}"
         ) from None
-    return group.trajectories[0]
+    return played
 
 
 def dry_run(run: Prepared) -> list[str]:
@@ -55,11 +61,17 @@ def dry_run(run: Prepared) -> list[str]:
     engines = [f"{url} answers" for url in config.engine.urls]
     engines += [f"vLLM will start on {devices}" for devices in config.engine.devices]
     evaluation = f", and {len(run.evaluation)} to evaluate on" if run.evaluation else ""
+    sources = [f"{name} has {rows} and gives {share:.0%}" for name, rows, share in run.dataset.shares()]
+    outcomes = [
+        f"{f'in {task}, ' if len(played) > 1 else ''}replying {REPLY!r} took {one.turns} turns, and earned {one.reward:g}"
+        for task, one in played.items()
+    ]
     url = config.redis.url
     found = {
         "model": f"{config.model.name}, with {run.spec.max_context_tokens} tokens of context (weights not loaded)",
         "data": f"{len(run.dataset)} prompts to train on{evaluation}",
-        "task": f"replying {REPLY!r} took {played.turns} turns, and earned {played.reward:g}",
+        **({"sources": "; ".join(sources)} if len(sources) > 1 else {}),
+        "task": "; ".join(outcomes),
         "Redis": f"{without_password(url)} answers" if url else "a private one will start",
         "engines": "; ".join(engines)
         or ("embedded" if config.generator.workers else "workers will bring their own"),

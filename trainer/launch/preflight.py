@@ -15,6 +15,7 @@ from rollout.engines.vllm.client import preflight
 from rollout.envs.adapters.rewards import looks_for
 from rollout.envs.registry import Tasks
 from rollout.settings import Dtype, WorkerSpec
+from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.launch.placement import Placement, find_gpus, place_on_cpu, place_on_gpus, with_precision
 from trainer.launch.redis_server import find_server
@@ -94,7 +95,7 @@ async def prepare(
         max_context_tokens=context,
         chat_folder="",  # known once it is published
         workdir=os.getcwd(),
-        env=config.env,
+        env=routed_env(config),
         engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),
         generator=replace(generator, workers=None),
         eval=config.eval,

@@ -11,7 +11,8 @@ import anyio
 from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
 from trainer.config.parse import warn_of_risks
-from trainer.data.dataset import load_dataset, read_dataset
+from trainer.config.sources import routed_env
+from trainer.data.dataset import load_datasets
 from trainer.settings import Config
 from trainer.storage import checkpoints
 from trainer.storage.fingerprint import model_fingerprint
@@ -37,9 +38,8 @@ class _Inputs:
         warn_of_risks(config)
         self._config = config
         self._run_dir = Path(config.run.dir)
-        self._tasks = Tasks(config.env, os.getcwd())
-        self._dataset = load_dataset(config, self._tasks)
-        self._evaluation = read_dataset(config, "data.eval", config.data.eval) if config.data.eval else None
+        self._tasks = Tasks(routed_env(config), os.getcwd())
+        self._dataset, self._evaluation = load_datasets(config, self._tasks)
         self._wanted = new_identity(config, self._dataset.fingerprint)
         self._fingerprint = cache(model_fingerprint)
 

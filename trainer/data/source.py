@@ -1,0 +1,238 @@
+"""The prompts of one source: read, transformed, checked, and split for a hold-out."""
+
+import hashlib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from buffer.errors import ConfigError
+from rollout.chat.messages import Row, row_messages
+from rollout.chat.template import Chat
+from rollout.envs.adapters.rewards import looks_for
+from rollout.envs.loading import load_object
+from rollout.envs.registry import Task, Tasks
+from rollout.errors import EpisodeError
+from trainer.config.sources import route_of, sources_of
+from trainer.data.readers import read_rows
+from trainer.data.rows import (
+    PROMPT_COLUMNS,
+    encoded,
+    normalised,
+    question_of,
+    transformed,
+    with_system_prompt,
+)
+from trainer.settings import Config, Source
+
+log = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    id: str  # unique within its source
+    place: str  # such as "line 7", for messages
+    task: str  # the name that metrics give it
+    row: bytes  # as compact JSON
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    origin: str  # the file or the task, for messages
+    entries: list[Entry]
+    source: Source = field(default_factory=Source)
+    digest: str = ""  # of the rows, before any hold-out
+    is_split: bool = False
+
+    def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
+        """Find the rows that could not be played, before any is."""
+        for entry in self.entries:
+            row = msgspec.json.decode(entry.row)
+            with _at(self.origin, entry.place):
+                task, length = tasks.of(row), None
+                if not task.opens_itself:
+                    _require_prompt(row, is_first=entry is self.entries[0])
+                    length = chat.overflow(row_messages(row), task.tools, max_context)
+                task.check_row(row)
+                if length:
+                    raise EpisodeError(
+                        f"With the chat template{' and tools' if task.tools else ''} the prompt has {length} "
+                        "tokens, which leaves no room for a reply. Shorten it, or raise "
+                        f"generator.max_context_tokens from {max_context}"
+                    )
+
+    def questions(self) -> list[bytes]:
+        """A hash for each row, which is the same for rows that ask the same."""
+        asked = [question_of(msgspec.json.decode(entry.row)) for entry in self.entries]
+        # Where all have one prompt, such as "Guess my number", it is the other columns that tell rows apart.
+        one_prompt = len(asked) > 1 and len(set(asked)) == 1
+        hashes = []
+        for entry, question in zip(self.entries, asked, strict=True):
+            key = question if question and not one_prompt else msgspec.json.decode(entry.row) | {"id": None}
+            hashes.append(hashlib.sha256(msgspec.json.encode(key, order="sorted")).digest())
+        return hashes
+
+    def split(self, fraction: float, seed: int) -> tuple["SourceRows", "SourceRows"]:
+        """The rows to train on, and those held out. Rows that ask the same stay on one side."""
+        questions = self.questions()
+        # Lots are drawn by id, so another system prompt, or a transform that rewords, holds out the same rows.
+        lots: dict[bytes, bytes] = {}
+        for entry, question in zip(self.entries, questions, strict=True):
+            lots.setdefault(question, hashlib.sha256(f"{seed} {entry.id}".encode()).digest())
+        count = max(1, round(fraction * len(lots)))
+        if count == len(lots):
+            raise ConfigError(
+                f"data.eval_fraction = {fraction:g} leaves nothing to train on in {self.origin}, which has "
+                f"{len(lots)} distinct prompts. Lower it, add rows, or use data.eval."
+            )
+        held = set(sorted(lots, key=lots.__getitem__)[:count])
+        pairs = list(zip(self.entries, questions, strict=True))
+        return (
+            replace(
+                self, entries=[entry for entry, question in pairs if question not in held], is_split=True
+            ),
+            replace(self, entries=[entry for entry, question in pairs if question in held], is_split=True),
+        )
+
+
+class SourceReader:
+    """Reads a run's sources. Each transform is imported once, and each warning is given once."""
+
+    def __init__(self, config: Config, tasks: Tasks) -> None:
+        self._config = config
+        self._tasks = tasks
+        self._transforms: dict[str, Callable[[Row], Any]] = {}
+        self._warned_of: set[tuple[Task, bool]] = set()
+
+    def read(self, setting: str) -> list[SourceRows]:
+        return [self._read(setting, source) for source in sources_of(self._config, setting)]
+
+    def _read(self, setting: str, source: Source) -> SourceRows:
+        route, task = route_of(self._config, source), source.task or self._config.env.name
+        routing = {"env_class": route} if route else {}
+        origin, rows = self._open(setting, source, routing)
+        transform = self._transform(source.transform) if source.transform else None
+        entries: dict[str, Entry] = {}
+        digest, classes, blank, position = hashlib.sha256(), set(), [], -1
+        for position, (place, given) in enumerate(rows):
+            with _at(origin, place):
+                if (row := transformed(given, transform)) is None:
+                    continue
+                row = normalised(row, source.prompt_column)
+                if source.system_prompt:
+                    played_by = self._tasks.of(row | routing)
+                    row = self._add_system_prompt(row, source.system_prompt, played_by, task, not entries)
+                if row.get("env_class"):
+                    classes.add(str(row["env_class"]))
+                if task and len(classes) > 1:
+                    raise EpisodeError(
+                        f"The rows name different tasks ({', '.join(sorted(classes))}), and "
+                        f"{'the task of the source' if source.task else 'env.name'} would play them all. "
+                        "Unset it, and map any task of your own in env.routes"
+                    )
+                prompt_id, data = _new_id(row, position, entries), encoded(row)
+                # The route stays out of the digest, since a new evaluation source can make it necessary.
+                digest.update(data)
+                name = task or str(row.get("env_class", ""))
+                entries[prompt_id] = Entry(prompt_id, place, name, encoded(row | routing) if route else data)
+            if row.get("answer", 0) is None or row.get("answer") == "":
+                blank.append(place)
+
+        dropped = position + 1 - len(entries)
+        if not entries:
+            raise ConfigError(
+                f"data.transform dropped all {dropped} rows of {origin}. Have it return each row that it keeps."
+                if dropped
+                else f"{origin} has no rows. Give at least one prompt."
+            )
+        if dropped:
+            log.info(f"{origin}: data.transform dropped {dropped} of {position + 1} rows")
+        if blank:  # only a warning, since some tasks need no answer
+            log.warning(f"{origin}: {len(blank)} rows have an empty answer, the first at {blank[0]}")
+        kept = list(entries.values())
+        if source.name and len(classes) <= 1:
+            kept = [entry._replace(task=source.name) for entry in kept]
+        return SourceRows(origin, kept, source, digest.hexdigest())
+
+    def _open(self, setting: str, source: Source, routing: Row) -> tuple[str, Iterable[tuple[str, Any]]]:
+        if source.path:
+            columns = [source.prompt_column.strip().lower()] if source.prompt_column else PROMPT_COLUMNS
+            return source.path, read_rows(setting, source.path, columns)
+        task = source.task or self._config.env.name
+        if not task:
+            raise ConfigError(
+                f"Set env.name to a task, and {setting} to a prompt file unless the task has its own."
+            )
+        rows = self._tasks.of(routing).own_rows()
+        if rows is None:
+            raise ConfigError(f"{task} has no prompts of its own. Set {setting} to a prompt file.")
+        return f"{task}'s prompts", ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+    def _transform(self, name: str) -> Callable[[Row], Any]:
+        if name not in self._transforms:
+            function = load_object("data.transform", name, os.getcwd())
+            if not callable(function) or inspect.iscoroutinefunction(function):
+                raise ConfigError(f"data.transform = {name!r} must be a plain function of a row: def f(row).")
+            self._transforms[name] = function
+        return self._transforms[name]
+
+    def _add_system_prompt(self, row: Row, text: str, task: Task, name: str | None, is_first: bool) -> Row:
+        is_text = isinstance(row.get("prompt"), str)
+        if (task, is_text or task.opens_itself) not in self._warned_of:
+            self._warned_of.add((task, is_text or task.opens_itself))
+            if task.opens_itself:
+                log.warning(
+                    f"{name or row['env_class']} writes its own opening messages, so data.system_prompt reaches the "
+                    'model only if row["prompt"] is a list of messages that the task passes on. Otherwise add '
+                    "the system message in the task."
+                )
+            elif is_text:
+                _warn_of_rewards_for_text(task)
+        if task.opens_itself:  # it may well put row["prompt"] into a message, so text must stay text
+            return with_system_prompt(row, text) if isinstance(row.get("prompt"), list) else row
+        _require_prompt(row, is_first=is_first)
+        return with_system_prompt(row, text)
+
+
+def _warn_of_rewards_for_text(task: Task) -> None:
+    """As in TRL, `completions` are lists of messages once the prompt is one."""
+    if names := [
+        getattr(function, "__name__", repr(function))
+        for function in task.reward_functions()
+        if "completions" in inspect.signature(function).parameters and not looks_for(function, "content")
+    ]:
+        log.warning(
+            "data.system_prompt makes each prompt a list of messages, so each of `completions` is one too, and "
+            f'{", ".join(names)} may expect text. The text is completion[0]["content"].'
+        )
+
+
+def _require_prompt(row: Row, *, is_first: bool) -> None:
+    """If the first row has no such column, the fault is the file's and not the row's."""
+    if is_first and not row.keys() & PROMPT_COLUMNS:
+        columns = ", ".join(str(name) for name in row if name != "env_class")
+        raise EpisodeError(f"No prompt column; set data.prompt_column to one of: {columns:.200}")
+
+
+def _new_id(row: Row, position: int, entries: dict[str, Entry]) -> str:
+    prompt_id = str(position if row.get("id") is None else row["id"]).strip()
+    if not prompt_id:
+        raise EpisodeError("Its id is empty. Fill it in, or remove the column")
+    if prompt_id in entries:
+        raise EpisodeError(
+            f"The id {prompt_id!r} is also that of {entries[prompt_id].place}. Make the ids unique"
+        )
+    return prompt_id
+
+
+@contextmanager
+def _at(origin: str, place: str) -> Iterator[None]:
+    """Adds the file and the row to an error."""
+    try:
+        yield
+    except (EpisodeError, ConfigError) as error:
+        raise ConfigError(f"{origin}, {place}: {str(error).rstrip('.')}.") from None
