@@ -63,7 +63,8 @@ def dry_run(run: Prepared) -> list[str]:
     evaluation = f", and {len(run.evaluation)} to evaluate on" if run.evaluation else ""
     sources = [f"{name} has {rows} and gives {share:.0%}" for name, rows, share in run.dataset.shares()]
     outcomes = [
-        f"{f'in {task}, ' if len(played) > 1 else ''}replying {REPLY!r} took {one.turns} turns, and earned {one.reward:g}"
+        (f"in {task}, " if len(played) > 1 else "")
+        + f"replying {REPLY!r} took {one.turns} turns, and earned {one.reward:g}"
         for task, one in played.items()
     ]
     url = config.redis.url

@@ -46,6 +46,7 @@ LOCKED = (
     "trainer.lora.alpha",
     "trainer.lora.target_modules",
 )
+_OTHER_DATA = "has other rows or tasks, or data.weights, data.eval_fraction, data.system_prompt or data.transform has changed"
 
 
 class Identity(Struct, frozen=True):
@@ -113,7 +114,7 @@ def resumed_identity(
     may_change = ("model.name", "run.name") if former else ("model.name",)
     for name, was in stored.locked.items():
         if (now := wanted.locked.get(name, was)) != was and name not in may_change:
-            hashed = {"env.args": "has changed", "data.train": "has other rows"}
+            hashed = {"env.args": "has changed", "data.train": _OTHER_DATA}
             raise _refusal(folder, f"{name} {hashed.get(name, f'was {was} and is now {now}')}")
     model = _check_model(stored, wanted, folder, fingerprint)
     renamed = stored.locked["run.name"] != wanted.locked["run.name"]

@@ -22,12 +22,12 @@ from rollout.envs.registry import Tasks
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
 from tests.rollout.chat.test_tool_calls import FIRST, QUESTION, SCALES, Model, calling, check_before_training
+from tests.support.data import one_row
 from tests.support.rig import worker_spec
 from tests.support.scripted import Dictated, play_one, sampled_text
 from tests.support.servers import ROOT
 from tests.support.templates import tokenizer_for
 from trainer.config.parse import build
-from trainer.data.dataset import Dataset
 from trainer.launch.preflight import prepare
 from trainer.model.tokenizer import load_tokenizer
 
@@ -243,7 +243,7 @@ async def test_a_reward_that_looks_for_a_tag_in_the_prompt_gets_a_warning(
     with_template, caplog, name, task, warnings
 ):
     config = build({"model.name": with_template(name), "env.name": f"{__name__}:{task}"})
-    rows = Dataset("rows", [("row 1", {"prompt": [QUESTION]})], config)
+    rows = one_row({"prompt": [QUESTION]})
     with caplog.at_level(logging.WARNING):
         await prepare(config, Tasks(config.env, "."), rows, rows, None)
     assert (

@@ -7,10 +7,10 @@ import pytest
 from buffer.errors import ConfigError
 from rollout import Step, Tools
 from rollout.envs.registry import Tasks
+from tests.support.data import one_row
 from tests.support.scripted import Dictated, play_one, sampled_text
 from tests.support.templates import FAMILIES, chat_for, tokenizer_for
 from trainer.config.parse import build
-from trainer.data.dataset import Dataset
 
 CALLS = {
     "qwen2_5": '<tool_call>\n{"name": "divide", "arguments": {"a": 6, "b": 3}}\n</tool_call>',
@@ -148,9 +148,7 @@ async def test_a_stop_string_ends_a_turn_which_the_template_then_closes(family):
 def test_a_prompt_that_fits_only_without_its_template_and_tools_is_found_first(family):
     def check(task, limit):
         config = build({"model.name": "m", "env.name": f"{__name__}:{task}"})
-        Dataset("rows.csv", [("line 7", {"prompt": "Hello?"})], config).check(
-            Tasks(config.env, "."), family.chat, limit
-        )
+        one_row({"prompt": "Hello?"}, place="line 7").check(Tasks(config.env, "."), family.chat, limit)
 
     length = len(family.chat.encode(family.render([user("Hello?")])))
     check("Replies", length + 1)

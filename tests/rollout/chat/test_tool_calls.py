@@ -15,10 +15,10 @@ from rollout import Tools
 from rollout.chat.tool_calls import ParsedReply, ToolCall, call_id
 from rollout.envs.registry import Tasks
 from rollout.errors import EpisodeError
+from tests.support.data import one_row
 from tests.support.scripted import Dictated, play_one
 from tests.support.templates import FOLDER, ORIGINALS, chat_for, ends_of, tokenizer_for
 from trainer.config.parse import build
-from trainer.data.dataset import Dataset
 
 WITH_CALLS = [name for name in ORIGINALS if "tool_call" in (FOLDER / f"{name}.jinja").read_text()]
 REFUSED = [name for name in WITH_CALLS if name.startswith(("deepseek_r1", "deepseekv3", "mistral_v2"))]
@@ -117,7 +117,7 @@ class Model:
 
 def check_before_training(chat):
     config = build({"model.name": "m", "env.name": f"{__name__}:SCALES"})
-    dataset = Dataset("rows.csv", [("line 2", {"prompt": [QUESTION]})], config)
+    dataset = one_row({"prompt": [QUESTION]})
     dataset.check(Tasks(config.env, "."), chat, 10**5)
 
 

@@ -7,7 +7,7 @@ from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
 from tests.support.runs import ASYNC, tiny_settings
 from trainer.config.parse import build, from_arguments, to_toml
-from trainer.data.dataset import load_dataset
+from trainer.data.dataset import load_datasets
 from trainer.launch.run import run
 
 
@@ -47,6 +47,7 @@ def test_overrides_win_over_the_file_and_are_toml_or_text(tmp_path):
         ("trainer.stpes=3", "Did you mean trainer.steps"),
         ("max_staleness_steps=3", f"Did you mean {ASYNC}.max_staleness_steps"),
         ("trainer.use_cache_salt=true", "Did you mean generator.use_cache_salt"),
+        ("data.system_promt=hi", "Did you mean data.system_prompt"),
         ("trainer.steps=many", "trainer.steps = 'many' is not valid. Expected int"),
         ("trainer.lr=nan", "trainer.lr"),
         ("generator.temperature=0", ">= 0.01"),
@@ -63,6 +64,13 @@ def test_a_bad_setting_is_named(argument, message):
         parse(argument)
 
 
+@pytest.mark.parametrize("name", ["data.shuffle", "trainer.gradient_accumulation_steps", "generator.colour"])
+def test_no_setting_is_suggested_unless_it_is_close(name):
+    with pytest.raises(ConfigError, match=f"There is no setting {name}. .*--help lists them") as error:
+        parse(f"{name}=1")
+    assert "Did you mean" not in str(error.value)
+
+
 def test_the_stored_config_reads_back_without_secrets():
     config = parse("redis.url=redis://u:hunter2@h:1", "env.args.api_key=hunter2", "env.args.turns=3")
     assert "hunter2" not in to_toml(config)
@@ -74,7 +82,7 @@ def test_each_epoch_is_a_new_order_of_all_rows(tmp_path):
     rows = [{"prompt": f"{n}", "id": f"row-{n}"} for n in range(20)]
     (tmp_path / "rows.jsonl").write_text("\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     config = parse("env.name=stock", f"data.train={tmp_path / 'rows.jsonl'}")
-    dataset = load_dataset(config, Tasks(config.env, "."))
+    dataset, _ = load_datasets(config, Tasks(config.env, "."))
     first, second = ([dataset.prompt_at(20 * epoch + n).prompt_id for n in range(20)] for epoch in (0, 1))
     assert first != second and set(first) == set(second) == {row["id"] for row in rows}
     assert dataset.prompt_at(20).epoch == 1

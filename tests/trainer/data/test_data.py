@@ -9,8 +9,8 @@ import pytest
 from buffer.errors import ConfigError
 from rollout.chat.messages import row_messages
 from rollout.envs.registry import Tasks
+from tests.support.data import datasets, rows_of
 from trainer.config.parse import build
-from trainer.data.dataset import load_dataset
 from trainer.model.tokenizer import load_tokenizer
 
 PAIRS = [
@@ -74,12 +74,7 @@ FORMATS = {
 
 
 def load(path, **changes):
-    config = build({"model.name": "m", "env.name": "gsm8k", "data.train": str(path)} | changes)
-    return load_dataset(config, Tasks(config.env, "."))
-
-
-def rows_of(dataset):
-    return [json.loads(dataset.evaluation_prompt(index).row) for index in range(len(dataset))]
+    return datasets({"env.name": "gsm8k", "data.train": str(path)} | changes)[0]
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +118,55 @@ def test_the_user_may_name_the_prompts_column_and_every_column_keeps_its_name(tm
 def test_cells_keep_their_spaces_and_a_cell_is_never_taken_for_the_header(tmp_path):
     (tmp_path / "rows.csv").write_text("code,kind,n\n    return x,other,1\ny,question,2\n")
     assert [row["code"] for row in rows_of(load(tmp_path / "rows.csv"))] == ["    return x", "y"]
+
+
+@pytest.mark.parametrize("first", ["The door is red.", '"Well, the door is red."', "Hello"])
+def test_a_label_that_is_a_prompt_columns_name_does_not_make_its_row_the_header(tmp_path, described, first):
+    path = tmp_path / "labels.csv"
+    path.write_text(f"sentence,kind\n{first},claim\nWhere is it?,question\nSit down.,order\nWhy,question\n")
+    tasks = Tasks(build({"model.name": "m", "env.name": "tests.support.tasks:letters"}).env, ".")
+    with pytest.raises(
+        ConfigError, match="No prompt column; set data.prompt_column to one of: sentence, kind"
+    ):
+        load(path).check(tasks, described[2], 512)
+    prompts = [row["prompt"] for row in rows_of(load(path, **{"data.prompt_column": "sentence"}))]
+    assert prompts == [first.strip('"'), "Where is it?", "Sit down.", "Why"]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Dog" in German?'],
+        ['"Complete the saying', "a plain row", 'The shelf is 30"', "the end"],
+        ['"Never closed', "a plain row"],
+    ],
+    ids=["opening quote", "stray quotes", "one quote"],
+)
+def test_quotes_in_a_typed_tsv_are_text(tmp_path, prompts):
+    (tmp_path / "rows.tsv").write_text("prompt\tanswer\n" + "".join(f"{prompt}\t1\n" for prompt in prompts))
+    assert [row["prompt"] for row in rows_of(load(tmp_path / "rows.tsv"))] == prompts
+
+
+def test_stray_quotes_that_join_the_rows_of_a_csv_get_a_warning(tmp_path, caplog):
+    (tmp_path / "rows.csv").write_text('prompt,answer\n"Complete it,1\nplain,2\nIt is 30",3\nthe end,4\n')
+    assert len(load(tmp_path / "rows.csv")) == 2
+    assert "line 2: a quote opens a cell that runs to line 4" in caplog.text
+
+
+def test_parquet_may_have_nanosecond_times_at_any_depth(tmp_path):
+    times = pyarrow.array([1_700_000_000_123_456_789], pyarrow.timestamp("ns"))
+    columns = {
+        "prompt": ["When?"],
+        "made": times,
+        "extra_info": pyarrow.StructArray.from_arrays([times], ["seen"]),
+        "edits": pyarrow.ListArray.from_arrays([0, 1], times),
+        "took": pyarrow.array([1_500_000_001], pyarrow.duration("ns")),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "rows.parquet")
+    time = "2023-11-14T22:13:20.123456"
+    assert rows_of(load(tmp_path / "rows.parquet")) == [
+        {"prompt": "When?", "made": time, "extra_info": {"seen": time}, "edits": [time], "took": "PT1.5S"}
+    ]
 
 
 def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
