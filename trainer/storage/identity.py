@@ -46,7 +46,10 @@ LOCKED = (
     "trainer.lora.alpha",
     "trainer.lora.target_modules",
 )
-_OTHER_DATA = "has other rows or tasks, or data.weights, data.eval_fraction, data.system_prompt or data.transform has changed"
+_OTHER_DATA = (
+    "has other rows or tasks, or there is a change in data.weights, data.eval_fraction, data.system_prompt "
+    "or data.transform"
+)
 
 
 class Identity(Struct, frozen=True):
