@@ -63,7 +63,6 @@ def test_a_mix_of_two_tasks_with_a_hold_out_survives_a_kill(model, tmp_path, sta
     (tmp_path / "words.csv").write_text("prompt\n" + "".join(f"Say word {n}.\n" for n in range(5)))
     changes = {
         "env.name": "gsm8k",
-        "data.train": ["figs.jsonl", {"path": "words.csv", "task": "tasks.py:flat", "args": {"pay": 10}}],
         "data.weights": [3, 1],
         "data.eval_fraction": 0.2,
         "trainer.batch_size": 4,
@@ -73,15 +72,17 @@ def test_a_mix_of_two_tasks_with_a_hold_out_survives_a_kill(model, tmp_path, sta
         "redis.lease_s": 2,
     }
     settings = tiny_settings(model, tmp_path, changes)
-    first = start("trainer.main", *as_arguments(settings))
+    sources = 'data.train=["figs.jsonl", {path="words.csv", task="tasks.py:flat", args={pay=10}}]'
+    command = ("trainer.main", *as_arguments(settings), sources)
+    first = start(*command)
     wait_until(lambda: len(lines(settings, "metrics")) >= 5 or not first.running)
     first.kill()
     first.wait(code=-signal.SIGKILL)
     assert len(lines(settings, "metrics")) < 16
 
-    other_mix = start("trainer.main", *as_arguments(settings | {"data.weights": [1, 1]}))
+    other_mix = start(*command, "data.weights=[1, 1]")
     assert "Cannot resume" in other_mix.wait(code=2) and "data.weights" in other_mix.output
-    assert "resuming" in start("trainer.main", *as_arguments(settings)).wait().lower()
+    assert "resum" in start(*command).wait().lower()
 
     # 64 prompts at 3 to 1 are six epochs of the 8 figs that were not held out, and four of the 4 words.
     ledger = lines(settings, "ledger")

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from collections import Counter
 from fractions import Fraction
@@ -103,6 +104,11 @@ def unused_env_settings(config: Config) -> list[str]:
 
 def _given(config: Config, setting: str) -> list[Source]:
     value = (config.data.train or Source()) if setting == TRAIN else (config.data.eval or [])
+    if isinstance(value, str) and value.startswith(("[", "{")) and not os.path.exists(value):
+        raise ConfigError(
+            f"{setting} is not a file, nor a list or table in TOML. Quote the names, and on a command line the "
+            f'whole too: \'{setting}=["a.jsonl", {{path="b.jsonl", task="gsm8k"}}]\''
+        )
     items = value if isinstance(value, list) else [value]
     return [Source(path=item) if isinstance(item, str) else item for item in items]
 

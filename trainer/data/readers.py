@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -26,11 +25,6 @@ LONGEST_LINE = 6 * MAX_TEXT  # JSON may spell a character as \uXXXX
 def read_rows(setting: str, source: str, prompt_columns: Collection[str]) -> Rows:
     path = Path(source).expanduser()
     hub = _HUB.fullmatch(source)
-    if source.startswith(("[", "{")) and not os.path.exists(path):
-        raise ConfigError(
-            f"{setting} = {source} is not a file, nor a list or table in TOML. Quote the names, and on a command "
-            f'line the whole too: \'{setting}=["a.jsonl", {{path="b.jsonl", task="gsm8k"}}]\''
-        )
     if path.is_dir():
         return _hub(setting, str(path), None, None)
     if hub and not path.exists() and path.suffix.lower() not in _FILES:

@@ -199,7 +199,7 @@ def test_a_transform_rewrites_and_drops_rows_which_keep_their_ids(caplog):
         ({"weights": {"easy": 1, "tough": 1}}, "the sources in data.train are easy, hard"),
         ({"train": ["easy.jsonl", "easy.jsonl"]}, "Two sources in data.train are named easy"),
         ({"train": [{"path": "easy.jsonl", "weight": 2}]}, "weights go in data.weights"),
-        ({"train": "[easy.jsonl, hard.jsonl]"}, "Quote the names"),
+        ({"train": "[easy.jsonl, hard.jsonl]", "weights": [3, 1]}, "Quote the names"),
         ({"eval": "hard.jsonl", "eval_fraction": 0.1}, "each give an evaluation set"),
         ({"eval_fraction": 0.99}, "leaves nothing to train on in easy.jsonl"),
         ({"transform": f"{__name__}:forgets_to_return"}, "dropped all 20 rows of easy.jsonl"),
