@@ -82,7 +82,7 @@ def test_a_mix_of_two_tasks_with_a_hold_out_survives_a_kill(model, tmp_path, sta
 
     other_mix = start(*command, "data.weights=[1, 1]")
     assert "Cannot resume" in other_mix.wait(code=2) and "data.weights" in other_mix.output
-    assert "resum" in start(*command).wait().lower()
+    assert "resuming after step" in start(*command).wait()
 
     # 64 prompts at 3 to 1 are six epochs of the 8 figs that were not held out, and four of the 4 words.
     ledger = lines(settings, "ledger")
