@@ -1,19 +1,23 @@
-"""Shows the state of a run, what limits it, and one trajectory."""
+"""Shows the state of a run, what limits it, and one trajectory. After the run, says how it ended."""
 
 import argparse
 import json
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 import anyio
 import msgspec
 
-from buffer.cli import add_run_arguments, command_parser, printable, run_command
+from buffer.cli import command_parser, printable, run_command
 from buffer.client.connection import RedisConnection
 from buffer.errors import ConfigError, RedisUnavailable
-from buffer.status.diagnosis import diagnose
+from buffer.settings import REDIS_URL
+from buffer.status.diagnosis import diagnose, diagnose_folder
+from buffer.status.folder import FolderState, read_folder
 from buffer.status.snapshot import Snapshot, take_snapshot
 from buffer.transcript import Transcript
 
@@ -34,6 +38,7 @@ def as_json(name: str, run: Snapshot) -> dict[str, Any]:
         "version": run.version,
         "lineage": run.lineage,
         "finished": run.finished,
+        "ended": "finished" if run.finished else None,
         "trainer_live": run.trainer_live,
         "in_flight": run.in_flight,
         "buffered": run.buffered,
@@ -121,10 +126,7 @@ async def _show(arguments: argparse.Namespace, connection: RedisConnection) -> i
             f"Redis at {connection.address} has no run {arguments.run!r}. Set --run to one of its runs: {others}."
         )
     while True:
-        text = json.dumps(as_json(arguments.run, run)) if arguments.json else as_text(arguments.run, run)
-        if arguments.watch and not arguments.json:
-            text = CLEAR_SCREEN + _fitted(text) if sys.stdout.isatty() else text + "\n"
-        print(text, flush=True)
+        _print(arguments, as_json(arguments.run, run), as_text(arguments.run, run))
         if not arguments.watch or run.finished:
             return 0
         await anyio.sleep(WATCH_SECONDS)
@@ -135,6 +137,59 @@ async def _show(arguments: argparse.Namespace, connection: RedisConnection) -> i
                 f"Redis at {connection.address} has gone. A private one stops with its run.", file=sys.stderr
             )
             return 0
+
+
+async def _show_folder(arguments: argparse.Namespace) -> int:
+    """The folder is read anew each time, since it tells when the run has ended, and where its Redis now is."""
+    while True:
+        folder = read_folder(arguments.run_dir)
+        run, problem = Snapshot(), ""
+        # Workers that were started by hand outlive a trainer.
+        needs_redis = not folder.ended or arguments.alive not in (None, "trainer")
+        if needs_redis and (url := arguments.redis or folder.redis_url):
+            try:
+                run = await _snapshot_at(url, folder.name)
+            except RedisUnavailable as error:
+                problem = str(error)
+        if arguments.alive:
+            return 0 if is_alive(arguments.alive, run) else 1
+        if run.trainer_live:
+            _print(arguments, as_json(folder.name, run), as_text(folder.name, run))
+        else:
+            _print(arguments, *_without_redis(folder, problem))
+        if not arguments.watch or folder.ended:
+            return 0
+        await anyio.sleep(WATCH_SECONDS)
+
+
+async def _snapshot_at(url: str, name: str) -> Snapshot:
+    connection = RedisConnection(url, name, "status")
+    try:
+        return await take_snapshot(connection)
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error} The folder does not keep the password of a Redis that you run. Give the whole URL "
+            f"in ${REDIS_URL}, or with --redis."
+        ) from None
+    finally:
+        await connection.close()
+
+
+def _without_redis(folder: FolderState, problem: str) -> tuple[dict[str, Any], str]:
+    """The JSON, which has the same fields as at any other time, and the text."""
+    verdict, finished = diagnose_folder(folder, problem), folder.ended == "finished"
+    run = Snapshot(taken=folder.step, version=folder.step, steps=folder.steps, finished=finished)
+    state = as_json(folder.name, run) | {"ended": folder.ended, "bottleneck": msgspec.to_builtins(verdict)}
+    of = f" of {folder.steps}" if folder.steps else ""
+    return state, printable(f"Run {folder.name}: step {folder.step}{of}\n\n{verdict.sentence}")
+
+
+def _print(arguments: argparse.Namespace, state: dict[str, Any], text: str) -> None:
+    if arguments.json:
+        text = json.dumps(state)
+    elif arguments.watch:
+        text = CLEAR_SCREEN + _fitted(text) if sys.stdout.isatty() else text + "\n"
+    print(text, flush=True)
 
 
 def _fitted(text: str) -> str:
@@ -154,7 +209,14 @@ async def _main(arguments: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = command_parser("buffer.status", __doc__)
-    add_run_arguments(parser)
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("run_dir", metavar="RUN_DIR", nargs="?", type=Path, help="the run's folder")
+    which.add_argument(
+        "--run", metavar="NAME", help="the trainer's run.name, where its folder is not at hand"
+    )
+    parser.add_argument(
+        "--redis", metavar="URL", help=f"the run's Redis (default: the folder's, or with --run ${REDIS_URL})"
+    )
     parser.add_argument(
         "--watch", action="store_true", help="show it again every 2 seconds, until the run ends"
     )
@@ -164,7 +226,13 @@ def main() -> int:
         metavar="WHO",
         help="print nothing, and exit 1 unless `trainer`, or a worker's host or name, is alive",
     )
-    return anyio.run(_main, parser.parse_args())
+    arguments = parser.parse_args()
+    if arguments.run_dir:
+        return anyio.run(_show_folder, arguments)
+    arguments.redis = arguments.redis or os.environ.get(REDIS_URL)
+    if not arguments.redis:
+        parser.error(f"--run needs --redis or ${REDIS_URL}. Or give the run's folder instead")
+    return anyio.run(_main, arguments)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from buffer.status.folder import FolderState
 from buffer.status.snapshot import Running, Snapshot
 
 IDLE = 0.2  # a side that is idle for less than this part of the time counts as busy
@@ -22,6 +23,8 @@ Kind = Literal[
     "starting",
     "stopped",
     "finished",
+    "died",
+    "silent",
 ]
 
 
@@ -91,6 +94,24 @@ def diagnose(run: Snapshot) -> Bottleneck:
         f"Generation limits the run ({shares}); add engines (engine.devices, engine.urls), or if yours have room "
         f"for more groups, raise generator.max_groups and {ASYNC}.max_staleness_steps.",
     )
+
+
+def diagnose_folder(run: FolderState, redis_problem: str = "") -> Bottleneck:
+    """For a run whose trainer has ended, or is not heard from in Redis."""
+    if run.ended == "finished":
+        return Bottleneck("finished", f"The run finished at step {run.step}; raise trainer.steps to go on.")
+    if run.ended is None:
+        return Bottleneck(
+            "silent",
+            "The trainer's process exists, but Redis shows no sign of it: it is starting, stopping or frozen, "
+            f"or its private Redis is on another host. {redis_problem}".rstrip(),
+        )
+    when = f"after step {run.step}" if run.step else "before its first step"
+    then = f"resumes it after step {run.checkpoint_step}" if run.checkpoint_step else "starts it again"
+    if run.ended == "stopped":
+        return Bottleneck("stopped", f"The run stopped {when}; the same command {then}.")
+    cause = f"Its error: {run.error}" if run.error else "It left no error, so it was probably killed."
+    return Bottleneck("died", f"The run died {when}; the same command {then}. {cause}")
 
 
 def _typical_seconds(run: Snapshot) -> float:

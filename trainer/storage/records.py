@@ -18,6 +18,11 @@ from trainer.storage.identity import AUDIT, EVAL, LEDGER, METRICS, SAMPLES
 log = logging.getLogger(__name__)
 
 
+def survives(written_at: int, resumed_after: int) -> bool:
+    """Whether a step's record outlives a resume. From step 0 none does, since any setting may have changed."""
+    return resumed_after > 0 and written_at <= resumed_after
+
+
 class Records:
     """Appends to the files, after cutting them back to the `lengths` that the checkpoint at `step` noted."""
 
@@ -33,7 +38,7 @@ class Records:
         if (folder.path / EVAL).exists():
             for line in (folder.path / EVAL).read_text(errors="replace").splitlines():
                 with suppress(msgspec.DecodeError, KeyError, TypeError):
-                    if (at := msgspec.json.decode(line)["step"]) <= step and step:
+                    if survives(at := msgspec.json.decode(line)["step"], step):
                         self.evaluated[at] = line
             self._write_evaluations()
         for path in (folder.path / AUDIT).glob("step-*.msgpack"):

@@ -1,6 +1,7 @@
 """`buffer.status`, on real workers and Redis, with one part of the run slowed down at a time."""
 
 import json
+import time
 from contextlib import asynccontextmanager
 
 import anyio
@@ -50,6 +51,20 @@ async def test_it_names_the_side_that_was_slowed_down(redis, tmp_path, slowed, k
     assert state["step"] >= 7 and state["step"] - 1 <= state["version"] <= state["step"]
     assert 0 <= state["staleness"] <= state["max_staleness_steps"]
     assert state["staleness"] or not slowed.get("bound", "trainer_s" in slowed)
+
+
+@pytest.mark.parametrize("bound", [0, 2])
+async def test_it_names_an_environment_that_sleeps_for_most_of_a_group(redis, tmp_path, bound):
+    env = {"name": f"{__name__}:sleepy", "args": {"seconds": 0.2}}
+    async with watched(redis, tmp_path, bound, engine_s=0.05, env=env) as (rig, snapshot):
+        await eventually(lambda: len(rig.batches) >= 7)
+        text = as_text(RUN, await snapshot())
+    assert "The environment limits the run" in text and "add engines" not in text
+
+
+def sleepy(completion, row, seconds):
+    time.sleep(seconds)
+    return 0.0
 
 
 @pytest.mark.parametrize("bound", [0, 2])
