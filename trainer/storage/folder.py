@@ -20,7 +20,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from buffer.errors import ConfigError, Replaced, SaltstreamError
+from buffer.cli import printable
+from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
+from buffer.status.folder import LAST_ERROR
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,7 @@ class RunFolder:
                     for other in self._stage.parent.iterdir():
                         if other.is_dir() and other != self._stage:
                             self._displace(other, lease_s)
+                    (self.path / LAST_ERROR).write_bytes(b"")
             except OSError as error:
                 raise ConfigError(
                     f"Cannot write to {self.path}: {error.strerror}. Correct that, or set run.dir."
@@ -79,7 +82,8 @@ class RunFolder:
             done = threading.Event()
             stack.callback(done.set)
             threading.Thread(target=self._show_life, args=(done, lease_s / 5), daemon=True).start()
-            yield
+            with self._noting_failure():
+                yield
 
     @contextmanager
     def creating(self, destination: Path, *, durable: bool = False) -> Iterator[Path]:
@@ -125,6 +129,20 @@ class RunFolder:
     def check_owner(self) -> None:
         if self._stage.is_file():
             raise Replaced
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Tell `buffer.status` how this trainer ended. One that was replaced leaves that to its successor."""
+        try:
+            yield
+        except Exception as caught:
+            error = first_error(caught)
+            with suppress(SaltstreamError):
+                text = str(error) if isinstance(error, SaltstreamError) else repr(error)
+                self.write_text(LAST_ERROR, printable(text))
+            raise
+        with suppress(SaltstreamError):
+            self.discard(self.path / LAST_ERROR)
 
     def _clear_dead(self) -> None:
         for other in filter(Path.is_dir, self._stage.parent.iterdir()):

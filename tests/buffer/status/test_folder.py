@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from buffer.errors import ConfigError
+from buffer.errors import ConfigError, SaltstreamError
 from buffer.settings import REDIS_URL
 from buffer.status.__main__ import main
-from buffer.status.folder import LAST_ERROR
 from tests.support.runs import as_arguments, lines, tiny_settings
 from tests.support.servers import wait_until
 from trainer.config.parse import build, to_toml
@@ -54,10 +53,15 @@ def test_it_says_how_a_run_ended_and_where_it_resumes(status, folder):
     assert "died after step 3" in status(killed) and "probably killed" in status(killed, "--watch")
     assert status(killed, "--alive", "trainer", code=1) == ""
 
-    (folder / LAST_ERROR).write_text("The disk is full\x1b[2J")
+    assert "stopped after step 3" in status(folder)
+    with pytest.raises(SaltstreamError), RunFolder(folder).owned(1):
+        raise SaltstreamError("The disk is full\x1b[2J")
     assert r"Its error: The disk is full\x1b[2J" in status(folder)
     state = json.loads(status(folder, "--json"))
     assert (state["run"], state["ended"], state["step"], state["finished"]) == ("mine", "died", 3, False)
+    with RunFolder(folder).owned(1):
+        pass
+    assert "stopped after step 3" in status(folder)
 
     (folder / "run.json").write_text(json.dumps({"locked": {"run.name": '"mine"'}, "finished_step": 8}))
     assert "finished at step 8" in status(folder) and json.loads(status(folder, "--json"))["finished"]
