@@ -73,6 +73,7 @@ def test_every_source_or_test_path_that_a_page_names_exists(page):
 NOT_SETTINGS = {
     *(f"trainer.{name}" for name in ("main", "audit", "report", "train", "plan", "losses", "identity")),
     *(f"run.{name}" for name in ("batches", "publish", "in_use")),
+    *(f"trainer.{name}" for name in ("evaluate", "episodes")),
 }
 
 if __name__ == "__main__":
