@@ -98,7 +98,15 @@ def as_played(episode: Episode, keep: bool) -> Trajectory:
 
 def one_step(episodes: list[Episode], redis: Redis, write: Callable[..., None] | None) -> dict[str, float]:
     """The seconds of each side. Without `write`, nothing is kept."""
-    fields = dict(ticket=0, prompt_id="0", epoch=0, lineage="", start_version=0, salt=None, worker="")
+    fields = {
+        "ticket": 0,
+        "prompt_id": "0",
+        "epoch": 0,
+        "lineage": "",
+        "start_version": 0,
+        "salt": None,
+        "worker": "",
+    }
     clock = [time.perf_counter()]
     trajectories = [as_played(episode, keep=bool(write)) for episode in episodes]
     sent = [
