@@ -1,1 +1,1 @@
-"""`report.html`: one page with no script and no outside file, made from a run folder."""
+"""The report on a run, and the comparison of several: each is one page that loads no other file."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 WIDTH, HEIGHT = 480, 220
-LEFT, RIGHT, TOP, BOTTOM = 48, 14, 10, 34
+LEFT, RIGHT, TOP, BOTTOM = 58, 18, 10, 34
 MOST_POINTS = 240
+MOST_MARKS = 40
+HUGE = 1e30  # A task may log any number. Beyond this one it is drawn at it, so that no sum overflows
 
 Point = tuple[float, float]
 Ticks = list[tuple[float, str]]
@@ -25,7 +27,8 @@ class Scale:
 
 def round_steps(low: float, high: float, smallest: float = 0.0) -> list[float]:
     """About five round values that enclose the range."""
-    rough = max((high - low) / 5, abs(high) / 1000, smallest) or 0.2
+    rough = max((high - low) / 5, abs(high) / 1000, smallest)
+    rough = rough if rough > 1 / HUGE else 0.2
     size = next(s for m in (1, 2, 5, 10) if (s := m * 10.0 ** math.floor(math.log10(rough))) >= rough)
     first = math.floor(low / size)
     return [n * size for n in range(first, max(first + 1, math.ceil(high / size)) + 1)]
@@ -34,7 +37,13 @@ def round_steps(low: float, high: float, smallest: float = 0.0) -> list[float]:
 @dataclass(frozen=True)
 class Line:
     name: str
+    colour: int
     points: list[tuple[float, float, str]]  # with the text shown on hovering
+
+    @property
+    def marks(self) -> list[tuple[float, float, str]]:
+        """The points that can be hovered over. The last is always one."""
+        return self.points[:: -math.ceil(len(self.points) / MOST_MARKS)]
 
 
 @dataclass(frozen=True)
@@ -47,22 +56,27 @@ class Chart:
 
 
 def chart(
-    title: str, note: str, series: dict[str, list[Point]], last_step: int, unit: str = "number"
+    title: str, note: str, series: dict[str, list[Point]], steps: tuple[int, int], unit: str = "number"
 ) -> Chart:
-    """`unit` is number, count, percent or log."""
-    floor = 1e-8 if unit == "log" else -math.inf
-    thinned = {name: _thin([(x, max(y, floor)) for x, y in points], unit) for name, points in series.items()}
+    """`unit` is number, amount (from 0), count, percent or log. An empty series keeps its colour, and has no line."""
+    first, last = steps
+    floor = 1e-8 if unit == "log" else -HUGE
+    thinned = {
+        name: _thin([(x, y if floor < y < HUGE else min(max(y, floor), HUGE)) for x, y in points], unit)
+        for name, points in series.items()
+    }
     place = math.log10 if unit == "log" else float
     values = [place(y) for points in thinned.values() for _, y in points] or [0.0]
-    extra = {"count": [0.0], "percent": [0.0, 1.0]}.get(unit, [])
+    extra = {"amount": [0.0], "count": [0.0], "percent": [0.0, 1.0]}.get(unit, [])
     levels = round_steps(min(values + extra), max(values + extra), 1 if unit in ("count", "log") else 0)
-    x, y = Scale(0, last_step, LEFT, WIDTH - RIGHT), Scale(levels[0], levels[-1], HEIGHT - BOTTOM, TOP)
+    x, y = Scale(first, last, LEFT, WIDTH - RIGHT), Scale(levels[0], levels[-1], HEIGHT - BOTTOM, TOP)
     label = {"log": "1e{:g}", "percent": "{:.0%}"}.get(unit, "{:.5g}").format
     lines = []
-    for name, points in thinned.items():
-        drawn = [(x(at), y(place(value)), f"{name}, step {at:.0f}: {value:.3g}") for at, value in points]
-        lines.append(Line(name, drawn))
-    x_ticks = [(x(step), f"{step:.0f}") for step in round_steps(0, last_step, 1) if step <= last_step]
+    for colour, (name, points) in enumerate(thinned.items()):
+        if points:
+            drawn = [(x(at), y(place(value)), f"step {at:.0f}: {value:.4g}") for at, value in points]
+            lines.append(Line(name, colour, drawn))
+    x_ticks = [(x(step), f"{step:.0f}") for step in round_steps(first, last, 1) if first <= step <= last]
     return Chart(title, note, lines, x_ticks, [(y(level), label(level)) for level in levels])
 
 

@@ -1,21 +1,23 @@
 """Reads what the report shows. A line that is torn or damaged is left out and counted."""
 
+import os
 import tomllib
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from statistics import fmean
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from buffer.errors import ConfigError
-from buffer.transcript import Transcript
-from trainer.storage.identity import CONFIG, EVAL, LEDGER, METRICS, SAMPLES, existing_run
+from trainer.report.charts import Point
+from trainer.report.settings import with_defaults
+from trainer.storage.identity import CONFIG, EVAL, METRICS, existing_run
 
 T = TypeVar("T")
-
-TIMELINE_GROUPS = 400
+Record = TypeVar("Record", "StepRecord", "Evaluation")
 
 
 class StepRecord(Struct, frozen=True):
@@ -23,16 +25,12 @@ class StepRecord(Struct, frozen=True):
     time: float
     reward_mean: float
     staleness_max: int
-    staleness_mean: float
-    cache_hit_rate: float
     step_seconds: float
     wait_seconds: float
     train_seconds: float
     sampled_tokens: int
     publish_seconds: float = 0.0  # the step on which a run was stopped may not have been published
     paused_seconds: float = 0.0
-    logprob_gap: float | None = None
-    logprob_gap_fresh: float | None = None
 
 
 class Evaluation(Struct, frozen=True):
@@ -52,31 +50,34 @@ class Outcome(Struct, frozen=True):
 
 class History:
     def __init__(self, run_dir: Path) -> None:
-        self._run_dir = run_dir
         self.finished = existing_run(run_dir).finished_step is not None
+        self.folder = Path(os.path.realpath(run_dir))
         self.unreadable: Counter[str] = Counter()
-        self.steps = list(self._lines(METRICS, StepRecord))
+        # Every number of metrics.jsonl by its key, and those of eval.jsonl under "eval/".
+        self.series: dict[str, list[Point]] = defaultdict(list)
+        self.steps = self._read_series(METRICS, StepRecord, "")
         if not self.steps and self.unreadable:
             raise ConfigError(
                 f"No line of {run_dir / METRICS} is as the trainer writes it. Restore the file."
             )
         if not self.steps:
             raise ConfigError(f"{run_dir / METRICS} has no step to report on. Let the run complete one.")
-        self.evaluations = list(self._lines(EVAL, Evaluation))
-        self.samples = list(self._lines(SAMPLES, Transcript))
-        self.outcomes: Counter[str] = Counter()
-        self.last_groups: deque[Outcome] = deque(maxlen=TIMELINE_GROUPS)
-        for line in self._lines(LEDGER, Outcome):
-            self.outcomes[line.outcome] += 1
-            if line.outcome == "trained":
-                self.last_groups.append(line)
+        self.evaluations = self._read_series(EVAL, Evaluation, "eval/")
         self.config = b"".join(self._raw_lines(CONFIG)).decode("utf-8-sig", "replace")
         try:
-            self.settings = tomllib.loads(self.config)
+            stored = tomllib.loads(self.config)
         except tomllib.TOMLDecodeError:
-            self.settings, self.unreadable[CONFIG] = {}, len(self.config.splitlines())
+            stored, self.unreadable[CONFIG] = {}, len(self.config.splitlines())
+        self.settings = with_defaults(stored) if stored else {}
+        self.name = str(self.settings.get("run.name", self.folder.name))
 
-    def _lines(self, name: str, kind: type[T]) -> Iterator[T]:
+    def reward_change(self) -> tuple[float, float, int]:
+        """The mean reward of the first few steps and of the last few, and how many steps that is."""
+        span = max(1, min(5, len(self.steps) // 2))
+        rewards = [step.reward_mean for step in self.steps]
+        return fmean(rewards[:span]), fmean(rewards[-span:]), span
+
+    def lines(self, name: str, kind: type[T]) -> Iterator[T]:
         decode = msgspec.json.Decoder(kind).decode
         for line in filter(bytes.strip, self._raw_lines(name)):
             try:
@@ -84,13 +85,24 @@ class History:
             except ValueError:
                 self.unreadable[name] += 1
 
+    def _read_series(self, name: str, kind: type[Record], prefix: str) -> list[Record]:
+        records = []
+        for line in self.lines(name, dict[str, Any]):
+            try:
+                records.append(record := msgspec.convert(line, kind))
+            except ValueError:
+                self.unreadable[name] += 1
+                continue
+            for key, value in line.items():
+                if isinstance(value, int | float):
+                    self.series[prefix + key].append((record.step, value))
+        return records
+
     def _raw_lines(self, name: str) -> Iterator[bytes]:
         try:
-            with (self._run_dir / name).open("rb") as file:
+            with (self.folder / name).open("rb") as file:
                 yield from file
         except FileNotFoundError:
             return
         except OSError as error:
-            raise ConfigError(
-                f"Cannot read {self._run_dir / name}: {error.strerror}. Correct that."
-            ) from None
+            raise ConfigError(f"Cannot read {self.folder / name}: {error.strerror}. Correct that.") from None

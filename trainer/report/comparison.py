@@ -1,0 +1,34 @@
+"""The page that compares runs."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.report import curves
+from trainer.report.history import History
+from trainer.report.notices import notices
+from trainer.report.settings import differences
+from trainer.report.templates import fill
+
+
+def compare(run_dirs: Sequence[Path]) -> str:
+    distinct = {os.path.realpath(run_dir): run_dir for run_dir in run_dirs}
+    runs = _labelled([History(run_dir) for run_dir in distinct.values()])
+    return fill(
+        "comparison.html",
+        runs=runs,
+        notices=[f"{label}: {notice}" for label, run in runs.items() for notice in notices(run)],
+        differences=differences([run.settings for run in runs.values()]),
+        sections=curves.of_runs(runs),
+    )
+
+
+def _labelled(runs: Sequence[History]) -> dict[str, History]:
+    """By name. Runs that share one are told apart by the part of their paths that differs."""
+    names = Counter(run.name for run in runs)
+    labelled = {}
+    for run in runs:
+        common = os.path.commonpath([other.folder.parent for other in runs if other.name == run.name])
+        labelled[run.name if names[run.name] == 1 else f"{run.name} ({run.folder.relative_to(common)})"] = run
+    return labelled

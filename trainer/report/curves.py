@@ -1,0 +1,125 @@
+"""Which curves the pages draw, for one run and for several."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from trainer.report.charts import Chart, chart
+from trainer.report.history import History
+
+MOST_CHARTS = 100  # in a section
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    note: str
+    keys: dict[str, str]  # of `History.series`, by the name of their line
+    unit: str = "number"
+
+
+def _both(key: str) -> dict[str, str]:
+    return {"training": key, "evaluation": f"eval/{key}"}
+
+
+LEARNING = (
+    Plot("Reward", "The mean over a step's episodes.", _both("reward_mean")),
+    Plot(
+        "Entropy", "Of the model's next token. Near 0, it has stopped exploring.", {"": "entropy"}, "amount"
+    ),
+    Plot("Reply length", "The mean, in tokens.", {"": "reply_tokens_mean"}, "amount"),
+    Plot(
+        "Groups with no variance",
+        "All of such a group's rewards are equal, so it teaches nothing.",
+        {"": "zero_variance_fraction"},
+        "percent",
+    ),
+    Plot("Learning rate", "As the optimizer applied it.", {"": "lr"}, "amount"),
+    Plot("Gradient norm", "Before clipping.", {"": "grad_norm"}, "amount"),
+)
+SYSTEM = (
+    Plot(
+        "Staleness",
+        "Versions between a group's start and its training.",
+        {"mean": "staleness_mean", "highest": "staleness_max"},
+        "count",
+    ),
+    Plot(
+        "Logprob gap",
+        "Trainer against engine. For groups begun at the trainer's own version it should be noise.",
+        {"all tokens": "logprob_gap", "current version": "logprob_gap_fresh"},
+        "log",
+    ),
+    Plot(
+        "Cache hits",
+        "Prompt tokens that the engine did not compute again.",
+        {"": "cache_hit_rate"},
+        "percent",
+    ),
+    Plot(
+        "Environment time", "Seconds that an episode spent in its task's code.", {"": "env_seconds"}, "amount"
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    charts: list[Chart]
+    left_out: list[str]  # titles
+
+
+def of_run(run: History) -> list[Section]:
+    """Training and evaluation share a chart."""
+
+    def draw(plot: Plot) -> list[Chart]:
+        lines = {name: run.series.get(key, []) for name, key in plot.keys.items()}
+        return [chart(plot.title, plot.note, lines, _span([run]), plot.unit)]
+
+    return _sections([run], draw)
+
+
+def of_runs(runs: Mapping[str, History]) -> list[Section]:
+    """The runs share a chart, so training and evaluation get one each."""
+
+    def draw(plot: Plot) -> list[Chart]:
+        return [
+            chart(
+                f"{plot.title}, {name}" if name not in ("", "training") else plot.title,
+                plot.note,
+                {label: run.series.get(key, []) for label, run in runs.items()},
+                _span(list(runs.values())),
+                plot.unit,
+            )
+            for name, key in plot.keys.items()
+        ]
+
+    return _sections(list(runs.values()), draw)
+
+
+def _span(runs: Sequence[History]) -> tuple[int, int]:
+    """From the evaluation before the first step, to the last step. A branch need not begin at step 1."""
+    first = min(run.steps[0].step for run in runs) - 1
+    return first, max(record.step for run in runs for record in (run.steps[0], run.steps[-1]))
+
+
+def _sections(runs: Sequence[History], draw: Callable[[Plot], list[Chart]]) -> list[Section]:
+    keys = sorted({key.removeprefix("eval/") for run in runs for key in run.series})
+
+    def each(pattern: str) -> list[Plot]:
+        return [Plot(key, "", _both(key)) for key in keys if re.fullmatch(pattern, key, re.DOTALL)]
+
+    passes = sorted((key for key in keys if re.fullmatch(r"pass@\d+", key)), key=lambda key: int(key[5:]))
+    sections = []
+    for title, plots in {
+        "Learning": LEARNING,
+        "Reward functions, unweighted": each("reward/.*"),
+        "Reward by task": each("task/.*/reward_mean"),
+        "Evaluation's pass@k": [Plot(key, "", {"": f"eval/{key}"}, "percent") for key in passes],
+        "Metrics from tasks": each("metric/.*"),
+        "System": SYSTEM,
+    }.items():
+        drawn = [one for plot in plots[:MOST_CHARTS] for one in draw(plot) if one.lines]
+        if drawn:
+            sections.append(Section(title, drawn, [plot.title for plot in plots[MOST_CHARTS:]]))
+    return sections

@@ -1,0 +1,133 @@
+"""Chooses and shortens the episodes that the report embeds, so that its size does not grow with the run."""
+
+import json
+import shlex
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from buffer.cli import printable
+from buffer.episodes import Episode
+from buffer.errors import SaltstreamError
+from trainer.storage.episodes import kept_steps, read_episodes
+
+T = TypeVar("T")
+
+TRAINING_STEPS, EVALUATIONS = 16, 6
+STEP_EPISODES, STEP_BYTES = 64, 250_000
+EPISODE_MESSAGES, EPISODE_CHARACTERS = 60, 20_000
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    text: str
+    reward: float | None = None  # of a reply that the model sampled
+
+
+@dataclass(frozen=True)
+class Shown:
+    episode: Episode  # without its messages
+    turns: list[Turn]
+    shortened: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    evaluation: bool
+    command: str  # that prints all its episodes
+    tasks: Counter[str]  # how many episodes each has, shown or not
+    shown: list[Shown]  # worst first
+
+
+class Browser:
+    def __init__(self, run_dir: Path) -> None:
+        self.command = f"python -m trainer.episodes {_quoted(str(run_dir))}"
+        self.kept = {evaluation: kept_steps(run_dir, evaluation=evaluation) for evaluation in (False, True)}
+        self.steps: list[Step] = []
+        self.unreadable: list[str] = []
+        for evaluation, most in ((False, TRAINING_STEPS), (True, EVALUATIONS)):
+            for number in reversed(spread(self.kept[evaluation], most)):
+                try:
+                    episodes = read_episodes(run_dir, number, evaluation=evaluation)
+                except (SaltstreamError, OSError, EOFError, ValueError, zlib.error):
+                    self.unreadable.append(f"{'evaluation' if evaluation else 'training'} step {number}")
+                    continue
+                command = f"{self.command}{' --eval' if evaluation else ''} --step {number}"
+                tasks = Counter(episode.task for episode in episodes)
+                self.steps.append(Step(number, evaluation, command, tasks, _choose(episodes)))
+        names = sorted({task for step in self.steps for task in step.tasks})
+        self.task_flags = {name: f"--task={_quoted(name)}" for name in names}
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """The first, the last, and others at even distances between them."""
+    places = {round(n * (len(items) - 1) / (most - 1)) for n in range(most) if items}
+    return [items[place] for place in sorted(places)]
+
+
+def _quoted(word: str) -> str:
+    """For a shell. A control character can be shown, and copied, only as an escape inside $'...'."""
+    if printable(word) == word:
+        return shlex.quote(word)
+    return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
+
+
+def _choose(episodes: list[Episode]) -> list[Shown]:
+    """Each task's worst and best, then each one's second worst and second best, and so on while they fit."""
+    ranked = sorted(episodes, key=lambda episode: episode.reward)
+    by_task = defaultdict(list)
+    for rank, episode in enumerate(ranked):
+        by_task[episode.task].append(rank)
+    order = sorted(
+        (min(place, len(ranks) - 1 - place), min(rank, len(ranked) - 1 - rank), rank)
+        for ranks in by_task.values()
+        for place, rank in enumerate(ranks)
+    )
+    chosen, size = {}, 0
+    for *_, rank in order[:STEP_EPISODES]:
+        chosen[rank] = _shown(ranked[rank])
+        size += len(msgspec.json.encode(chosen[rank]))
+        if size > STEP_BYTES:
+            break
+    return [chosen[rank] for rank in sorted(chosen)]
+
+
+def _shown(episode: Episode) -> Shown:
+    # The prompt may hold assistant messages too, as examples. The model's own replies are the last ones.
+    replies = [at for at, message in enumerate(episode.messages) if message.get("role") == "assistant"]
+    rewards = dict(zip(reversed(replies), reversed(episode.turn_rewards), strict=False))
+    whole = [_turn(message, rewards.get(at)) for at, message in enumerate(episode.messages)]
+    turns, half = whole, EPISODE_MESSAGES // 2
+    if (extra := len(turns) - EPISODE_MESSAGES) > 0:
+        turns = [*turns[:half], Turn("", f"[messages left out: {extra:,}]"), *turns[-half:]]
+    most = EPISODE_CHARACTERS  # for one message: short ones stay whole, and long ones share what is left
+    while sum(min(len(turn.text), most) for turn in turns) > EPISODE_CHARACTERS:
+        most = most * 9 // 10
+    turns = [replace(turn, text=_cut(turn.text, most)) for turn in turns]
+    return Shown(msgspec.structs.replace(episode, messages=[]), turns, turns != whole)
+
+
+def _turn(message: dict[str, Any], reward: float | None) -> Turn:
+    parts = [
+        ("" if key == "content" else f"{key}: ")
+        + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for key, value in message.items()
+        if key not in ("role", "name") and value is not None
+    ]
+    role = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
+    return Turn(role, "\n".join(parts), reward)
+
+
+def _cut(text: str, most: int) -> str:
+    """From the middle, since a long reply ends with its answer."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]}\n[characters left out: {len(text) - 2 * half:,}]\n{text[-half:]}"

@@ -1,0 +1,35 @@
+"""A run's stored settings by dotted name, and those that differ between runs."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trainer.config.schema import SETTINGS
+
+
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """config.toml lacks the settings that are unset, and those that are newer than the run."""
+    defaults = {name: setting.default for name, setting in SETTINGS.items()}
+    return dict(_dotted(defaults)) | dict(_dotted(stored))
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def differences(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Each run's value, for the settings that differ. A run whose config.toml is lost has no settings."""
+    known = [settings for settings in runs if settings]
+    return {
+        name: [_shown(settings.get(name)) if settings else "unknown" for settings in runs]
+        for name in sorted({name for settings in known for name in settings})
+        if any(settings.get(name) != known[0].get(name) for settings in known)
+    }
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False, default=str)
