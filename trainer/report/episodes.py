@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -56,7 +55,7 @@ class Browser:
             for number in reversed(spread(self.kept[evaluation], most)):
                 try:
                     episodes = read_episodes(run_dir, number, evaluation=evaluation)
-                except (SaltstreamError, OSError, EOFError, ValueError, zlib.error):
+                except SaltstreamError:  # damaged, or just dropped by a live run to make room
                     self.unreadable.append(f"{'evaluation' if evaluation else 'training'} step {number}")
                     continue
                 command = f"{self.command}{' --eval' if evaluation else ''} --step {number}"
