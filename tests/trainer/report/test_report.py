@@ -135,7 +135,7 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
     assert question == r"\x1b]0;title\x07<i>Hello</i><!--" and reply.startswith(SCRIPT)
     names = [f"reward/{SHOWN_NAME}", "turn rewards", f"metric/{SHOWN_NAME}"]
     assert opened.last.locator("dt").all_inner_texts() == names
-    figures = [f"{worst.rewards[NAME]:.4g}", f"{first}, {second}", f"{worst.metrics[NAME]:.4g}"]
+    figures = [f"{worst.rewards[SHOWN_NAME]:.4g}", f"{first}, {second}", f"{worst.metrics[SHOWN_NAME]:.4g}"]
     assert opened.last.locator("dd").all_inner_texts() == figures
 
     sampled = page.locator("#tokens .model pre")
@@ -146,7 +146,7 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
 @pytest.mark.services
 def test_a_browser_shows_two_runs_in_one_chart_and_the_settings_that_differ(run, page, tmp_path):
     config = {"run": {"name": "run"}, "trainer": {"lr": 0.5}, "env": {"args": {NAME: SCRIPT}}}
-    branch = run_folder(tmp_path / "<i>branch", {step: {f"metric/{NAME}": 1} for step in (3, 4, 5)}, config)
+    branch = run_folder(tmp_path / "<i>branch", {step: {f"metric/{SHOWN_NAME}": 1} for step in (3, 4, 5)}, config)
     (tmp_path / "both.html").write_text(compare([run, branch]))
     page.goto((tmp_path / "both.html").as_uri())
 
