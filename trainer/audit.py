@@ -95,7 +95,7 @@ def audit(run_dir: Path) -> dict[str, Any]:
 
 
 def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
-    existing_run(run_dir)
+    first_step = existing_run(run_dir).first_step
     path = run_dir / CONFIG
     try:
         config = tomllib.loads(path.read_text(encoding="utf-8"))
@@ -110,7 +110,7 @@ def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
         raise ConfigError(f"{path} is missing or damaged ({error}). Restore it.") from None
     if not steps:
         raise ConfigError(f"{run_dir} has kept no groups to audit. Train a run with run.audit=true.")
-    if missing := set(range(1, max(steps))) - steps.keys():
+    if missing := set(range(first_step + 1, max(steps))) - steps.keys():
         raise ConfigError(f"{run_dir / AUDIT} lacks the groups of step {min(missing)}. Restore them.")
     return temperature, chosen_tolerance, dict(sorted(steps.items()))
 

@@ -39,6 +39,8 @@ class Trainer:
     eval_set: Dataset | None
     position: Position  # after the last completed update
     updating: bool = False  # the weights are between two steps, and must not be saved
+    pass_on: str | None = None  # eval.pass_on
+    first_step: int = 0  # a branch begins at its parent's, and is evaluated there too
 
     async def train(self) -> None:
         send, batches = anyio.create_memory_object_stream[tuple[Batch, list[RankBatch]]]()
@@ -99,7 +101,10 @@ class Trainer:
     async def _evaluate(self, may_update: anyio.Semaphore) -> None:
         """The next update waits for this, so that a single version produces the whole evaluation."""
         step = self.position.step
-        if self.eval_set and evaluation.is_due(step, self.settings) and not self.log.has_evaluation(step):
-            result = await evaluation.evaluate(self.consumer, self.eval_set, step, self.settings)
+        due = step == self.first_step or evaluation.is_due(step, self.settings)
+        if self.eval_set and due and not self.log.has_evaluation(step):
+            result = await evaluation.evaluate(
+                self.consumer, self.eval_set, step, self.settings, self.pass_on
+            )
             await self.log.write_evaluation(*result)
         may_update.release()

@@ -3,6 +3,7 @@
 A loss returns each token's loss, and perhaps also whether it was clipped.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -82,7 +83,14 @@ def kl_to_reference(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 
 def learning_rate(step: int, settings: TrainerSettings) -> float:
-    return settings.lr * min(1.0, step / max(settings.warmup_steps, 1))
+    """The rate of `step`, counted from 1. A falling one would reach 0 a step after the last, so none is wasted."""
+    peak = max(settings.warmup_steps, 1)
+    if step <= peak or settings.lr_schedule == "constant":
+        return settings.lr * min(1.0, step / peak)
+    done = (step - peak) / (max(settings.steps, step) + 1 - peak)
+    return settings.lr * (
+        1 - done if settings.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    )
 
 
 ADVANTAGES = {"grpo": grpo, "centred": centred}

@@ -11,7 +11,7 @@ from rollout.salt import WeightVersion
 class Request(Struct, frozen=True, kw_only=True):
     tokens: Sequence[int]
     max_tokens: int
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
     stop_tokens: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()  # the tokens that complete one are included
     salt: str | None = None
@@ -20,7 +20,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 class Completion(Struct, frozen=True, kw_only=True):
     tokens: list[int]  # a stop token is included
-    logprobs: list[float]  # at the request's temperature
+    logprobs: list[float]  # at the request's temperature, or at 1 if that is 0
     labels: list[tuple[str, int]]  # each weight version as text, and how many tokens in a row it sampled
     cached_tokens: int = 0
 

@@ -2,29 +2,25 @@
 
 import logging
 import os
-import signal
-import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from functools import partial
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, suppress
+from pathlib import Path
 
-import anyio
 import msgspec
 import torch
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
-from buffer.waiting import in_background
 from rollout.modeling.cores import usable_cores
 from trainer.config.parse import to_toml
 from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.preflight import Prepared
-from trainer.launch.redis_server import URL_FILE, private_redis
-from trainer.launch.supervisor import supervise
+from trainer.launch.redis_server import URL_FILE
+from trainer.launch.services import services, until_signal
 from trainer.launch.workers import OwnWorkers
 from trainer.learning.learner_group import LearnerGroup
 from trainer.loop import Trainer
+from trainer.losses import learning_rate
 from trainer.monitoring.metrics import WorkerMeter
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.run_log import RunLog
@@ -36,7 +32,15 @@ from trainer.storage.checkpoints import Checkpointer
 from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import CONFIG, FILE, FINAL, FORMAT, REPORT, Identity, read_identity
+from trainer.storage.identity import (
+    CONFIG,
+    FINAL,
+    REPORT,
+    Identity,
+    read_identity,
+    stored_settings,
+    write_identity,
+)
 from trainer.storage.records import Records
 from trainer.weights import versions
 from trainer.weights.publisher import Publisher
@@ -55,9 +59,13 @@ class Launcher:
         self._checkpoint, self._state = checkpoints.newest_good(folder.path)
         self._untouched = checkpoints.is_untouched(folder.path, self._state)  # before we write anything
         self._trainer: Trainer | None = None
+        if identity.parent and not self._checkpoint:  # it would start from the initial model
+            raise ConfigError(
+                f"The branch in {folder.path} has no checkpoint. Restore one, or set another run.dir."
+            )
         position = self._state.position
         settings = run.config.trainer
-        fewest = position.step + -(-len(position.open) // settings.batch_size)
+        fewest = checkpoints.fewest_steps(position, settings.batch_size)
         if settings.steps < fewest:
             raise ConfigError(
                 f"Cannot resume {folder.path} with trainer.steps = {settings.steps}: it has issued prompts for "
@@ -69,7 +77,7 @@ class Launcher:
         async with AsyncExitStack() as files:
             try:
                 async with (
-                    _until_signal(self._learners.interrupted.set),
+                    until_signal(self._on_signal),
                     self._services() as (consumer, workers),
                 ):
                     await self._train(consumer, workers, files)
@@ -89,8 +97,11 @@ class Launcher:
         log.info(f"Stopped after step {step}. The same command resumes the run")
         return False
 
-    @asynccontextmanager
-    async def _services(self) -> AsyncIterator[tuple[Consumer, OwnWorkers]]:
+    def _on_signal(self) -> None:
+        log.info("Stopping. The last completed step will be saved")
+        self._learners.interrupted.set()
+
+    def _services(self) -> AbstractAsyncContextManager[tuple[Consumer, OwnWorkers]]:
         config, folder = self._run.config, self._folder
         own_threads, worker_threads = divide_cores(config, usable_cores())
         if "OMP_NUM_THREADS" not in os.environ:
@@ -101,17 +112,7 @@ class Launcher:
             if (folder.path / URL_FILE).exists():  # or the original's outside workers would join the copy
                 folder.discard(folder.path / URL_FILE)
         self._write_identity()
-        async with AsyncExitStack() as stack:
-            url = config.redis.url or await stack.enter_async_context(
-                private_redis(folder, config.redis.lease_s)
-            )
-            consumer = Consumer(url, config.run.name, config.rules, self._run.dataset.prompt_at)
-            stack.push_async_callback(consumer.close)
-            await consumer.acquire(folder.home)
-            workers = OwnWorkers(config, self._run.placement, folder, url, consumer, worker_threads)
-            children = (partial(supervise, child, folder) for child in (*workers.servers, *workers.workers))
-            async with in_background(consumer.keep_alive), in_background(workers.watch, *children):
-                yield consumer, workers
+        return services(self._run, folder, worker_threads)
 
     async def _train(self, consumer: Consumer, workers: OwnWorkers, files: AsyncExitStack) -> None:
         run, folder, learners, run_id = self._run, self._folder, self._learners, self._identity.run_id
@@ -123,6 +124,7 @@ class Launcher:
             model = await run_sync(model_fingerprint, config.model.name)
             self._identity = msgspec.structs.replace(self._identity, model=model)
             self._write_identity()
+        self._warn_of_new_schedule()
         folder.write_text(CONFIG, to_toml(config))
         checkpoints.prune(folder, position.step, settings.keep_checkpoints)
         records = Records(folder, position.step, self._state.records, audit=config.run.audit)
@@ -145,10 +147,25 @@ class Launcher:
             config.engine.probe_tolerance,
         )
         saver = Checkpointer(
-            folder, lineage, records, learners.save_state, settings.keep_checkpoints, position.step
+            folder,
+            lineage,
+            records,
+            self._write_state,
+            settings.keep_checkpoints,
+            position.step,
+            self._identity,
         )
         self._trainer = Trainer(
-            settings, consumer, learners, publisher, run_log, saver, run.evaluation, position
+            settings,
+            consumer,
+            learners,
+            publisher,
+            run_log,
+            saver,
+            run.evaluation,
+            position,
+            pass_on=config.eval.pass_on,
+            first_step=self._identity.first_step,
         )
 
         await self._trainer.train()
@@ -168,6 +185,19 @@ class Launcher:
             path, state.lineage, state.position.step, seen, untouched=self._untouched
         )
 
+    def _warn_of_new_schedule(self) -> None:
+        settings, step = self._run.config.trainer, self._state.position.step
+        was = stored_settings(self._folder.path).get("trainer", {}).get("steps", settings.steps)
+        if step and settings.lr_schedule != "constant" and was != settings.steps:
+            log.warning(
+                f"trainer.steps was {was}, so the {settings.lr_schedule} schedule now runs to step {settings.steps}. "
+                f"The learning rate goes on at {learning_rate(step + 1, settings):.3g}"
+            )
+
+    def _write_state(self, checkpoint: Path) -> None:
+        self._learners.save_state(checkpoint)
+        self._run.tokenizer.save_pretrained(checkpoint / checkpoints.MODEL)
+
     def _write_final(self) -> None:
         with self._folder.creating(self._folder.path / FINAL, durable=True) as staged:
             self._learners.save_weights(staged)
@@ -181,8 +211,7 @@ class Launcher:
             log.warning(f"No report was written. {error}")
 
     def _write_identity(self, finished_step: int | None = None) -> None:
-        identity = msgspec.structs.replace(self._identity, format=FORMAT, finished_step=finished_step)
-        self._folder.write_text(FILE, msgspec.json.format(msgspec.json.encode(identity)).decode() + "\n")
+        write_identity(self._folder, msgspec.structs.replace(self._identity, finished_step=finished_step))
 
     def _announce(self, step: int, kept: int) -> None:
         config = self._run.config
@@ -195,21 +224,3 @@ class Launcher:
         )
         where = config.redis.url is None and f", and its Redis URL is in {URL_FILE} there"
         log.info(f"The run {config.run.name!r} is in {self._folder.path}{where or ''}")
-
-
-@asynccontextmanager
-async def _until_signal(on_signal: Callable[[], None]) -> AsyncIterator[None]:
-    """Cancel the body on Ctrl-C or SIGTERM. A second signal is not caught."""
-
-    async def listen() -> None:
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            await anext(signals)
-        log.info("Stopping. The last completed step will be saved")
-        on_signal()
-        tasks.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as tasks:
-        if threading.current_thread() is threading.main_thread():
-            tasks.start_soon(listen)
-        yield
-        tasks.cancel_scope.cancel()

@@ -4,6 +4,7 @@ Only `find_gpus` looks at the machine. The decisions are pure functions of what 
 """
 
 import argparse
+import dataclasses
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -106,7 +107,7 @@ def place_on_gpus(config: Config, gpus: Gpus, needs: Footprint) -> tuple[Config,
     places, parts = [], [f"trainer on GPU {','.join(own)} with {budget / GB:.1f} GB"]
     for devices in engines:
         sharers = max(engines_on[gpu] for gpu in devices)
-        fraction = share if devices in colocated else 0.85 / sharers if sharers > 1 else None
+        fraction = share if devices in colocated else _even_share(sharers)
         places.append(EnginePlace(",".join(devices), fraction))
         where = "the CPU" if devices == ["cpu"] else f"GPU {places[-1].devices}"
         amount = f" with {fraction * gpus.total / GB:.1f} GB" if fraction else ""
@@ -114,6 +115,22 @@ def place_on_gpus(config: Config, gpus: Gpus, needs: Footprint) -> tuple[Config,
     summary = f"{gpus.count} x {gpus.name} of {gpus.total / GB:.0f} GB: {'; '.join(parts)}"
     shares = {int(gpu): budget / gpus.total for gpu in own if engines_on[gpu]}
     return _fit_passes(config, needs, USABLE * (budget - needs.trainer)), Placement(places, shares, summary)
+
+
+def place_engines(config: Config, gpus: Gpus) -> Placement:
+    """With no trainer, the engines have the GPUs to themselves."""
+    engines = _engine_devices(config, dataclasses.replace(gpus, local_ranks=0))
+    engines_on = Counter(gpu for devices in engines for gpu in devices if gpu != "cpu")
+    places = [
+        EnginePlace(",".join(each), _even_share(max(engines_on[gpu] for gpu in each))) for each in engines
+    ]
+    where = "; ".join(place.devices for place in places) or "other servers"
+    return Placement(places, summary=f"{gpus.count} x {gpus.name}, with engines on {where}")
+
+
+def _even_share(engines: int) -> float | None:
+    """Of a GPU that only engines use."""
+    return 0.85 / engines if engines > 1 else None
 
 
 def _engine_devices(config: Config, gpus: Gpus) -> list[list[str]]:

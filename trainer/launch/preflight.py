@@ -17,7 +17,15 @@ from rollout.envs.registry import Tasks
 from rollout.settings import Dtype, WorkerSpec
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
-from trainer.launch.placement import Placement, find_gpus, place_on_cpu, place_on_gpus, with_precision
+from trainer.evaluation import check_pass_on
+from trainer.launch.placement import (
+    Placement,
+    find_gpus,
+    place_engines,
+    place_on_cpu,
+    place_on_gpus,
+    with_precision,
+)
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
 from trainer.learning.objective import Objective
@@ -49,8 +57,11 @@ async def prepare(
     dataset: Dataset,
     evaluation: Dataset | None,
     precision: tuple[Dtype, Dtype] | None,
+    *,
+    training: bool = True,
 ) -> Prepared:
     """`precision` is that of the run which is being resumed, if one is."""
+    _refuse_masked_secrets(config)
     model_config, tokenizer, chat = load_tokenizer(
         config.model.name, config.generator.chat_template_kwargs, config.generator.response_template
     )
@@ -73,13 +84,18 @@ async def prepare(
             raise ConfigError(
                 f"generator.max_context_tokens is {context}, and {owner} takes {limit}. Lower it."
             )
-    for rows in filter(None, (dataset, evaluation)):
+    for rows in filter(None, (dataset, evaluation) if training else (evaluation,)):
         rows.check(tasks, chat, context)
     _warn_of_opened_reasoning(tasks, chat)
+    # Other kinds of task name their rewards only as they play, so the first evaluation checks those.
+    if evaluation and all(form.kind in ("reward", "tools") for form in tasks.forms().values()):
+        check_pass_on(config.eval.pass_on, {reward.name for reward in tasks.rewards()})
 
     generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
     config = with_precision(replace(config, generator=generator), gpus, precision)
-    if gpus:
+    if gpus and not training:
+        placement = place_engines(config, gpus)
+    elif gpus:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         size = footprint(empty_model(model_config, config.trainer.lora), config, ranks)
         config, placement = place_on_gpus(config, gpus, size)
@@ -88,6 +104,8 @@ async def prepare(
     if config.engine.devices:
         check_servers(config)
     assert config.model.dtype is not None
+    if config.eval.temperature == 0:  # greedy replies to one prompt would be alike
+        generator = replace(generator, eval_samples=generator.eval_samples or 1)
     spec = WorkerSpec(
         run_name=config.run.name,
         seed=config.run.seed,
@@ -101,6 +119,14 @@ async def prepare(
         eval=config.eval,
     )
     return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
+
+
+def _refuse_masked_secrets(config: Config) -> None:
+    for name, value in (("env.args", config.env.args), ("engine.vllm_args", config.engine.vllm_args)):
+        if "<secret>" in repr(value):
+            raise ConfigError(
+                f"{name} holds <secret>, since a run's config.toml leaves secrets out. Set it again."
+            )
 
 
 def _warn_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:

@@ -25,13 +25,13 @@ START_SECONDS = 120
 ANSWER_SECONDS = 2
 
 
-def find_server() -> str:
+def find_server(otherwise: str = "or set redis.url to a running one") -> str:
     path = os.pathsep.join([os.environ.get("PATH", ""), os.path.dirname(sys.executable)])
     program = shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path)
     if program is None:
         raise ConfigError(
             "redis-server is not on PATH. Install it (apt install redis-server, brew install redis, or "
-            "conda install -c conda-forge redis-server), or set redis.url to a running one."
+            f"conda install -c conda-forge redis-server), {otherwise}."
         )
     return program
 

@@ -2,11 +2,12 @@
 
 import logging
 import os
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
+from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
@@ -15,6 +16,7 @@ from trainer.config.sources import routed_env
 from trainer.data.dataset import load_datasets
 from trainer.settings import Config
 from trainer.storage import checkpoints
+from trainer.storage.branch import Branch
 from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
 from trainer.storage.identity import (
@@ -36,6 +38,10 @@ log = logging.getLogger(__name__)
 class _Inputs:
     def __init__(self, config: Config) -> None:
         warn_of_risks(config)
+        if source := config.run.from_:
+            config = replace(
+                config, run=replace(config.run, from_=os.path.abspath(os.path.expanduser(source)))
+            )
         self._config = config
         self._run_dir = Path(config.run.dir)
         self._tasks = Tasks(routed_env(config), os.getcwd())
@@ -44,16 +50,35 @@ class _Inputs:
         self._fingerprint = cache(model_fingerprint)
 
     def identity(self) -> Identity:
-        """The run to continue. If it has no checkpoint yet, changed settings start a new run and are no error."""
-        stored = read_identity(self._run_dir)
-        if stored is None:
-            return self._wanted
+        return self._resumed() or (self._branch.identity if self._branch else self._wanted)
+
+    def start(self, folder: RunFolder) -> Identity:
+        """Like `identity`, in a folder that this process now owns. A new branch gets its first checkpoint."""
+        if not self._resumed() and self._branch:
+            self._branch.start(folder)
+        return self.identity()
+
+    @cached_property
+    def _branch(self) -> Branch | None:
+        return Branch(self._config, self._wanted, self._fingerprint) if self._config.run.from_ else None
+
+    def _resumed(self) -> Identity | None:
+        """The run to continue. If it has saved no step yet, changed settings start a new run and are no error."""
+        stored, source = read_identity(self._run_dir), self._config.run.from_
+        if stored is None or (source and not _has_trained(self._run_dir)):
+            return None
         try:
+            if source and not (stored.parent and stored.parent.source == source):
+                began = f"was branched from {stored.parent.source}" if stored.parent else "is no branch"
+                raise ConfigError(
+                    f"The run in {self._run_dir} {began}. To branch from {source}, set another run.name, or another "
+                    "run.dir if that is set. To resume the run, leave run.from out."
+                )
             return resumed_identity(stored, self._wanted, self._run_dir, self._fingerprint)
         except ConfigError:
-            if _has_trained(self._run_dir):
+            if _has_trained(self._run_dir, after=stored.first_step if source else 0):
                 raise
-            return self._wanted
+            return None
 
     def prepare(self) -> "Prepared":
         from trainer.launch.preflight import prepare
@@ -62,8 +87,10 @@ class _Inputs:
         return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
 
 
-def _has_trained(run_dir: Path) -> bool:
-    return bool(checkpoints.saved(run_dir)) or (run_dir / FINAL).exists()
+def _has_trained(run_dir: Path, after: int = 0) -> bool:
+    """With a branch's first step as `after`, the checkpoint that it copied does not count."""
+    own = set(checkpoints.saved(run_dir)) - {checkpoints.path_of(run_dir, after)}
+    return bool(own) or (run_dir / FINAL).exists()
 
 
 def check(config: Config) -> "Prepared":
@@ -101,7 +128,7 @@ def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
 
     prepared = inputs.prepare()
     with folder.owned(config.redis.lease_s):
-        return anyio.run(Launcher(prepared, folder, inputs.identity(), learners or _join()).run)
+        return anyio.run(Launcher(prepared, folder, inputs.start(folder), learners or _join()).run)
 
 
 def _join() -> "LearnerGroup":

@@ -70,7 +70,7 @@ class Learner:
             self._reference = self.sharded_model
         elif reference:
             self._reference = ShardedModel(reference.requires_grad_(False), settings, temperature, ranks)
-        self.weights = _weights_to_save(model)
+        self.weights = weights_to_save(model)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self._trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True
@@ -198,7 +198,7 @@ def _largest(rank_batch: RankBatch) -> int:
     return max((len(tree.tokens) for tree in rank_batch.trees), default=0)
 
 
-def _weights_to_save(model: Any) -> dict[str, Tensor]:
+def weights_to_save(model: Any) -> dict[str, Tensor]:
     """The adapter's weights if there is one, or else all weights and stored buffers. Tied weights appear once.
 
     They are looked up once, because FSDP puts other tensors in their place during a pass.

@@ -30,6 +30,7 @@ from trainer.learning import model_io
 from trainer.learning.changes import Changes
 from trainer.learning.learner import MORE_MEMORY, ForwardStats, Learner, RankBatch
 from trainer.settings import Config
+from trainer.storage.checkpoints import MODEL
 
 
 class _Load(Struct, tag=True):
@@ -122,7 +123,7 @@ class LearnerGroup:
         return False
 
     def save_state(self, folder: Path) -> None:
-        self.save_weights(folder / model_io.MODEL, optimizer=folder)
+        self.save_weights(folder / MODEL, optimizer=folder)
 
     def dismiss(self) -> None:
         """Let the other ranks exit with code 0. If rank 0 exits without this, they fail too."""

@@ -6,11 +6,13 @@ import math
 import random
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import torch
+from torch import Tensor
 
+from buffer.errors import ConfigError
 from rollout.modeling.models import load_model
 from rollout.settings import Dtype
 from rollout.weights.files import INDEX
@@ -21,10 +23,18 @@ from trainer.model import lora
 from trainer.model.original import Original, refuse_quantised
 from trainer.model.tokenizer import loading
 from trainer.settings import Config, TrainerSettings
+from trainer.storage.checkpoints import MODEL
 
 log = logging.getLogger(__name__)
 
-MODEL = "model"  # in a checkpoint
+
+class Loaded(Protocol):
+    """The parts of a `Learner` that saving its weights takes."""
+
+    model: Any
+    original: Original | None
+    weights: dict[str, Tensor]
+    ranks: Ranks
 
 
 def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learner:
@@ -61,7 +71,7 @@ def _choices(learner: Learner, settings: TrainerSettings) -> str:
     )
 
 
-def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]:
+def save_weights(learner: Loaded, folder: Path, dtype: Dtype) -> dict[str, str]:
     """Write this rank's weight files, in the original's or PEFT's layout. `write_configs` completes the folder."""
     write = partial(write_tensors, folder=folder, ranks=learner.ranks, dtype=getattr(torch, dtype))
     if (original := learner.original) is None:
@@ -71,7 +81,7 @@ def save_weights(learner: Learner, folder: Path, dtype: Dtype) -> dict[str, str]
     return write(tensors, stem="model", rename=original.rename, together=original.stored_in)
 
 
-def write_configs(learner: Learner, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:
+def write_configs(learner: Loaded, folder: Path, dtype: Dtype, files: dict[str, str]) -> None:
     """Only rank 0 calls this. `files` names the file of every tensor."""
     if learner.original is None:
         lora.adapter_config(learner.model).save_pretrained(folder)
@@ -95,10 +105,21 @@ def save_optimizer(learner: Learner, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _load_state(learner: Learner, folder: Path) -> None:
-    adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
-    for name, tensor in read_tensors(folder / MODEL, "adapter_model"):
+def load_adapter(weights: dict[str, Tensor], folder: Path) -> None:
+    adapter = {lora.saved_name(name): weight for name, weight in weights.items()}
+    saved = dict(read_tensors(folder, "adapter_model"))
+    if odd := adapter.keys() ^ saved.keys():
+        raise ConfigError(
+            f"The adapter in {folder} is incomplete or not plain LoRA: {min(odd)} does not fit."
+        )
+    for name, tensor in saved.items():
         adapter[name].copy_(placed_like(tensor, adapter[name]))
+
+
+@torch.no_grad()
+def _load_state(learner: Learner, folder: Path) -> None:
+    if learner.original is None:
+        load_adapter(learner.weights, folder / MODEL)
     for key, tensor in read_tensors(folder, "optimizer"):
         kind, _, name = key.partition("/")
         if kind != "random":

@@ -8,16 +8,17 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from buffer.errors import SaltstreamError
+from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Position
 from rollout.weights.files import MANIFEST, verify_manifest, write_manifest
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import FORMAT, METRICS
+from trainer.storage.identity import FILE, FORMAT, METRICS, Identity, existing_run
 from trainer.storage.records import Records
 
 log = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
+MODEL = "model"  # in a checkpoint
 
 
 class State(Struct, frozen=True):
@@ -27,6 +28,14 @@ class State(Struct, frozen=True):
     position: Position
     records: dict[str, int]  # the length of each .jsonl file
     stamp: str = ""  # see `_stamp`
+    run: Identity | None = None  # so that it can be used away from its run. Earlier releases saved none
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: State
+    run: Identity
 
 
 def _stamp(run_dir: Path) -> str:
@@ -47,6 +56,15 @@ def is_untouched(run_dir: Path, state: State) -> bool:
     return state.stamp == _stamp(run_dir)
 
 
+def fewest_steps(position: Position, batch_size: int) -> int:
+    """The step by which every prompt that has been issued can be trained on."""
+    return position.step + -(-len(position.open) // batch_size)
+
+
+def path_of(run_dir: Path, step: int) -> Path:
+    return run_dir / FOLDER / f"step-{step:06d}"
+
+
 def saved(run_dir: Path) -> list[Path]:
     """Newest first."""
     found = [path for path in (run_dir / FOLDER).glob("step-*") if path.name[5:].isdecimal()]
@@ -58,8 +76,7 @@ def newest_good(run_dir: Path) -> tuple[Path | None, State]:
     paths = saved(run_dir)
     for path in paths:
         try:
-            verify_manifest(path)
-            return path, msgspec.json.decode((path / MANIFEST).read_bytes(), type=State)
+            return path, _verified_state(path)
         except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
             log.warning(f"The checkpoint {path} is damaged: {error}")
         except OSError as error:  # it may be good, and resuming from an older one would delete it
@@ -73,21 +90,52 @@ def newest_good(run_dir: Path) -> tuple[Path | None, State]:
     return None, State("", Position(), {})
 
 
+def find(path: Path, setting: str) -> Checkpoint | None:
+    """The checkpoint that a user names in `setting`, by its folder or as the newest of a run. None for other paths."""
+    if (path / FILE).is_file() and not (path / "config.json").exists():  # a model's folder may hold any file
+        newest, state = newest_good(path)
+        if newest is None:
+            raise ConfigError(f"{setting}: the run in {path} has no checkpoint. Let it save one.")
+        return Checkpoint(newest, state, state.run or existing_run(path))
+    if not path.exists() and path.parent.name == FOLDER and path.parent.is_dir():
+        kept = ", ".join(kept.name for kept in reversed(saved(path.parents[1]))) or "none"
+        raise ConfigError(
+            f"{setting}: there is no {path}. That run has kept {kept} (trainer.keep_checkpoints)."
+        )
+    if not ((path / MODEL).is_dir() and (path / MANIFEST).exists()):
+        return None
+    try:
+        state = _verified_state(path)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{setting}: the checkpoint {path} is damaged: {error}. Give another.") from None
+    run_dir = path.resolve().parent.parent
+    if not (state.run or (run_dir / FILE).is_file()):
+        raise ConfigError(
+            f"{setting}: {path} is from an earlier release, and needs its run. Give it in that folder."
+        )
+    return Checkpoint(path, state, state.run or existing_run(run_dir))
+
+
+def _verified_state(path: Path) -> State:
+    verify_manifest(path)
+    return msgspec.json.decode((path / MANIFEST).read_bytes(), type=State)
+
+
 @dataclass
 class Checkpointer:
     folder: RunFolder
     lineage: str
     records: Records
-    write_state: Callable[[Path], None]  # saves the weights and the optimizer in a folder
+    write_state: Callable[[Path], None]  # saves the weights, the tokenizer and the optimizer in a folder
     keep: int
     step: int  # of the newest checkpoint
+    run: Identity
 
     def save(self, position: Position) -> None:
         if position.step <= self.step:
             return
-        state = State(self.lineage, position, self.records.sync_to_disk(), _stamp(self.folder.path))
-        path = self.folder.path / FOLDER / f"step-{position.step:06d}"
-        with self.folder.creating(path, durable=True) as staged:
+        state = State(self.lineage, position, self.records.sync_to_disk(), _stamp(self.folder.path), self.run)
+        with self.folder.creating(path_of(self.folder.path, position.step), durable=True) as staged:
             staged.mkdir()
             self.write_state(staged)
             write_manifest(staged, format=FORMAT, **msgspec.structs.asdict(state))

@@ -126,6 +126,14 @@ class RunFolder:
                 + ", then run the same command to resume from the last checkpoint."
             ) from None  # fmt: skip
 
+    def has_live_trainer(self, lease_s: float) -> bool:
+        """It only reads, so it may be asked of a folder that another process owns."""
+        with suppress(OSError):
+            return any(
+                time.time() - sign.stat().st_mtime < lease_s for sign in self._stage.parent.glob("*/alive")
+            )
+        return False
+
     def check_owner(self) -> None:
         if self._stage.is_file():
             raise Replaced

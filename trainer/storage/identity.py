@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -17,6 +18,7 @@ from rollout.settings import Dtype
 from trainer.config.parse import value_of
 from trainer.settings import Config
 from trainer.storage.fingerprint import Fingerprint
+from trainer.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,20 @@ FORMAT = 2
 
 FILE, CONFIG, FINAL, REPORT, AUDIT = "run.json", "config.toml", "final", "report.html", "audit"
 METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
-_OURS = (CONFIG, FINAL, REPORT, AUDIT, METRICS, LEDGER, SAMPLES, EVAL, "weights", "checkpoints", "redis")
+_OURS = (
+    CONFIG,
+    FINAL,
+    REPORT,
+    AUDIT,
+    METRICS,
+    LEDGER,
+    SAMPLES,
+    EVAL,
+    "weights",
+    "checkpoints",
+    "episodes",
+    "redis",
+)
 
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
 # `resumed_identity` has the two exceptions: a copy may have another run.name, and a model another path.
@@ -37,6 +52,7 @@ LOCKED = (
     "env.name",
     "env.routes",
     "env.args",
+    "env.reward_weights",
     "generator.n_samples_per_prompt",
     "generator.temperature",
     "generator.stop",
@@ -52,12 +68,26 @@ _OTHER_DATA = (
 )
 
 
+class Parent(Struct, frozen=True):
+    """Where a branch began."""
+
+    source: str  # run.from
+    run_id: str
+    step: int
+
+
 class Identity(Struct, frozen=True):
     format: int
     run_id: str
     locked: dict[str, str]  # as JSON, or as a hash where that could be long or secret
     finished_step: int | None = None
     model: Fingerprint = {}  # of the model that the run began with, from when that has first been loaded
+    parent: Parent | None = None
+
+    @property
+    def first_step(self) -> int:
+        """The step after which this run's own begin."""
+        return self.parent.step if self.parent else 0
 
 
 def new_identity(config: Config, data_fingerprint: str) -> Identity:
@@ -84,6 +114,11 @@ def read_identity(folder: Path) -> Identity | None:
         raise ConfigError(f"{path} is damaged ({error}). Restore it, or set another run.dir.") from None
 
 
+def write_identity(folder: RunFolder, identity: Identity) -> None:
+    text = msgspec.json.format(msgspec.json.encode(replace(identity, format=FORMAT))).decode()
+    folder.write_text(FILE, text + "\n")
+
+
 def existing_run(folder: Path) -> Identity:
     identity = read_identity(folder) if (folder / FILE).is_file() else None
     if identity is None:
@@ -91,13 +126,21 @@ def existing_run(folder: Path) -> Identity:
     return identity
 
 
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The tables of the config that the run last had. Empty if that is missing or damaged."""
+    try:
+        return tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return {}
+
+
 def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:
     """The `trainer.compute_dtype` and `model.dtype` that the run last had."""
     try:
-        stored = tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
+        stored = stored_settings(folder)
         dtypes = (stored["trainer"]["compute_dtype"], stored["model"]["dtype"])
         return msgspec.convert(dtypes, tuple[Dtype, Dtype])
-    except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError):
+    except (KeyError, TypeError, msgspec.ValidationError):
         log.warning(
             f"{folder / CONFIG} is missing or damaged, so the run's precision is chosen anew. To keep it, set "
             "trainer.compute_dtype and model.dtype."
@@ -115,18 +158,19 @@ def resumed_identity(
     """
     former = _former_place(folder)
     may_change = ("model.name", "run.name") if former else ("model.name",)
-    for name, was in stored.locked.items():
+    locked = {"env.reward_weights": "null"} | stored.locked  # earlier releases had no weights
+    for name, was in locked.items():
         if (now := wanted.locked.get(name, was)) != was and name not in may_change:
             hashed = {"env.args": "has changed", "data.train": _OTHER_DATA}
             raise _refusal(folder, f"{name} {hashed.get(name, f'was {was} and is now {now}')}")
-    model = _check_model(stored, wanted, folder, fingerprint)
+    model = check_model(stored, wanted, folder, fingerprint)
     renamed = stored.locked["run.name"] != wanted.locked["run.name"]
     is_copy = renamed or (former is not None and _run_id_in(former) == stored.run_id)
-    locked = stored.locked | {name: wanted.locked[name] for name in may_change}
+    locked |= {name: wanted.locked[name] for name in may_change}
     return replace(stored, run_id=wanted.run_id if is_copy else stored.run_id, locked=locked, model=model)
 
 
-def _check_model(
+def check_model(
     stored: Identity, wanted: Identity, folder: Path, fingerprint: Callable[[str], Fingerprint]
 ) -> Fingerprint:
     """Returns the fingerprint of the model that the run began with, if that is known."""
@@ -159,7 +203,7 @@ def _refusal(folder: Path, change: str) -> ConfigError:
 def _former_place(folder: Path) -> Path | None:
     """Where the folder was when its run last started, if it has been copied or moved from there."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        former = Path(tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))["run"]["dir"])
+        former = Path(stored_settings(folder)["run"]["dir"])
         if not (former.exists() and former.samefile(folder)):
             return former
     return None

@@ -15,12 +15,11 @@ from rollout.chat.template import Chat
 from rollout.settings import WorkerSpec
 from rollout.weights.files import write_manifest
 from rollout.weights.patches import patch_files
-from trainer.learning.learner_group import LearnerGroup
 from trainer.settings import Config
 from trainer.storage.folder import RunFolder
 from trainer.weights import versions
 from trainer.weights.uploads import Uploads
-from trainer.weights.writer import VersionWriter
+from trainer.weights.writer import VersionWriter, WeightSource
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ PROBE_TOKENS = 24
 
 class Publisher:
     def __init__(
-        self, config: Config, folder: RunFolder, learners: LearnerGroup, consumer: Consumer, lineage: str
+        self, config: Config, folder: RunFolder, learners: WeightSource, consumer: Consumer, lineage: str
     ) -> None:
         self._config = config
         self._folder = folder

@@ -1,14 +1,26 @@
 """Writes each version's folder: a patch, the whole weights, or both. docs/cluster.md has the format."""
 
 from pathlib import Path
+from typing import Protocol
 
+from buffer.messages import Probe
+from rollout.settings import Dtype
 from rollout.weights.files import MANIFEST, checksum, write_manifest
-from trainer.learning.learner_group import LearnerGroup
 from trainer.settings import Config
 
 
+class WeightSource(Protocol):
+    """A `LearnerGroup`, or a `FrozenModel`."""
+
+    def probe(self, tokens: list[int]) -> Probe: ...
+
+    def save_weights(self, folder: Path, dtype: Dtype) -> None: ...
+
+    def save_patch(self, folder: Path) -> bool: ...
+
+
 class VersionWriter:
-    def __init__(self, config: Config, learners: LearnerGroup) -> None:
+    def __init__(self, config: Config, learners: WeightSource) -> None:
         self._config = config
         self._learners = learners
         # Float32 weights nearly all change in every step, and an adapter is small.

@@ -107,11 +107,13 @@ def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -
 
     device = hidden.device
     states = hidden.index_select(0, to_device(np.array([row for row, _ in shared]), device))
-    temperatures = to_device(np.array([[temperature] for _, temperature in shared], np.float32), device)
+    temperatures = to_device(np.array([[temperature or 1] for _, temperature in shared], np.float32), device)
     logprobs = (head_logits(model, states) / temperatures).log_softmax(-1)  # [distributions, vocabulary]
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, to_device(uniform, device) * cumulative[:, -1:], right=True)
     tokens.clamp_(max=logprobs.shape[1] - 1)
+    if any(greedy := [temperature == 0 for _, temperature in shared]):
+        tokens = logprobs.argmax(-1, keepdim=True).where(to_device(np.array(greedy), device)[:, None], tokens)
     # Stacked, so that a single copy brings both back from the device.
     chosen, their_logprobs = torch.stack([tokens.double(), logprobs.gather(1, tokens).double()]).cpu().numpy()
     return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), strict=True))

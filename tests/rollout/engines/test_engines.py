@@ -70,6 +70,23 @@ async def test_logprobs_are_those_of_the_whole_distribution_at_the_temperature(d
     assert gaps(versions[0], PROMPT, reply, temperature).max() < NOISE
 
 
+async def test_temperature_0_is_greedy_alone_and_beside_sampled_requests(driver, versions):
+    await assert_greedy_beside_sampled(driver.engine, versions[0])
+
+
+async def assert_greedy_beside_sampled(engine, path):
+    def ask(temperature, seed):
+        return engine.generate(Request(tokens=PROMPT, max_tokens=12, temperature=temperature, seed=seed))
+
+    alone = await ask(0, 1)
+    first, second, sampled = await asyncio.gather(ask(0, 2), ask(0, 3), ask(0.7, 4))
+    with torch.no_grad():
+        logits = tiny.plain_model(path)(torch.tensor([PROMPT + alone.tokens])).logits[0, len(PROMPT) - 1 : -1]
+    assert alone.tokens == first.tokens == second.tokens == logits.argmax(-1).tolist() != sampled.tokens
+    for reply, temperature in ((alone, 1), (first, 1), (sampled, 0.7)):
+        assert gaps(path, PROMPT, reply, temperature).max() < NOISE
+
+
 async def test_samples_follow_the_distribution(driver, versions):
     prompt, draws = PROMPT[:8], 400
     replies = await asyncio.gather(*(driver.generate("s", prompt, 1, seed=seed) for seed in range(draws)))

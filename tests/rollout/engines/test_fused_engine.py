@@ -13,6 +13,7 @@ from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.embedded.kv_store import slots_that_fit
 from rollout.salt import WeightVersion
 from tests.rollout.engines.test_embedded import assert_exact, related_prompts
+from tests.rollout.engines.test_engines import assert_greedy_beside_sampled
 from tests.support import replay, tiny
 from tests.support.servers import ROOT, VLLM_PYTHON
 from tests.system.test_lora import PROMPT, adapters, gap  # noqa: F401
@@ -56,6 +57,11 @@ async def test_every_supported_architecture_matches_its_plain_forward_pass(tmp_p
     await assert_exact(engine := await serving(path), path, related_prompts(3, 40))
     status = await engine.status()
     assert ("fused attention" in status.note) == (name != "gpt_oss") and not status.warning  # it has sinks
+
+
+async def test_greedy_requests_share_a_graph_with_sampled_ones(versions, recorded):
+    await assert_greedy_beside_sampled(await serving(versions[0]), versions[0])
+    assert recorded
 
 
 async def test_a_graphs_padding_touches_no_slot_of_a_full_cache(versions):

@@ -18,6 +18,7 @@ from trainer.monitoring.progress import Progress
     [
         "trainer.main",
         "trainer.audit",
+        "trainer.evaluate",
         "trainer.report",
         "rollout.worker",
         "rollout.vllm_server",

@@ -1,0 +1,146 @@
+"""Evaluates a model as a run of no steps, which publishes one version and has its workers play the evaluation set.
+
+It has an id, a folder, a Redis and workers of its own, so it leaves alone the run whose settings it was given.
+"""
+
+import logging
+import os
+import secrets
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+from anyio.to_thread import run_sync
+from msgspec.structs import replace
+
+from buffer.client.consumer import Consumer
+from buffer.errors import ConfigError, first_error
+from buffer.messages import Position, new_lineage
+from rollout.envs.registry import Tasks
+from rollout.modeling.cores import usable_cores
+from rollout.weights import store
+from trainer import evaluation
+from trainer.config.parse import to_toml
+from trainer.data.dataset import load_evaluation
+from trainer.launch.cpu_threads import divide_cores
+from trainer.launch.placement import find_gpus
+from trainer.launch.preflight import Prepared, prepare
+from trainer.launch.redis_server import URL_FILE, find_server
+from trainer.launch.services import services, until_signal
+from trainer.learning.frozen_model import FrozenModel
+from trainer.monitoring.progress import Progress
+from trainer.settings import Config, TrackSettings, TrainerSettings
+from trainer.storage.episodes import EpisodeWriter
+from trainer.storage.folder import RunFolder
+from trainer.storage.identity import CONFIG, EVAL, new_identity, write_identity
+from trainer.storage.saved_model import SavedModel, find_model
+from trainer.weights import versions
+from trainer.weights.publisher import Publisher
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_model(given: Config) -> dict[str, Any]:
+    """Returns a line of eval.jsonl, with what was evaluated and how."""
+    find_server(otherwise="since an evaluation starts its own")
+    _refuse_gpus_in_use(given)
+    model = find_model(given.model.name, given.trainer.lora)
+    config = _without_training(given, model)
+    tasks = Tasks(config.env, os.getcwd())
+    rows = load_evaluation(config, tasks)
+    if rows is None:
+        raise ConfigError(
+            "There is nothing to evaluate on. Set data.eval to a prompt file, or data.eval_fraction."
+        )
+    run = anyio.run(partial(prepare, config, tasks, rows, rows, None, training=False))
+
+    folder, identity = RunFolder(Path(config.run.dir)), new_identity(config, "")
+    temperature = config.eval.temperature
+    about = {
+        "model": given.model.name,
+        "temperature": config.generator.temperature if temperature is None else temperature,
+        "pass_on": config.eval.pass_on,
+        "pass_reward": config.trainer.pass_reward,
+        "dir": config.run.dir,
+    }
+    with folder.owned(config.redis.lease_s):
+        write_identity(folder, identity)
+        folder.write_text(CONFIG, to_toml(given))
+        try:
+            result = anyio.run(_play, run, folder, identity.run_id, model) | about
+            folder.write_text(EVAL, msgspec.json.encode(result).decode() + "\n")
+        finally:
+            for name in (versions.FOLDER, "redis", URL_FILE):
+                if (folder.path / name).exists():
+                    folder.discard(folder.path / name)
+            if config.weights.url:
+                store.remove(f"{config.weights.url}/{identity.run_id}")
+    return result
+
+
+def _without_training(config: Config, model: SavedModel) -> Config:
+    """The settings of a run in a new folder, which has taken all its steps."""
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    trainer = TrainerSettings(
+        steps=model.step,
+        pass_reward=config.trainer.pass_reward,
+        compute_dtype=config.trainer.compute_dtype,  # the engines' dtype may follow from it
+        lora=model.lora,
+    )
+    return replace(
+        config,
+        run=replace(config.run, dir=f"{config.run.dir}-eval/{name}"),
+        redis=replace(config.redis, url=None),
+        model=replace(config.model, name=model.base),
+        generator=replace(config.generator, workers=config.generator.workers or len(config.engine.urls) or 1),
+        trainer=trainer,
+        weights=replace(config.weights, url=config.weights.url if config.engine.urls else None),
+        track=TrackSettings(),
+    )
+
+
+def _refuse_gpus_in_use(config: Config) -> None:
+    """An engine takes a GPU's free memory, which a trainer there may need in its next step."""
+    chosen = config.engine.urls or "CUDA_VISIBLE_DEVICES" in os.environ
+    if not chosen and RunFolder(Path(config.run.dir)).has_live_trainer(config.redis.lease_s) and find_gpus():
+        raise ConfigError(
+            f"The run in {config.run.dir} is training, and an engine on its GPUs could take memory that it needs. "
+            "Name free GPUs in CUDA_VISIBLE_DEVICES, or another server in engine.urls."
+        )
+
+
+async def _play(run: Prepared, folder: RunFolder, run_id: str, model: SavedModel) -> dict[str, Any]:
+    config, (_, threads) = run.config, divide_cores(run.config, usable_cores())
+    log.info(f"Evaluating {model.weights or model.base} on {len(run.dataset)} prompts, in {folder.path}")
+    log.info(f"Placement: {run.placement.summary}")
+    try:
+        async with (
+            until_signal(lambda: log.info("Stopping")),
+            services(run, folder, threads) as (consumer, workers),
+        ):
+            await _publish(run, folder, run_id, model, consumer)
+            result, episodes = await evaluation.evaluate(
+                consumer, run.dataset, model.step, config.trainer, config.eval.pass_on
+            )
+            EpisodeWriter(folder, model.step, config.run.episodes_mb).write(
+                model.step, episodes, evaluation=True
+            )
+            Progress(0).engines([worker.report for worker in (await consumer.overview()).workers])
+            workers.finishing = True
+            await consumer.finish()
+            return result
+    except ExceptionGroup as errors:
+        raise first_error(errors) from None
+    raise KeyboardInterrupt
+
+
+async def _publish(
+    run: Prepared, folder: RunFolder, run_id: str, model: SavedModel, consumer: Consumer
+) -> None:
+    """The model is in this process's memory only until this returns."""
+    frozen = await run_sync(FrozenModel, run.config, model.weights)
+    publisher = Publisher(run.config, folder, frozen, consumer, new_lineage())
+    await publisher.open_run(run_id, run.spec, run.chat, Position(model.step))

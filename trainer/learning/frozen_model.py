@@ -1,0 +1,51 @@
+"""A model that is published and never trained. It stays on the CPU, with no gradients and no optimizer."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from buffer.messages import Probe
+from rollout.modeling.models import load_model
+from rollout.settings import Dtype
+from trainer.distributed.ranks import ALONE_ON_CPU
+from trainer.learning import model_io
+from trainer.learning.learner import weights_to_save
+from trainer.model import lora
+from trainer.model.original import Original, refuse_quantised
+from trainer.model.tokenizer import loading
+from trainer.prefix_tree.head import plain_logprobs
+from trainer.settings import Config
+
+
+class FrozenModel:
+    ranks = ALONE_ON_CPU
+
+    def __init__(self, config: Config, trained: Path | None) -> None:
+        """`trained` has whole weights to use in place of `model.name`'s, or with LoRA an adapter for it."""
+        name, adapter = config.model.name, config.trainer.lora
+        # In the files' own dtype the weights are only mapped into memory. Float32 engines need a float32 probe.
+        dtype = config.model.dtype if config.model.dtype == "float32" else None
+        with loading(str(trained or name)):
+            if adapter.rank:
+                self.model, self.original = load_model(name, dtype, packed=False), None
+                lora.add_adapter(self.model, adapter, name)  # a new one changes nothing
+                if trained:
+                    model_io.load_adapter(weights_to_save(self.model), trained)
+            else:
+                refuse_quantised(name)
+                self.model = load_model(str(trained or name), dtype, packed=False)
+                self.original = Original(name, self.model)
+        self.weights = weights_to_save(self.model)
+
+    @torch.no_grad()
+    def probe(self, tokens: list[int]) -> Probe:
+        ids = np.array(tokens)
+        return Probe(tokens, plain_logprobs(self.model, ids, np.arange(len(ids) - 1), ids[1:], 1.0).tolist())
+
+    def save_weights(self, folder: Path, dtype: Dtype) -> None:
+        model_io.write_configs(self, folder, dtype, model_io.save_weights(self, folder, dtype))
+
+    def save_patch(self, folder: Path) -> bool:
+        """There is no earlier version to patch."""
+        return False
