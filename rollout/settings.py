@@ -80,7 +80,7 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
         dict[str, Any], "Arguments for the chat template, such as enable_thinking."
     ] = {}
     eval_samples: Annotated[
-        Positive | None, "Trajectories for each evaluation prompt. Unset: as in a group."
+        Positive | None, "Trajectories for each evaluation prompt. Unset: as in a group, or 1 if greedy."
     ] = None
     max_groups: Annotated[Positive, "Most groups that one worker runs at once."] = 256
     response_template: Annotated[

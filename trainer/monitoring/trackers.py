@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 BACKLOG = 10_000  # steps; a tracker that is further behind misses some
 CLOSE_SECONDS = 20.0
 # The figures whose names hold a name of the user's, which is the second group.
-_USERS_NAMES = (r"(?s)((?:eval/)?task)/(.*)(/\w+)", r"(?s)((?:eval/)?(?:reward|metric)\w*)/(.*)()")
+_USERS_NAMES = (
+    r"(?s)((?:eval/|eval/stderr/)?task)/(.*)(/\w+)",
+    r"(?s)((?:eval/|eval/stderr/)?(?:reward|metric))/(.*)()",
+)
 
 Write = Callable[[int, dict[str, float]], object]
 Tracker = Callable[[Config, str, int], AbstractContextManager[Write]]

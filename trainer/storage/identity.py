@@ -27,20 +27,8 @@ FORMAT = 2
 
 FILE, CONFIG, FINAL, REPORT, AUDIT = "run.json", "config.toml", "final", "report.html", "audit"
 METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
-_OURS = (
-    CONFIG,
-    FINAL,
-    REPORT,
-    AUDIT,
-    METRICS,
-    LEDGER,
-    SAMPLES,
-    EVAL,
-    "weights",
-    "checkpoints",
-    "episodes",
-    "redis",
-)
+_FOLDERS = (FINAL, AUDIT, "weights", "checkpoints", "episodes", "redis")
+_OURS = (CONFIG, REPORT, METRICS, LEDGER, SAMPLES, EVAL, *_FOLDERS)
 
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
 # `resumed_identity` has the two exceptions: a copy may have another run.name, and a model another path.

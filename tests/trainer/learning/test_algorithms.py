@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 
 from buffer.client.evaluation import Score
@@ -119,6 +120,18 @@ def test_warm_up_scales_the_first_updates(model):
     assert (weights(learner) - before).abs().max() == pytest.approx(
         0.1, rel=1e-3
     )  # Adam's first step is the rate
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+@pytest.mark.parametrize("warmup", [0, 1, 5])
+def test_a_schedule_falls_as_that_of_transformers_does_and_wastes_no_step(schedule, warmup):
+    settings = TrainerSettings(lr=0.4, steps=20, warmup_steps=warmup, lr_schedule=schedule)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.4)
+    peak = max(warmup, 1)
+    (theirs,) = transformers.get_scheduler(schedule, optimizer, peak, 21).lr_lambdas
+    rates = [losses.learning_rate(step, settings) for step in range(1, 21)]
+    assert rates == pytest.approx([0.4 * theirs(step) for step in range(1, 21)])
+    assert min(rates) > 0 and rates[peak - 1] == 0.4
 
 
 def imitate(inputs):
