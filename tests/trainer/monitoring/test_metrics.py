@@ -117,6 +117,7 @@ def test_prometheus_takes_any_name_that_a_user_gives():
     config = build({"model.name": "a/b", "track.prometheus_port": port})
     values = {"reward_mean": 1, "reward/mean": 2, "metric/a-b": 3, "metric/a_b": 4, 'metric/é"/x': 5}
     values |= {"task/a/b.py:c/reward_mean": 6, "eval/reward/mean": 7, "metric/reward_x/reward_y": 8}
+    values |= {"eval/stderr/reward/é": 9}
     with trackers._prometheus(config, "id", 0) as write:
         write(1, values)
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
@@ -136,4 +137,5 @@ def test_prometheus_takes_any_name_that_a_user_gives():
         ("task_reward_mean", "a/b.py:c"): 6,
         ("eval_reward", "mean"): 7,
         ("metric", "reward_x/reward_y"): 8,
+        ("eval_stderr_reward", "é"): 9,
     }
