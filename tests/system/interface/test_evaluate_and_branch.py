@@ -164,7 +164,9 @@ def test_the_base_model_and_a_checkpoint_are_evaluated_on_vllm(parent, model, vl
     arguments = [*as_arguments(parent | {"engine.urls": [vllm.url]}), "--json"]
     for name, folder in ((model, model), (checkpoint(parent, 4), f"{checkpoint(parent, 4)}/model")):
         greedy, sampled = (
-            json.loads(start("trainer.evaluate", *arguments, f"model.name={name}", how).wait().splitlines()[-1])
+            json.loads(
+                start("trainer.evaluate", *arguments, f"model.name={name}", how).wait().splitlines()[-1]
+            )
             for how in ("eval.temperature=0", "eval.temperature=1")
         )
         assert_greedy(read_episodes(Path(greedy["dir"]), greedy["step"], evaluation=True), folder)
@@ -186,7 +188,9 @@ def test_an_evaluation_that_cannot_work_is_refused(parent, evaluate_here, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-async def test_a_branch_with_another_learning_rate_is_compared_with_its_parent(parent, tmp_path, redis, start):
+async def test_a_branch_with_another_learning_rate_is_compared_with_its_parent(
+    parent, tmp_path, redis, start
+):
     before = files_of(parent)
     same = branch_of(parent, tmp_path / "same")
     slow = branch_of(parent, tmp_path / "slow", {"trainer.lr": 3e-4})
