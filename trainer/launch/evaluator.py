@@ -24,6 +24,7 @@ from rollout.modeling.cores import usable_cores
 from rollout.weights import store
 from trainer import evaluation
 from trainer.config.parse import to_toml
+from trainer.config.sources import routed_env
 from trainer.data.dataset import load_evaluation
 from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.placement import find_gpus
@@ -49,7 +50,7 @@ def evaluate_model(given: Config) -> dict[str, Any]:
     _refuse_gpus_in_use(given)
     model = find_model(given.model.name, given.trainer.lora)
     config = _without_training(given, model)
-    tasks = Tasks(config.env, os.getcwd())
+    tasks = Tasks(routed_env(config), os.getcwd())
     rows = load_evaluation(config, tasks)
     if rows is None:
         raise ConfigError(

@@ -159,6 +159,16 @@ def test_the_base_model_is_evaluated_by_pass_at_k(parent, evaluate_here):
         assert [key, f"{result[key]:.4f}", f"{result[f'stderr/{key}']:.4f}"] in rows
 
 
+def test_sources_with_tasks_of_their_own_are_evaluated_each_by_its_own(parent, evaluate_here):
+    task, rows = parent["env.name"].removesuffix(":REWARDS"), parent["data.eval"]
+    sources = ", ".join(f'{{name="{n}", path="{rows}", task="{task}:{n}"}}' for n in ("letters", "even"))
+    plain = {key: value for key, value in parent.items() if key not in ("env.reward_weights", "eval.pass_on")}
+    result = json.loads(evaluate_here(*as_arguments(plain), f"data.eval=[{sources}]", "--json"))
+    base = lines(parent, "eval")[0]
+    for name in ("letters", "even"):
+        assert result[f"task/{name}/reward_mean"] == pytest.approx(base[f"reward/{name}"])
+
+
 @pytest.mark.vllm
 def test_the_base_model_and_a_checkpoint_are_evaluated_on_vllm(parent, model, vllm, start):
     arguments = [*as_arguments(parent | {"engine.urls": [vllm.url]}), "--json"]
