@@ -34,7 +34,10 @@ def test_each_run_keeps_its_own_steps_and_its_colour(tmp_path):
     branch = run_folder(tmp_path / "branch", {3: {}, 4: {"reward/new": 1}}, evaluations=[evaluation])
     sections = curves.of_runs({"trunk": History(trunk), "branch": History(branch)})
     drawn = values(sections)
-    assert drawn["Reward"] == {"trunk": ["step 1: 0.5", "step 2: 0.5"], "branch": ["step 3: 0.5", "step 4: 0.5"]}
+    assert drawn["Reward"] == {
+        "trunk": ["step 1: 0.5", "step 2: 0.5"],
+        "branch": ["step 3: 0.5", "step 4: 0.5"],
+    }
     assert drawn["reward/new"] == {"branch": ["step 4: 1"]}
     assert drawn["reward/new, evaluation"] == {"branch": ["step 2: 2"]}
     colours = {(line.name, line.colour) for one in sections for chart in one.charts for line in chart.lines}

@@ -26,7 +26,13 @@ def test_each_metric_has_a_curve_over_the_steps_that_logged_it(tmp_path):
         1: plain | {"reward/format": 0.25, "task/org/set/reward_mean": 1},
         2: {"entropy": None, "reward/format": 0.75, "metric/tool\ncalls": 7},
     }
-    evaluation = {"step": 0, "reward_mean": 0, "reward/format": 0.125, "task/held/reward_mean": 2, "pass@4": 1}
+    evaluation = {
+        "step": 0,
+        "reward_mean": 0,
+        "reward/format": 0.125,
+        "task/held/reward_mean": 2,
+        "pass@4": 1,
+    }
     drawn = values(curves.of_run(History(run_folder(tmp_path / "run", steps, evaluations=[evaluation]))))
     assert drawn == {
         "Reward": {"training": ["step 1: 0.5", "step 2: 0.5"], "evaluation": ["step 0: 0"]},
@@ -61,7 +67,11 @@ def test_names_beyond_the_most_charts_are_listed(tmp_path):
     "norms, shares, expected",
     [
         ([1, None, 1e-9], [0, 0, 0], None),
-        ([0, 0], [1, 1], "Every step had no gradient, so the model learned nothing from its rewards. In all of"),
+        (
+            [0, 0],
+            [1, 1],
+            "Every step had no gradient, so the model learned nothing from its rewards. In all of",
+        ),
         ([0, 0, 0, 1, 0], [1, 1, 0.5, 0, 1], "4 of 5 steps had no gradient: 1 to 3, 5. In 3 of them, each"),
         ([0, 1] * 8, [None] * 16, "8 of 16 steps had no gradient: 1, 3, 5, 7, 9, 11 and later ones."),
     ],

@@ -11,7 +11,7 @@ from trainer.report.page import render
 def test_a_long_run_is_sampled_and_the_other_steps_are_not_read(tmp_path):
     run = run_folder(tmp_path / "run", {1: {}})
     keep(run, {step: [episode(1)] for step in range(1, 47)})
-    keep(run, {step: [episode(1)] for step in range(0, 11)}, evaluation=True)
+    keep(run, {step: [episode(1)] for step in range(11)}, evaluation=True)
     for step in [*range(2, 47, 3), 4]:
         next(run.glob(f"episodes/step-{step:06d}*")).write_text("damaged")
     browser = Browser(run)

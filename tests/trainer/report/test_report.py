@@ -108,7 +108,12 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
     page.goto((run / "report.html").as_uri())
     assert page.title() == "run · Saltstream" and page.locator("script").count() == 1
     assert chart(page, "Reward").locator("circle").count() == 4 + 2  # steps and evaluations
-    for title in (f"reward/{SHOWN_NAME}", f"metric/{SHOWN_NAME}", f"task/{SHOWN_NAME}/reward_mean", "Entropy"):
+    for title in (
+        f"reward/{SHOWN_NAME}",
+        f"metric/{SHOWN_NAME}",
+        f"task/{SHOWN_NAME}/reward_mean",
+        "Entropy",
+    ):
         assert chart(page, title).locator("circle").count() > 1
     assert page.locator("#timeline rect").count() == 4 + 4 + 8  # steps, versions and groups
 
@@ -146,7 +151,9 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
 @pytest.mark.services
 def test_a_browser_shows_two_runs_in_one_chart_and_the_settings_that_differ(run, page, tmp_path):
     config = {"run": {"name": "run"}, "trainer": {"lr": 0.5}, "env": {"args": {NAME: SCRIPT}}}
-    branch = run_folder(tmp_path / "<i>branch", {step: {f"metric/{SHOWN_NAME}": 1} for step in (3, 4, 5)}, config)
+    branch = run_folder(
+        tmp_path / "<i>branch", {step: {f"metric/{SHOWN_NAME}": 1} for step in (3, 4, 5)}, config
+    )
     (tmp_path / "both.html").write_text(compare([run, branch]))
     page.goto((tmp_path / "both.html").as_uri())
 
@@ -154,11 +161,17 @@ def test_a_browser_shows_two_runs_in_one_chart_and_the_settings_that_differ(run,
     figure = chart(page, f"metric/{SHOWN_NAME}")
     labels = page.locator("#runs .key").all_inner_texts()
     assert figure.locator(".key").all_inner_texts() == labels and labels[1].endswith("/<i>branch)")
-    keys = figure.locator(".key").evaluate_all("all => all.map(e => getComputedStyle(e, ':before').borderTopColor)")
+    keys = figure.locator(".key").evaluate_all(
+        "all => all.map(e => getComputedStyle(e, ':before').borderTopColor)"
+    )
     assert figure.locator("polyline").evaluate_all("all => all.map(e => getComputedStyle(e).stroke)") == keys
     assert len(set(keys)) == 2
     rows = [row.locator("pre").all_inner_texts() for row in page.locator("#differences tbody tr").all()]
-    assert ["trainer.lr", "0.003", "0.5"] in rows and [f"env.args.{SHOWN_NAME}", "unset", f'"{SCRIPT}"'] in rows
+    assert ["trainer.lr", "0.003", "0.5"] in rows and [
+        f"env.args.{SHOWN_NAME}",
+        "unset",
+        f'"{SCRIPT}"',
+    ] in rows
 
 
 def test_a_run_leaves_a_report_with_its_text_escaped(run):
