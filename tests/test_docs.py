@@ -50,7 +50,7 @@ def test_every_setting_that_a_page_names_exists(page):
     tables = "|".join({name.partition(".")[0] for name in SETTINGS})
     for name in re.findall(rf"(?<![\w./-])(?:{tables})(?:\.[a-z_]+)+", text):
         is_other = (
-            name.endswith((".json", ".jsonl", ".safetensors", ".py", ".md", ".conf", ".log"))
+            name.endswith((".json", ".jsonl", ".safetensors", ".py", ".md", ".conf", ".log", ".toml"))
             or name in NOT_SETTINGS
         )
         assert is_other or any(

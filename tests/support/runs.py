@@ -68,7 +68,7 @@ class Recorded(EmbeddedEngine):
 
     def __init__(self, spec, _view, chat):
         super().__init__(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens, chat.decode)
-        self.requests, self.syncs = [], []
+        self.requests, self.syncs, self.proved = [], [], []
 
     async def generate(self, request):
         if request.seed:  # the check of the cache has none
@@ -78,6 +78,7 @@ class Recorded(EmbeddedEngine):
     async def sync(self, update):
         synced = await super().sync(update)
         self.syncs.append((update.label.version, synced.flushed))
+        self.proved.append(synced.proved)
         return synced
 
 
@@ -119,12 +120,13 @@ async def run_here(settings, redis, make_engine=Recorded, workers=1):
 class RecordedVllm(VllmEngine):
     def __init__(self, url, view):
         super().__init__(url, ServerUser(view.run_id, "run", secrets.token_hex(4), view.lease_s))
-        self.loads = []
+        self.loads, self.proved = [], []
 
     async def sync(self, update):
         synced = await super().sync(update)
         if synced.paused_seconds:
             self.loads.append(update.label.version)
+            self.proved.append(synced.proved)
         return synced
 
 

@@ -204,7 +204,7 @@ async def test_sound_syncs_raise_no_false_alarm(model, tmp_path, redis, server, 
     ours = [record for record in caplog.records if not record.name.startswith("transformers")]
     assert not [record.message for record in ours if record.levelname != "INFO"]
     metrics = lines(settings, "metrics")
-    assert all(line["proof_seconds"] > 0 for line in metrics[1:])
+    assert all(engine.proved) and sum(line["proof_seconds"] for line in metrics) > 0
     assert (
         max(line["publish_bytes"] for line in metrics)
         < Path(model, "model.safetensors").stat().st_size / 2 / 10
