@@ -36,7 +36,7 @@ from trainer.monitoring.progress import Progress
 from trainer.settings import Config, TrackSettings, TrainerSettings
 from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import CONFIG, EVAL, new_identity, write_identity
+from trainer.storage.identity import CONFIG, EVAL, new_identity, warn_of_other_hold_out, write_identity
 from trainer.storage.saved_model import SavedModel, find_model
 from trainer.weights import versions
 from trainer.weights.publisher import Publisher
@@ -56,6 +56,8 @@ def evaluate_model(given: Config) -> dict[str, Any]:
         raise ConfigError(
             "There is nothing to evaluate on. Set data.eval to a prompt file, or data.eval_fraction."
         )
+    if model.run:
+        warn_of_other_hold_out(model.run, config)
     run = anyio.run(partial(prepare, config, tasks, rows, rows, None, training=False))
 
     folder, identity = RunFolder(Path(config.run.dir)), new_identity(config, "")

@@ -17,7 +17,16 @@ from trainer.storage.checkpoints import State
 from trainer.storage.episodes import EPISODES
 from trainer.storage.fingerprint import Fingerprint
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import AUDIT, EVAL, FORMAT, Identity, Parent, check_model, write_identity
+from trainer.storage.identity import (
+    AUDIT,
+    EVAL,
+    FORMAT,
+    Identity,
+    Parent,
+    check_model,
+    warn_of_other_hold_out,
+    write_identity,
+)
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +58,7 @@ class Branch:
             raise self._refusal(
                 f"trainer.steps = {config.trainer.steps} includes its {position.step} steps. Set at least {fewest}"
             )
+        warn_of_other_hold_out(parent, config)
         self.identity = replace(wanted, parent=Parent(str(source), parent.run_id, position.step))
         # With no stamp, the resume takes the folder for a copy, and so starts a new lineage.
         self._state = State(found.state.lineage, position, {}, run=self.identity)

@@ -71,6 +71,7 @@ class Identity(Struct, frozen=True):
     finished_step: int | None = None
     model: Fingerprint = {}  # of the model that the run began with, from when that has first been loaded
     parent: Parent | None = None
+    eval_fraction: float = 0.0  # with run.seed, it says which rows were held out
 
     @property
     def first_step(self) -> int:
@@ -81,7 +82,23 @@ class Identity(Struct, frozen=True):
 def new_identity(config: Config, data_fingerprint: str) -> Identity:
     locked = {name: msgspec.json.encode(value_of(config, name), order="sorted").decode() for name in LOCKED}
     locked["env.args"] = hashlib.sha256(locked["env.args"].encode()).hexdigest()
-    return Identity(FORMAT, secrets.token_hex(6), locked | {"data.train": data_fingerprint})
+    locked["data.train"] = data_fingerprint
+    return Identity(FORMAT, secrets.token_hex(6), locked, eval_fraction=config.data.eval_fraction)
+
+
+def warn_of_other_hold_out(trained: Identity, config: Config) -> None:
+    """`trained` is the run whose weights `config` evaluates. A smaller share under its seed is part of its own."""
+    seed, fraction = trained.locked["run.seed"], config.data.eval_fraction
+    if not fraction or (fraction <= trained.eval_fraction and seed == str(config.run.seed)):
+        return
+    was, fix = "held out no rows", "Give new rows in data.eval instead"
+    if trained.eval_fraction:
+        was = f"had run.seed = {seed} and data.eval_fraction = {trained.eval_fraction:g}"
+        fix = "Set both as it had them"
+    log.warning(
+        f"The run that trained these weights {was}, so it may have trained on rows that are held out now, and "
+        f"evaluation would overstate what the model has learnt. {fix}."
+    )
 
 
 def read_identity(folder: Path) -> Identity | None:

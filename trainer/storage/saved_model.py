@@ -1,7 +1,7 @@
 """Finds the weights that a name stands for: a model's, an adapter's, a checkpoint's or a run's."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,7 @@ from buffer.errors import ConfigError
 from rollout.weights.files import ADAPTER_CONFIG, is_adapter
 from trainer.settings import LoraSettings
 from trainer.storage import checkpoints
-from trainer.storage.identity import FILE, FINAL, existing_run
+from trainer.storage.identity import FILE, FINAL, Identity, existing_run
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class SavedModel:
     lora: LoraSettings
     weights: Path | None = None  # an adapter for `base`, or whole weights in place of its own
     step: int = 0
+    run: Identity | None = None  # that trained it
 
 
 def find_model(name: str, lora: LoraSettings) -> SavedModel:
@@ -27,16 +28,19 @@ def find_model(name: str, lora: LoraSettings) -> SavedModel:
     if (folder / FILE).is_file() and (folder / FINAL).is_dir() and not checkpoints.saved(folder):
         folder /= FINAL
     if folder.name == FINAL and folder.is_dir() and (folder.parent / FILE).is_file():
-        base, step = str(folder), existing_run(folder.parent).finished_step or 0
+        run = existing_run(folder.parent)
+        base, step = str(folder), run.finished_step or 0
     elif found := checkpoints.find(folder, "model.name"):
-        folder, step = found.path / checkpoints.MODEL, found.state.position.step
+        folder, step, run = found.path / checkpoints.MODEL, found.state.position.step, found.run
         # Earlier releases saved no tokenizer in a checkpoint.
         base = str(folder) if found.state.run else json.loads(found.run.locked["model.name"])
     elif is_adapter(folder):
-        base, step = "", 0
+        return _adapter(folder, 0)
     else:
         return SavedModel(name, lora)
-    return _adapter(folder, step) if is_adapter(folder) else SavedModel(base, LoraSettings(), folder, step)
+    if is_adapter(folder):
+        return replace(_adapter(folder, step), run=run)
+    return SavedModel(base, LoraSettings(), folder, step, run)
 
 
 class _AdapterConfig(msgspec.Struct):
