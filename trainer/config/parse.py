@@ -27,6 +27,7 @@ from trainer.settings import Config
 log = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parents[1] / "demo.toml"
+_MASK = "<secret>"
 _SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.IGNORECASE)
 
 
@@ -132,6 +133,21 @@ def to_toml(config: Config) -> str:
     return tomli_w.dumps(_public("", msgspec.to_builtins(config)))
 
 
+def refuse_masked_secrets(config: Config) -> None:
+    """For a config that `to_toml` wrote. Text that only mentions the mask, as a prompt may, is no secret."""
+
+    def is_masked(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return any(map(is_masked, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, str) and (value == _MASK or value.endswith(f"={_MASK}"))
+
+    for name in SETTINGS:
+        if is_masked(msgspec.to_builtins(value_of(config, name))):
+            raise ConfigError(
+                f"{name} holds {_MASK}, since a run's config.toml leaves secrets out. Set it again."
+            )
+
+
 def _public(key: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {k: _public(k, v) for k, v in value.items() if v is not None}
@@ -144,9 +160,9 @@ def _public(key: str, value: Any) -> Any:
         return value
     flag, equals, _ = value.partition("=")
     if equals and _is_secret_flag(flag):
-        return f"{flag}=<secret>"
+        return f"{flag}={_MASK}"
     if _SECRET.search(key):
-        return "<secret>"
+        return _MASK
     return without_password(value) if "://" in value else value
 
 

@@ -15,6 +15,7 @@ from rollout.engines.vllm.client import preflight
 from rollout.envs.adapters.rewards import looks_for
 from rollout.envs.registry import Tasks
 from rollout.settings import Dtype, WorkerSpec
+from trainer.config.parse import refuse_masked_secrets
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
@@ -61,7 +62,7 @@ async def prepare(
     training: bool = True,
 ) -> Prepared:
     """`precision` is that of the run which is being resumed, if one is."""
-    _refuse_masked_secrets(config)
+    refuse_masked_secrets(config)
     model_config, tokenizer, chat = load_tokenizer(
         config.model.name, config.generator.chat_template_kwargs, config.generator.response_template
     )
@@ -119,14 +120,6 @@ async def prepare(
         eval=config.eval,
     )
     return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
-
-
-def _refuse_masked_secrets(config: Config) -> None:
-    for name, value in (("env.args", config.env.args), ("engine.vllm_args", config.engine.vllm_args)):
-        if "<secret>" in repr(value):
-            raise ConfigError(
-                f"{name} holds <secret>, since a run's config.toml leaves secrets out. Set it again."
-            )
 
 
 def _warn_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:

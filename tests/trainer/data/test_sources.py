@@ -12,7 +12,7 @@ from buffer.errors import ConfigError
 from rollout import Step
 from tests.support.data import datasets, rows_of, write_rows
 from tests.support.runs import tiny_settings
-from trainer.config.parse import build, from_arguments, to_toml, warn_of_risks
+from trainer.config.parse import build, from_arguments, refuse_masked_secrets, to_toml, warn_of_risks
 from trainer.data.order import mixed
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
@@ -220,6 +220,9 @@ def test_sources_are_read_from_the_command_line_and_stored_without_secrets(caplo
     assert "api_key will be stored in Redis" in caplog.text
     stored = build(tomllib.loads(to_toml(config).replace("<secret>", "hunter2")))
     assert stored.data == config.data and "hunter2" not in to_toml(config)
+    with pytest.raises(ConfigError, match="data.train holds <secret>"):
+        refuse_masked_secrets(build(tomllib.loads(to_toml(config))))
+    refuse_masked_secrets(build({"model.name": "m", "env.args.hint": "Put it in <secret> tags."}))
 
 
 def test_check_plays_each_source_with_its_own_task_and_arguments(model, tmp_path):
