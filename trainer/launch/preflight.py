@@ -107,6 +107,11 @@ async def prepare(
     assert config.model.dtype is not None
     if config.eval.temperature == 0:  # greedy replies to one prompt would be alike
         generator = replace(generator, eval_samples=generator.eval_samples or 1)
+        if evaluation and generator.eval_samples != 1:
+            log.warning(
+                f"eval.temperature = 0 is greedy, so a prompt's {generator.eval_samples} samples are alike unless its "
+                "task varies, and every pass@k is pass@1. Raise eval.temperature, or set generator.eval_samples = 1."
+            )
     spec = WorkerSpec(
         run_name=config.run.name,
         seed=config.run.seed,

@@ -296,6 +296,13 @@ def test_a_hold_out_within_that_of_training_gets_no_warning(caplog, seed, fracti
     ] * warns
 
 
+def test_several_greedy_samples_get_a_warning(parent, caplog):
+    check(build(parent))
+    assert "is greedy" not in caplog.text
+    check(build(parent | {"generator.eval_samples": 8}))
+    assert "8 samples are alike" in caplog.text
+
+
 def test_a_resume_with_other_reward_weights_is_refused(parent):
     with pytest.raises(ConfigError, match=r"Cannot resume .*: env.reward_weights was \[1.0, ?0.25\]"):
         check(build(parent | {"trainer.steps": 8, "env.reward_weights": [1.0, 0.5]}))
