@@ -64,9 +64,6 @@ def summary(scores: list[Score], pass_reward: float, pass_on: str | None = None)
     scored = [score for score in scores if not score.error]
     if not scored:
         raise SaltstreamError(f"Every evaluation prompt failed. The last error was: {scores[-1].error}")
-    check_pass_on(
-        pass_on, {name for score in scored for episode in score.episodes for name in episode.rewards}
-    )
     figures = defaultdict(list)
     for score in scored:
         for key, values in _values(score, pass_reward, pass_on).items():
@@ -115,6 +112,16 @@ async def evaluate(
         **summary(scores, settings.pass_reward, pass_on),
         "seconds": time.monotonic() - began,
     }
+    names = {name for score in scores for episode in score.episodes for name in episode.rewards}
+    if step == 0:
+        check_pass_on(pass_on, names)
+    elif (
+        pass_on is not None and pass_on not in names
+    ):  # its prompts may have failed, which must not end a run
+        log.warning(
+            f"No episode of this evaluation has the reward in eval.pass_on = {pass_on!r}, so it has no pass@k. "
+            f"Their rewards are: {', '.join(sorted(names)) or 'none with a name'}"
+        )
     if failed := [score for score in scores if score.error]:
         first, reason = dataset.evaluation_prompt(-1 - failed[0].ticket), failed[0].error.partition("\n")[0]
         log.warning(

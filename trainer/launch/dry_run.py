@@ -58,6 +58,12 @@ async def _play(run: Prepared) -> dict[str, Trajectory]:
 
 def dry_run(run: Prepared) -> list[str]:
     config, played = run.config, anyio.run(_play, run)
+    names, pass_on = {name for one in played.values() for name in one.rewards}, config.eval.pass_on
+    if run.evaluation and pass_on is not None and pass_on not in names:
+        log.warning(
+            f"Replying {REPLY!r} earned no reward named eval.pass_on = {pass_on!r}. The run will be refused if no "
+            "episode of its first evaluation does."
+        )
     engines = [f"{url} answers" for url in config.engine.urls]
     engines += [f"vLLM will start on {devices}" for devices in config.engine.devices]
     evaluation = f", and {len(run.evaluation)} to evaluate on" if run.evaluation else ""

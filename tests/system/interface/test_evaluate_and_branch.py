@@ -8,20 +8,26 @@ import statistics
 import sys
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from buffer.client.evaluation import Score
 from buffer.errors import ConfigError
 from tests.support import tiny
+from tests.support.data import one_row
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import RedisServer, wait_until
-from trainer import evaluate
+from tests.trainer.report.folders import episode
+from trainer import evaluate, evaluation
 from trainer.audit import audit
 from trainer.config.parse import build
+from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
+from trainer.settings import TrainerSettings
 from trainer.storage.episodes import read_episodes
 from trainer.storage.identity import new_identity, warn_of_other_hold_out
 
@@ -301,6 +307,23 @@ def test_several_greedy_samples_get_a_warning(parent, caplog):
     assert "is greedy" not in caplog.text
     check(build(parent | {"generator.eval_samples": 8}))
     assert "8 samples are alike" in caplog.text
+
+
+async def test_a_reward_that_is_missing_from_a_later_evaluation_ends_no_run(caplog):
+    async def play(prompts):
+        return [Score(-1, [0.5], episodes=[episode(0.5)])]
+
+    given = (SimpleNamespace(evaluate=play), one_row({"prompt": "Why?"}))
+    with pytest.raises(ConfigError, match="Choose from correct"):
+        await evaluation.evaluate(*given, 0, TrainerSettings(), "judge")
+    result, _ = await evaluation.evaluate(*given, 25, TrainerSettings(), "judge")
+    assert result["reward_mean"] == 0.5 and "pass@1" not in result and "has no pass@k" in caplog.text
+
+
+def test_check_warns_of_a_reward_that_an_environment_does_not_name(parent, tmp_path, caplog):
+    settings = tiny_settings(parent["model.name"], tmp_path, {"data.eval_fraction": 0.5, "env.processes": 0})
+    dry_run(check(build(settings | {"eval.pass_on": "solved"})))
+    assert "earned no reward named eval.pass_on = 'solved'" in caplog.text
 
 
 def test_a_resume_with_other_reward_weights_is_refused(parent):
