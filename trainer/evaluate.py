@@ -6,6 +6,7 @@ its newest checkpoint. The episodes are kept in a new folder under <run.dir>-eva
 
 import argparse
 import json
+import os
 from typing import Any
 
 from buffer.cli import command_parser, printable, run_command
@@ -43,6 +44,10 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     if not arguments.settings:
         raise ConfigError("Give a run's config file, or set model.name, env.name and data.eval.")
+    if os.path.isdir(first := arguments.settings[0]):
+        raise ConfigError(
+            f"{first} is a folder. Give the run's config file first, and then the weights as model.name={first}"
+        )
     config = from_arguments(arguments.settings)
 
     from trainer.launch.evaluator import evaluate_model  # it loads torch, which takes seconds

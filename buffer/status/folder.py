@@ -42,6 +42,8 @@ def read_folder(path: Path) -> FolderState:
             f"{path} is not a run folder, or its trainer is still starting. Give a run's run.dir, such as "
             "runs/demo, or else --redis and --run."
         )
+    if os.path.exists(path / "eval.jsonl") and not os.path.exists(path / "metrics.jsonl"):
+        raise ConfigError(f"{path} holds a finished evaluation, and no run. Its figures are in eval.jsonl.")
     try:
         return _read(path)
     except OSError as error:

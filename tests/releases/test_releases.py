@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
 from tests.releases.record import parameters
 from tests.support.runs import assert_accounted, lines
@@ -19,8 +20,10 @@ from tests.support.servers import ROOT, RedisServer
 from trainer.audit import audit
 from trainer.config.parse import from_arguments, read_file
 from trainer.config.schema import SETTINGS
+from trainer.launch.run import check
 from trainer.report.page import render
 from trainer.storage.identity import FORMAT
+from trainer.storage.saved_model import find_model
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -68,6 +71,21 @@ def test_the_manuals_command_lines_the_examples_and_the_recipes_load(interface, 
     monkeypatch.setattr("sys.argv", ["example", "eggs.parquet"])
     for script in files.glob("examples/*.py"):
         runpy.run_path(str(script))
+
+
+def test_its_checkpoint_is_evaluated_and_branched_from_once_its_model_is_found(files):
+    run = files / "run"
+    branch = from_arguments(["config.toml", "run.dir=branch", "run.from=run"])
+    if not json.loads((run / "run.json").read_text()).get("model"):  # the model was in another place
+        for use in (lambda: check(branch), lambda: find_model("run", branch.trainer.lora)):
+            with pytest.raises(ConfigError, match="which is gone.* Put the model or a link to it there"):
+                use()
+    recorded_model = tomllib.loads((run / "config.toml").read_text())["model"]["name"]
+    (run / "run.json").write_text(
+        (run / "run.json").read_text().replace(recorded_model, str(files / "model"))
+    )
+    assert find_model("run", branch.trainer.lora).step == len(lines({"run.dir": run}, "metrics"))
+    assert len(check(branch).dataset) == 10
 
 
 def test_a_run_stopped_half_way_resumes_with_its_buffered_groups(files, start):

@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 class _Inputs:
     def __init__(self, config: Config) -> None:
         warn_of_risks(config)
+        _refuse_checkpoint_as_model(Path(config.model.name))
         if source := config.run.from_:
             config = replace(
                 config, run=replace(config.run, from_=os.path.abspath(os.path.expanduser(source)))
@@ -85,6 +86,15 @@ class _Inputs:
 
         precision = stored_precision(self._run_dir) if _has_trained(self._run_dir) else None
         return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
+
+
+def _refuse_checkpoint_as_model(folder: Path) -> None:
+    if checkpoints.is_checkpoint(folder) or checkpoints.is_run(folder):
+        raise ConfigError(
+            f"model.name = {folder} is a checkpoint or a run's folder. To train on from it, give it in run.from, and "
+            f"its initial model in model.name. To take only the weights, give a checkpoint's {checkpoints.MODEL}/ "
+            f"or the run's {FINAL}/."
+        )
 
 
 def _has_trained(run_dir: Path, after: int = 0) -> bool:

@@ -60,6 +60,11 @@ class History:
             raise ConfigError(
                 f"No line of {run_dir / METRICS} is as the trainer writes it. Restore the file."
             )
+        if not self.steps and (run_dir / EVAL).exists() and not (run_dir / METRICS).exists():
+            raise ConfigError(
+                f"{run_dir} holds an evaluation, and no training to report on. Its figures are in {EVAL}, and "
+                "python -m trainer.episodes reads it with --eval."
+            )
         if not self.steps:
             raise ConfigError(f"{run_dir / METRICS} has no step to report on. Let the run complete one.")
         self.evaluations = self._read_series(EVAL, Evaluation, "eval/")

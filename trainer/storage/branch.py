@@ -92,6 +92,11 @@ class Branch:
         try:
             check_model(parent, wanted, self._path, fingerprint)
         except ConfigError:
+            if not (parent.model or fingerprint(msgspec.json.decode(parent.locked["model.name"]))):
+                raise self._refusal(
+                    f"its run began with the model {parent.locked['model.name']}, which is gone, so model.name "
+                    "cannot be compared with it. Put the model or a link to it there"
+                ) from None
             raise self._refusal(
                 f"its run began with the model {parent.locked['model.name']}, and model.name = "
                 f"{wanted.locked['model.name']} does not have the same files. Set model.name to that model"

@@ -1,6 +1,7 @@
 """Checkpoint folders: written whole, checked before use, and bounded in number."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,9 +91,18 @@ def newest_good(run_dir: Path) -> tuple[Path | None, State]:
     return None, State("", Position(), {})
 
 
+def is_run(path: Path) -> bool:
+    """A model's folder may hold a file of any name, so one with a config.json is no run."""
+    return os.path.isfile(path / FILE) and not os.path.exists(path / "config.json")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return os.path.isdir(path / MODEL) and os.path.exists(path / MANIFEST)
+
+
 def find(path: Path, setting: str) -> Checkpoint | None:
     """The checkpoint that a user names in `setting`, by its folder or as the newest of a run. None for other paths."""
-    if (path / FILE).is_file() and not (path / "config.json").exists():  # a model's folder may hold any file
+    if is_run(path):
         newest, state = newest_good(path)
         if newest is None:
             raise ConfigError(f"{setting}: the run in {path} has no checkpoint. Let it save one.")
@@ -102,7 +112,7 @@ def find(path: Path, setting: str) -> Checkpoint | None:
         raise ConfigError(
             f"{setting}: there is no {path}. That run has kept {kept} (trainer.keep_checkpoints)."
         )
-    if not ((path / MODEL).is_dir() and (path / MANIFEST).exists()):
+    if not is_checkpoint(path):
         return None
     try:
         state = _verified_state(path)

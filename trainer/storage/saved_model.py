@@ -40,6 +40,11 @@ def find_model(name: str, lora: LoraSettings) -> SavedModel:
         return SavedModel(name, lora)
     if is_adapter(folder):
         return replace(_adapter(folder, step), run=run)
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise ConfigError(
+            f"{name} is from an earlier release, and needs the tokenizer of {base}, which is gone. Put the model "
+            "or a link to it there."
+        )
     return SavedModel(base, LoraSettings(), folder, step, run)
 
 

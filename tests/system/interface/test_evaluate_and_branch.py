@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from buffer.client.evaluation import Score
 from buffer.errors import ConfigError
+from buffer.status.folder import read_folder
 from tests.support import tiny
 from tests.support.data import one_row
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
@@ -27,6 +28,7 @@ from trainer.audit import audit
 from trainer.config.parse import build
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
+from trainer.report.page import render
 from trainer.settings import TrainerSettings
 from trainer.storage.episodes import read_episodes
 from trainer.storage.identity import new_identity, warn_of_other_hold_out
@@ -154,6 +156,9 @@ def test_a_checkpoint_scores_what_it_did_in_training_and_its_run_is_left_alone(p
     assert figures(result) != pytest.approx(figures(base))
     assert files_of(parent) == before
     assert not list(Path(result["dir"]).rglob("*.safetensors"))
+    for read in (read_folder, render):
+        with pytest.raises(ConfigError, match=r"holds .*evaluation, and no .* figures are in eval.jsonl"):
+            read(Path(result["dir"]))
 
 
 def test_the_base_model_is_evaluated_by_pass_at_k(parent, evaluate_here):
@@ -203,6 +208,11 @@ def test_an_evaluation_that_cannot_work_is_refused(parent, evaluate_here, tmp_pa
     with pytest.raises(ConfigError, match=message):
         evaluate_here(*as_arguments(parent), f"run.dir={tmp_path}/run", change.format(run=parent["run.dir"]))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_folder_in_place_of_the_config_file_is_told_where_it_goes(parent, evaluate_here):
+    with pytest.raises(ConfigError, match="config file first, and then the weights as model.name="):
+        evaluate_here(parent["run.dir"])
 
 
 async def test_a_branch_with_another_learning_rate_is_compared_with_its_parent(
@@ -269,6 +279,8 @@ def test_a_branch_that_cannot_work_is_refused(parent, versions, tmp_path):
         ({"run.from": run}, "includes its 6 steps. Set at least 7"),
         ({"run.dir": run, "run.name": "parent"}, "is no branch.* set another run.name"),
         ({"model.name": versions[1]}, "does not have the same files"),
+        ({"model.name": checkpoint(parent, 4)}, "give it in run.from"),
+        ({"model.name": run}, "give it in run.from"),
         ({"trainer.lora.rank": 4}, "trained with trainer.lora.rank = 0"),
     ]:
         with pytest.raises(ConfigError, match=message):
