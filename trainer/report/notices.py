@@ -16,14 +16,16 @@ def notices(run: History) -> list[str]:
 
 
 def _no_gradient(run: History) -> list[str]:
-    idle = [int(step) for step, norm in run.series.get("grad_norm", []) if norm == 0]
+    shares = dict(run.series.get("zero_variance_fraction", []))
+    has_kl = run.settings.get("trainer.kl_coef")  # its gradient only leads back to the initial model
+    norms = run.series.get("grad_norm", [])
+    idle = [int(step) for step, norm in norms if norm == 0 or (has_kl and shares.get(step) == 1)]
     if not idle:
         return []
     if len(idle) == len(run.steps):
         text = "Every step had no gradient, so the model learned nothing from its rewards."
     else:
         text = f"{len(idle):,} of {len(run.steps):,} steps had no gradient: {_ranges(idle)}."
-    shares = dict(run.series.get("zero_variance_fraction", []))
     if equal := sum(shares.get(step) == 1 for step in idle):
         text += (
             f" In {'all' if equal == len(idle) else f'{equal:,}'} of them, each group's rewards were all equal."

@@ -58,6 +58,13 @@ def test_a_long_run_with_many_metrics_makes_a_small_page(tmp_path):
     assert len(page) < 10**6 and "the mean of neighbouring steps" in page
 
 
+@pytest.mark.parametrize("kl_coef", [0, 0.1])
+def test_the_gradient_of_a_kl_term_alone_counts_as_none(tmp_path, kl_coef):
+    steps = {1: {"grad_norm": 0.01, "zero_variance_fraction": 1}}
+    page = render(run_folder(tmp_path / "run", steps, {"trainer": {"kl_coef": kl_coef}}))
+    assert ("learned nothing from its rewards" in page) == bool(kl_coef)
+
+
 def test_names_beyond_the_most_charts_are_listed(tmp_path):
     page = render(run_folder(tmp_path / "run", {1: {f"metric/{n:03}": n for n in range(102)}}))
     assert page.count("<h3>metric/") == 100 and "not drawn: metric/100, metric/101<" in page
