@@ -22,7 +22,7 @@ from tests.support import tiny
 from tests.support.data import one_row
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import RedisServer, wait_until
-from tests.trainer.report.folders import episode
+from tests.trainer.report import folders
 from trainer import evaluate, evaluation
 from trainer.audit import audit
 from trainer.config.parse import build
@@ -323,7 +323,7 @@ def test_several_greedy_samples_get_a_warning(parent, caplog):
 
 async def test_a_reward_that_is_missing_from_a_later_evaluation_ends_no_run(caplog):
     async def play(prompts):
-        return [Score(-1, [0.5], episodes=[episode(0.5)])]
+        return [Score(-1, [0.5], episodes=[folders.episode(0.5)])]
 
     given = (SimpleNamespace(evaluate=play), one_row({"prompt": "Why?"}))
     with pytest.raises(ConfigError, match="Choose from correct"):
