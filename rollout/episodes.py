@@ -16,6 +16,7 @@ from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.engines.base import Sampler
 from rollout.envs.registry import TaskPlayer
+from rollout.envs.step import LARGEST_METRIC
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion, salt_for
 from rollout.settings import WorkerSpec
@@ -49,7 +50,9 @@ class Episodes:
             conversation = Conversation(self.engine, self.chat, spec, start, salt, seed)
             trajectories[sample] = conversation.trajectory(await self.tasks.play(row, conversation, lease))
             for name in conversation.log.unusable:
-                self.warn(f"The metric {name!r} is not always a finite number. Only its numbers are logged")
+                self.warn(
+                    f"The metric {name!r} is not always a finite number under {LARGEST_METRIC:g}. Only those are logged"
+                )
 
         try:
             async with anyio.create_task_group() as episodes:

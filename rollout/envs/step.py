@@ -7,6 +7,8 @@ from typing import Any
 from rollout.chat.messages import Message, as_reward
 from rollout.errors import EpisodeError
 
+LARGEST_METRIC = 1e100  # so that no sum of metrics, or of their squares, overflows
+
 
 @dataclass(frozen=True)
 class Step:
@@ -20,7 +22,7 @@ class Step:
 
 
 def as_metrics(values: Any, what: str) -> dict[str, float | None]:
-    """None stands for a value that is no finite number. The worker warns of those."""
+    """None stands for a value that is no finite number, or is too large. The worker warns of those."""
     if not isinstance(values, Mapping):
         raise EpisodeError(f"{what} must be a dict from names to numbers, not {values!r:.80}")
     return {str(name): as_number(value) for name, value in values.items()}
@@ -39,6 +41,7 @@ def score_and_metrics(value: Any) -> tuple[Any, dict[str, Any]]:
 
 def as_number(value: Any) -> float | None:
     try:
-        return as_reward(value)
+        number = as_reward(value)
     except EpisodeError:
         return None
+    return number if abs(number) < LARGEST_METRIC else None

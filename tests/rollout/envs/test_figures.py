@@ -155,3 +155,8 @@ async def test_figures_of_the_wrong_form_are_named(tmp_path):
 def test_weights_that_fit_no_function_are_refused(name, weights, message):
     with pytest.raises(ConfigError, match=message):
         Tasks(EnvSettings(name=f"{__name__}:{name}", reward_weights=weights), ".")
+
+
+async def test_a_metric_too_large_to_add_up_is_left_out(tmp_path):
+    played = await play(tmp_path, "Turns", "a", "b", "c", args={"figures": {"cost": 1e308, "size": -1e30}})
+    assert played.metrics == {"size": pytest.approx(-1e30)}
