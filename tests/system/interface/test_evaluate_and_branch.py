@@ -8,21 +8,30 @@ import statistics
 import sys
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from buffer.client.evaluation import Score
 from buffer.errors import ConfigError
+from buffer.status.folder import read_folder
 from tests.support import tiny
+from tests.support.data import one_row
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import RedisServer, wait_until
-from trainer import evaluate
+from tests.trainer.report import folders
+from trainer import evaluate, evaluation
 from trainer.audit import audit
 from trainer.config.parse import build
+from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
+from trainer.report.page import render
+from trainer.settings import TrainerSettings
 from trainer.storage.episodes import read_episodes
+from trainer.storage.identity import new_identity, warn_of_other_hold_out
 
 ROWS, HELD_OUT, NEW_TOKENS = 20, 6, 6
 TASK = """
@@ -147,6 +156,9 @@ def test_a_checkpoint_scores_what_it_did_in_training_and_its_run_is_left_alone(p
     assert figures(result) != pytest.approx(figures(base))
     assert files_of(parent) == before
     assert not list(Path(result["dir"]).rglob("*.safetensors"))
+    for read in (read_folder, render):
+        with pytest.raises(ConfigError, match=r"holds .*evaluation, and no .* figures are in eval.jsonl"):
+            read(Path(result["dir"]))
 
 
 def test_the_base_model_is_evaluated_by_pass_at_k(parent, evaluate_here):
@@ -196,6 +208,11 @@ def test_an_evaluation_that_cannot_work_is_refused(parent, evaluate_here, tmp_pa
     with pytest.raises(ConfigError, match=message):
         evaluate_here(*as_arguments(parent), f"run.dir={tmp_path}/run", change.format(run=parent["run.dir"]))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_folder_in_place_of_the_config_file_is_told_where_it_goes(parent, evaluate_here):
+    with pytest.raises(ConfigError, match="config file first, and then the weights as model.name="):
+        evaluate_here(parent["run.dir"])
 
 
 async def test_a_branch_with_another_learning_rate_is_compared_with_its_parent(
@@ -262,11 +279,63 @@ def test_a_branch_that_cannot_work_is_refused(parent, versions, tmp_path):
         ({"run.from": run}, "includes its 6 steps. Set at least 7"),
         ({"run.dir": run, "run.name": "parent"}, "is no branch.* set another run.name"),
         ({"model.name": versions[1]}, "does not have the same files"),
+        ({"model.name": checkpoint(parent, 4)}, "give it in run.from"),
+        ({"model.name": run}, "give it in run.from"),
         ({"trainer.lora.rank": 4}, "trained with trainer.lora.rank = 0"),
     ]:
         with pytest.raises(ConfigError, match=message):
             check(build(branch_of(parent, tmp_path / "branch", changes)))
     assert not (tmp_path / "branch").exists()
+
+
+def test_a_hold_out_of_rows_that_the_weights_have_trained_on_gets_a_warning(
+    parent, evaluate_here, tmp_path, caplog
+):
+    held_out = {"data.eval": [], "data.eval_fraction": 0.2}
+    check(build(branch_of(parent, tmp_path / "branch", held_out)))
+    assert caplog.text.count("held out no rows, so it may have trained on") == 1
+    settings = parent | held_out | {"model.name": f"{parent['run.dir']}/final", "eval.pass_on": "odd"}
+    with pytest.raises(ConfigError, match="names no reward"):  # which saves playing it
+        evaluate_here(*as_arguments(settings))
+    assert caplog.text.count("held out no rows, so it may have trained on") == 2
+
+
+@pytest.mark.parametrize(
+    ("seed", "fraction", "warns"),
+    [(5, 0.2, False), (5, 0.1, False), (6, 0, False), (5, 0.3, True), (6, 0.2, True)],
+)
+def test_a_hold_out_within_that_of_training_gets_no_warning(caplog, seed, fraction, warns):
+    def config(seed, fraction):
+        return build({"model.name": "m", "run.seed": seed, "data.eval_fraction": fraction})
+
+    warn_of_other_hold_out(new_identity(config(5, 0.2), ""), config(seed, fraction))
+    assert ["had run.seed = 5 and data.eval_fraction = 0.2" in text for text in caplog.messages] == [
+        True
+    ] * warns
+
+
+def test_several_greedy_samples_get_a_warning(parent, caplog):
+    check(build(parent))
+    assert "is greedy" not in caplog.text
+    check(build(parent | {"generator.eval_samples": 8}))
+    assert "8 samples are alike" in caplog.text
+
+
+async def test_a_reward_that_is_missing_from_a_later_evaluation_ends_no_run(caplog):
+    async def play(prompts):
+        return [Score(-1, [0.5], episodes=[folders.episode(0.5)])]
+
+    given = (SimpleNamespace(evaluate=play), one_row({"prompt": "Why?"}))
+    with pytest.raises(ConfigError, match="Choose from correct"):
+        await evaluation.evaluate(*given, 0, TrainerSettings(), "judge")
+    result, _ = await evaluation.evaluate(*given, 25, TrainerSettings(), "judge")
+    assert result["reward_mean"] == 0.5 and "pass@1" not in result and "has no pass@k" in caplog.text
+
+
+def test_check_warns_of_a_reward_that_an_environment_does_not_name(parent, tmp_path, caplog):
+    settings = tiny_settings(parent["model.name"], tmp_path, {"data.eval_fraction": 0.5, "env.processes": 0})
+    dry_run(check(build(settings | {"eval.pass_on": "solved"})))
+    assert "earned no reward named eval.pass_on = 'solved'" in caplog.text
 
 
 def test_a_resume_with_other_reward_weights_is_refused(parent):
