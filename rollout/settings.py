@@ -14,7 +14,8 @@ Kernels = Literal["auto", "fused", "portable"]
 
 class EnvSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[
-        str | None, "stock, gsm8k, module:attr, file.py:attr or skyrl:<id>. Unset: each row's env_class."
+        str | None,
+        "stock, gsm8k, none, module:attr, file.py:attr or skyrl:<id>. Unset: each row's env_class.",
     ] = None
     routes: Annotated[dict[str, str], "The task for each value of env_class."] = {}
     args: Annotated[dict[str, Any], "Keyword arguments for the task."] = {}
@@ -27,6 +28,9 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
         RewardWeights,
         "A weight for each of a list of reward functions, in order or by name. Unset: 1 each.",
     ] = None
+    group_rewards: Annotated[
+        bool, "Call a reward function in TRL's form once for a group. False: once for each episode."
+    ] = True
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):

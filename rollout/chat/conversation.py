@@ -58,6 +58,7 @@ class Conversation:
         self.chat = chat
         self.max_turns = spec.generator.max_turns
         self.log = EpisodeLog()
+        self.answer: Reply | None = None  # the reply on which the task ended the episode
         self._engine = engine
         self._settings = spec.generator
         self._limit = spec.max_context_tokens

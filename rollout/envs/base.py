@@ -4,8 +4,8 @@ import inspect
 import logging
 import math
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import anyio
 
 from rollout.chat.conversation import Conversation, Reply
 from rollout.chat.messages import Message, Row, as_messages, as_reward, row_messages
-from rollout.envs.step import Step, as_metrics
+from rollout.envs.step import GroupScores, Step, as_metrics
 from rollout.envs.user_code import TaskCaller
 from rollout.errors import EpisodeError, HeldUp, TaskRaised
 
@@ -31,6 +31,7 @@ class Environment:
 
     tools: list[dict[str, Any]] | None = None  # JSON schemas, for the chat template
     parses_replies = False  # whether `step` needs `Reply.parsed`
+    scores_groups = False  # whether `score_group` must follow the group's episodes
 
     def __init__(
         self, target: Any, args: dict[str, Any], row: Row, caller: TaskCaller, max_turns: int
@@ -51,6 +52,8 @@ class Environment:
                 reply = replace(reply, parsed=conversation.read(reply, self.tools))
             step = await self.step(reply)
             reward += record(step, conversation)
+            if step.done:
+                conversation.answer = reply
             if step.done or not conversation.has_turns():
                 return reward if step.done else conversation.end("max_turns", reward)
             context = conversation.after(reply, shown := step.observations)
@@ -61,6 +64,13 @@ class Environment:
         return row_messages(self._row)
 
     async def step(self, reply: Reply) -> Step:
+        raise NotImplementedError
+
+    async def join_group(self) -> None:
+        """Called before the group's episodes, on the instance that will score them together."""
+
+    async def score_group(self, replies: list[Reply]) -> GroupScores:
+        """`replies` are the last of each episode that the task itself ended."""
         raise NotImplementedError
 
     async def close(self) -> None:
@@ -99,6 +109,20 @@ async def play_episode(environment: Environment, conversation: Conversation) -> 
         return reward
     finally:
         with anyio.move_on_after(patience, shield=True):
+            await environment.finish()
+
+
+@asynccontextmanager
+async def judging(environment: Environment) -> AsyncIterator[None]:
+    """Keeps an environment ready to score a group, if its task has such rewards, while the group is played."""
+    if not environment.scores_groups:
+        yield
+        return
+    try:
+        await environment.join_group()
+        yield
+    finally:
+        with anyio.move_on_after(HURRIED_CLOSE_SECONDS, shield=True):
             await environment.finish()
 
 

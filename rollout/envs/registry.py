@@ -11,19 +11,23 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError
 from buffer.messages import Lease
-from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.conversation import Reply
 from rollout.chat.messages import Row
 from rollout.envs.adapters import rewards, skyrl
 from rollout.envs.adapters.agent import AgentEnvironment
 from rollout.envs.adapters.tools import ToolEnvironment
-from rollout.envs.base import ClassEnvironment, Environment, play_episode
+from rollout.envs.base import ClassEnvironment, Environment
 from rollout.envs.loading import load_object
 from rollout.envs.tools import Tools
 from rollout.envs.user_code import TaskCaller, format_error, is_async
 from rollout.errors import EpisodeError
 from rollout.settings import EnvSettings, RewardWeights
 
-BUILT_IN = {"stock": "rollout.tasks.stock:Stock", "gsm8k": "rollout.tasks.gsm8k:Gsm8k"}
+BUILT_IN = {
+    "stock": "rollout.tasks.stock:Stock",
+    "gsm8k": "rollout.tasks.gsm8k:Gsm8k",
+    "none": "rollout.tasks.none:no_reward",
+}
 
 
 class TaskForm(Struct, frozen=True):
@@ -31,16 +35,27 @@ class TaskForm(Struct, frozen=True):
 
     kind: Literal["class", "reward", "tools", "agent"]
     tools: list[dict[str, Any]] | None = None
-    plain_reward: bool = False  # it is scored by a function that is not async
+    plain_reward: bool | None = (
+        None  # whether any function that scores an episode is not async. None: it has none
+    )
+    plain_group_reward: bool | None = None  # the same, of the functions that score a whole group
 
 
 class TaskPlayer(Protocol):
-    async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
-        """Play one episode of the row's task, and return its reward."""
+    async def environment(self, row: Row, lease: Lease, max_turns: int) -> Environment:
+        """A new one, of the row's task. None of the task's code has run yet."""
 
 
 class Task:
-    def __init__(self, name: str, args: dict[str, Any], workdir: str, weights: RewardWeights = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        args: dict[str, Any],
+        workdir: str,
+        weights: RewardWeights = None,
+        *,
+        groups: bool = True,
+    ) -> None:
         if ":" not in name and name not in BUILT_IN:
             near = difflib.get_close_matches(name, BUILT_IN, 1)
             raise ConfigError(
@@ -57,10 +72,12 @@ class Task:
             self._kind = self._kind_of(self._target)
         self.rewards: list[rewards.Reward] = []
         if self._kind is rewards.RewardEnvironment:
-            self._target = self.rewards = rewards.weighted(self._target, weights, name)
+            self._target = self.rewards = rewards.weighted(self._target, weights, name, groups=groups)
         elif self._kind is ToolEnvironment:
             self._target = copy(self._target)
-            self._target.reward = self.rewards = rewards.weighted(self._target.reward, weights, name)
+            self._target.reward = self.rewards = rewards.weighted(
+                self._target.reward, weights, name, groups=groups
+            )
         self._checked_columns: set[tuple[str, ...]] = set()
         self.tools = self._target.schemas if self._kind is ToolEnvironment else None
         self.opens_itself = self._kind is AgentEnvironment or (
@@ -81,7 +98,7 @@ class Task:
         if tuple(row) not in self._checked_columns:
             for function in self.reward_functions():
                 try:
-                    rewards.bind(function, self._args, row, Reply(array("i"), [], "", True), [])
+                    rewards.bind(function, self._args, row, [Reply(array("i"), [], "", True)], [])
                 except (TypeError, ValueError) as error:
                     raise EpisodeError(
                         f"{self._name} cannot score this row ({error}). A reward function takes (completion, row), "
@@ -100,12 +117,15 @@ class Task:
             ToolEnvironment: "tools",
             AgentEnvironment: "agent",
         }
-        return TaskForm(
-            kinds.get(self._kind, "class"), self.tools, not all(map(is_async, self.reward_functions()))
-        )
+        plain: dict[bool, bool] = {}
+        for reward in self.rewards:
+            plain[reward.sees_group] = plain.get(reward.sees_group) or not is_async(reward.function)
+        return TaskForm(kinds.get(self._kind, "class"), self.tools, plain.get(False), plain.get(True))
 
     def environment(self, row: Row, caller: TaskCaller, max_turns: int) -> Environment:
-        return self._kind(self._target, self._args, row, caller, max_turns)
+        environment = self._kind(self._target, self._args, row, caller, max_turns)
+        environment.scores_groups = any(reward.sees_group for reward in self.rewards)
+        return environment
 
     def reward_functions(self) -> list[Any]:
         return [reward.function for reward in self.rewards]
@@ -154,9 +174,7 @@ class Tasks:
         self._settings = settings
         self._workdir = workdir
         self._loaded: dict[tuple[str, str], Task] = {}
-        self.only = (
-            Task(settings.name, settings.args, workdir, settings.reward_weights) if settings.name else None
-        )
+        self.only = self._task(settings.name, settings.args) if settings.name else None
         for key, value in settings.args.items():
             if not self.only and not isinstance(value, dict):
                 raise ConfigError(
@@ -184,10 +202,9 @@ class Tasks:
             for reward in task.rewards
         ]
 
-    async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
+    async def environment(self, row: Row, lease: Lease, max_turns: int) -> Environment:
         """On threads of this process."""
-        caller = TaskCaller(self._settings.timeout_s, lease.id)
-        return await play_episode(self.of(row).environment(row, caller, conversation.max_turns), conversation)
+        return self.of(row).environment(row, TaskCaller(self._settings.timeout_s, lease.id), max_turns)
 
     def of(self, row: Row) -> Task:
         if self.only:
@@ -216,6 +233,9 @@ class Tasks:
 
     def _load(self, route: str, name: str) -> Task:
         if (route, name) not in self._loaded:
-            args = self._settings.args.get(route, {})
-            self._loaded[route, name] = Task(name, args, self._workdir, self._settings.reward_weights)
+            self._loaded[route, name] = self._task(name, self._settings.args.get(route, {}))
         return self._loaded[route, name]
+
+    def _task(self, name: str, args: dict[str, Any]) -> Task:
+        settings = self._settings
+        return Task(name, args, self._workdir, settings.reward_weights, groups=settings.group_rewards)

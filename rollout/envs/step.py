@@ -21,6 +21,12 @@ class Step:
     rewards: Mapping[str, float] = field(default_factory=dict)  # the parts of `reward` by name, to log
 
 
+@dataclass(frozen=True)
+class GroupScores:
+    steps: list[Step]  # one for each reply that was scored
+    warnings: list[str]
+
+
 def as_metrics(values: Any, what: str) -> dict[str, float | None]:
     """None stands for a value that is no finite number, or is too large. The worker warns of those."""
     if not isinstance(values, Mapping):

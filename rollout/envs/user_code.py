@@ -154,6 +154,7 @@ class TaskCaller:
         self.group = group
         self.timed_out = self.blocked_loop = False
         self._timeout_s = timeout_s
+        self._limit = f"env.timeout_s = {timeout_s:g}"
         self._thread: CallQueue | None = None
         self._loop: _SharedLoop | None = None
         self._clock = anyio.CancelScope()
@@ -193,13 +194,19 @@ class TaskCaller:
                 )
         self.timed_out = True
         raise TimedOut(
-            f"{name} took longer than env.timeout_s = {self._timeout_s:g}"
+            f"{name} took longer than {self._limit}"
             + (f"\nIt was held up here:\n{stuck.rstrip()}" if stuck else "")
         )
 
     async def score(self, name: str, function: Callable[[], Any]) -> Any:
         """Call a reward function, which keeps no state and so may run on any thread."""
         return await self.call(name, function)
+
+    def allow_for(self, completions: int) -> None:
+        """Later calls score that many completions, and get the time of each."""
+        if completions > 1:
+            self._timeout_s *= completions
+            self._limit += f" for each of {completions} completions"
 
     def running(self) -> int:
         """The id of a thread that is still in one of these calls, or 0."""

@@ -1,5 +1,6 @@
 """The end of `--check`: an episode of each real task against a fixed reply, and a summary."""
 
+import json
 import logging
 from functools import cache
 
@@ -34,16 +35,20 @@ class _FixedReply:
 
 async def _play(run: Prepared) -> dict[str, Trajectory]:
     """Plays specimens of the training and evaluation rows. Returns the first trajectory of each task."""
-    spec = replace(run.spec, generator=replace(run.spec.generator, n_samples_per_prompt=1))
+    spec = run.spec
+    alone = replace(spec, generator=replace(spec.generator, n_samples_per_prompt=1))
     engine = _FixedReply([*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]])
     specimens = [one for rows in (run.dataset, run.evaluation) if rows for one in rows.specimens()]
     played: dict[str, Trajectory] = {}
     specimen = specimens[0]
     try:
         async with agent_server(log.warning), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
-            episodes = Episodes(LABEL.run_id, spec, run.chat, tasks, engine)
             for number, specimen in enumerate(specimens):
                 lease = Lease(f"check-{number}", specimen.prompt, LABEL.lineage, 0, 0)
+                task = await tasks.environment(json.loads(specimen.prompt.row), lease, 1)
+                episodes = Episodes(
+                    LABEL.run_id, spec if task.scores_groups else alone, run.chat, tasks, engine
+                )
                 group = await episodes.play_group(lease, "check", spec.dtype)
                 played.setdefault(specimen.task, group.trajectories[0])
     except Exception as errors:

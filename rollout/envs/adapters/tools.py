@@ -11,9 +11,9 @@ import msgspec
 from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages
 from rollout.chat.tool_calls import ToolCall, call_id
-from rollout.envs.adapters.rewards import score
+from rollout.envs.adapters.rewards import score, score_group
 from rollout.envs.base import Environment
-from rollout.envs.step import Step
+from rollout.envs.step import GroupScores, Step
 
 UNREADABLE = "Error: the call is malformed or unfinished. Write it again, in the format for tool calls."
 _BAD_ARGUMENTS = (ValueError, ArithmeticError, LookupError)
@@ -37,6 +37,9 @@ class ToolEnvironment(Environment):
             for number, (name, content) in enumerate(results or [("unknown", UNREADABLE)])
         ]
         return Step(as_messages(observations, "What the tools returned"))
+
+    async def score_group(self, replies: list[Reply]) -> GroupScores:
+        return await score_group(self._target.reward, self._args, self._row, replies, self._caller)
 
     async def _run(self, call: ToolCall) -> str:
         tool = self._target.by_name.get(call.name)

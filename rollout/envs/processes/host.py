@@ -211,9 +211,11 @@ class _Host:
         if method == "reset":
             return await environment.reset()
         if method == "step":
-            tokens, text, stopped, parts = arguments
-            reply = Reply(array("i"), tokens, text, stopped, msgspec.convert(parts, ParsedReply | None))
-            return dataclasses.astuple(await environment.step(reply))
+            return dataclasses.astuple(await environment.step(_reply(*arguments[0])))
+        if method == "join_group":
+            return None
+        if method == "score_group":
+            return dataclasses.astuple(await environment.score_group([_reply(*parts) for parts in arguments]))
         if method == "run_agent":
             return dataclasses.astuple(await environment.run_agent(*arguments))
         if episode.caller.timed_out:  # stop the call first, or it would slow close() down
@@ -227,6 +229,10 @@ class _Host:
 
     def _send(self, **message: object) -> None:
         self._writer.write(json.dumps(message, default=str).encode() + b"\n")
+
+
+def _reply(tokens: list[int], text: str, stopped: bool, parsed: Any) -> Reply:
+    return Reply(array("i"), tokens, text, stopped, msgspec.convert(parsed, ParsedReply | None))
 
 
 def exit_normally() -> NoReturn:

@@ -9,14 +9,14 @@ import anyio
 
 from buffer.errors import SaltstreamError
 from buffer.messages import Lease
-from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, Row, row_messages
 from rollout.envs.adapters.agent import AgentEnvironment
-from rollout.envs.base import Environment, play_episode
+from rollout.envs.base import Environment
 from rollout.envs.processes.pool import Need, Pool
 from rollout.envs.processes.process import Host
 from rollout.envs.registry import TaskForm, TaskPlayer, Tasks
-from rollout.envs.step import Step
+from rollout.envs.step import GroupScores, Step
 from rollout.settings import EnvSettings
 
 
@@ -54,10 +54,15 @@ class _Session:
             self.send("close")
 
 
+def _for_sending(reply: Reply) -> tuple[object, ...]:
+    return reply.tokens, reply.text, reply.stopped, reply.parsed and asdict(reply.parsed)
+
+
 class _RemoteEnvironment(Environment):
     def __init__(self, pool: Pool, form: TaskForm, row: Row, lease: Lease, max_turns: int) -> None:
         self.tools, self._form, self._row = form.tools, form, row
         self.parses_replies = form.kind in ("reward", "tools")
+        self.scores_groups = form.plain_group_reward is not None
         self._shared, self._on_main = (
             _Session(pool, Need(lease.id, main_thread, lease.interruptions), row, max_turns)
             for main_thread in (False, True)
@@ -71,12 +76,24 @@ class _RemoteEnvironment(Environment):
 
     async def step(self, reply: Reply) -> Step:
         scores = reply.parsed is not None and reply.parsed.calls == []
+        if scores and self._form.plain_reward is None:
+            return Step(done=True)
         # Once a tool has run, the reward function stays in its process, and can read what the tool left there.
+        stays = self._shared.is_open or (self.scores_groups and self._form.kind == "tools")
+        session = self._on_main if scores and self._form.plain_reward and not stays else self._shared
+        return Step(*await session.call("step", _for_sending(reply)))
+
+    async def join_group(self) -> None:
+        """An open session keeps the group's process for it, so the reward can read what its tools left there."""
+        if self._form.kind == "tools":
+            await self._shared.call("join_group")
+
+    async def score_group(self, replies: list[Reply]) -> GroupScores:
         session = (
-            self._on_main if scores and self._form.plain_reward and not self._shared.is_open else self._shared
+            self._on_main if self._form.plain_group_reward and not self._shared.is_open else self._shared
         )
-        parsed = reply.parsed and asdict(reply.parsed)
-        return Step(*await session.call("step", reply.tokens, reply.text, reply.stopped, parsed))
+        steps, warnings = await session.call("score_group", *map(_for_sending, replies))
+        return GroupScores([Step(*step) for step in steps], warnings)
 
     async def run_agent(self, base_url: str) -> Step:
         return Step(*await self._shared.call("run_agent", base_url))
@@ -102,12 +119,12 @@ class _RemoteTasks:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
-    async def play(self, row: Row, conversation: Conversation, lease: Lease) -> float:
+    async def environment(self, row: Row, lease: Lease, max_turns: int) -> Environment:
         await self._pool.loaded.wait()
         forms = self._pool.forms  # a task that only rows name is a built-in or SkyRL's, and so a class
         form = forms.get("") or forms.get(str(row.get("env_class"))) or TaskForm("class")
         kind = _RemoteAgent if form.kind == "agent" else _RemoteEnvironment
-        return await play_episode(kind(self._pool, form, row, lease, conversation.max_turns), conversation)
+        return kind(self._pool, form, row, lease, max_turns)
 
 
 @asynccontextmanager
