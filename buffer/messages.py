@@ -72,6 +72,27 @@ class Span(Struct, frozen=True, array_like=True):
     version: int
 
 
+class Kept(Struct, frozen=True):
+    """The tokens that top-k and top-p left the sampler to choose from, at each sampled token."""
+
+    ids: NDArray[np.int32]  # those of one sampled token after another
+    counts: NDArray[np.int32]  # [sampled tokens]
+
+    @staticmethod
+    def joined(parts: "list[Kept]") -> "Kept":
+        return Kept(np.concatenate([p.ids for p in parts]), np.concatenate([p.counts for p in parts]))
+
+    def of(self, chosen: NDArray[np.bool_]) -> "Kept":
+        """Only the sampled tokens where `chosen` is true."""
+        return Kept(self.ids[np.repeat(chosen, self.counts)], self.counts[chosen])
+
+    def table(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[rows, most kept]: the ids of the sampled tokens with these indices, padded with -1."""
+        starts, counts = (self.counts.cumsum() - self.counts)[rows, None], self.counts[rows, None]
+        columns = np.arange(counts.max())
+        return np.where(columns < counts, self.ids.take(starts + columns, mode="clip"), -1).astype(np.int64)
+
+
 class TokenSequence(Struct, frozen=True):
     """Ids exactly as an engine saw them. `logprobs` has one entry for each token in `spans`."""
 
@@ -79,6 +100,7 @@ class TokenSequence(Struct, frozen=True):
     logprobs: NDArray[np.float32]  # [sampled tokens]
     spans: list[Span]
     arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens] like `logprobs`
+    kept: Kept | None = None  # what `logprobs` are normalised over. None: the whole vocabulary
 
     def sampled(self) -> NDArray[np.int64]:
         """The index in `tokens` of each sampled token."""
@@ -139,6 +161,11 @@ class Group(Struct, frozen=True, kw_only=True):
     @property
     def sequences(self) -> list[TokenSequence]:
         return [sequence for trajectory in self.trajectories for sequence in trajectory.sequences]
+
+    def with_sequences(self, change: Callable[[TokenSequence], TokenSequence]) -> "Group":
+        replace = msgspec.structs.replace
+        changed = [replace(one, sequences=list(map(change, one.sequences))) for one in self.trajectories]
+        return replace(self, trajectories=changed)
 
     @property
     def salt_text(self) -> str:

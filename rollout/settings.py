@@ -11,6 +11,9 @@ _Weight = Annotated[float, Meta(ge=-1e9, le=1e9)]
 RewardWeights = list[_Weight] | dict[str, _Weight] | None
 Kernels = Literal["auto", "fused", "portable"]
 
+# With top-k or top-p, each sampled token travels with the ids that it was drawn from, so their number is bounded.
+MOST_KEPT, TOP_P_CAP = 1024, 512
+
 
 class EnvSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[
@@ -77,6 +80,14 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
         "Most tokens in an episode. Unset: what the model allows, up to 4096.",
     ] = None
     temperature: Annotated[float, Meta(ge=0.01, le=2), "Sampling temperature."] = 1.0
+    top_p: Annotated[
+        float, Meta(gt=0, le=1), "Sample from the fewest tokens that have this share of the probability."
+    ] = 1.0
+    top_k: Annotated[
+        int,
+        Meta(ge=-1, le=MOST_KEPT),
+        f"Sample from this many likeliest tokens. 0 or -1: all, or {TOP_P_CAP} with top_p.",
+    ] = 0
     stop: Annotated[
         list[Annotated[str, Meta(min_length=1)]], "Strings that end a reply, and stay in it."
     ] = []
@@ -90,6 +101,11 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
     response_template: Annotated[
         dict[str, Any], "How to read reasoning and tool calls from a reply. Empty: found from the model."
     ] = {}
+
+    @property
+    def most_kept(self) -> int:
+        """The top-k in effect, or 0 for none."""
+        return max(self.top_k, 0) or (TOP_P_CAP if self.top_p < 1 else 0)
 
 
 class EvalSettings(Settings, frozen=True, kw_only=True):

@@ -137,7 +137,9 @@ def _gaps(model: Any, sequence: TokenSequence, version: int, temperature: float)
 
     own = sequence.versions() == version
     at, tokens = sequence.sampled()[own], sequence.tokens.astype(np.int64)
-    logprobs = plain_logprobs(model, tokens[: at[-1]], at - 1, tokens[at], temperature)
+    logprobs = plain_logprobs(
+        model, tokens[: at[-1]], at - 1, tokens[at], temperature, sequence.kept and sequence.kept.of(own)
+    )
     return np.asarray(np.abs(logprobs.cpu().numpy() - sequence.logprobs[own]))
 
 

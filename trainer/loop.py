@@ -18,6 +18,7 @@ from trainer import evaluation
 from trainer.data.dataset import Dataset
 from trainer.learning.learner import RankBatch
 from trainer.learning.learner_group import LearnerGroup
+from trainer.learning.teacher import RemoteTeacher
 from trainer.losses import learning_rate
 from trainer.monitoring.metrics import Metrics, step_metrics
 from trainer.monitoring.run_log import RunLog
@@ -41,6 +42,7 @@ class Trainer:
     updating: bool = False  # the weights are between two steps, and must not be saved
     pass_on: str | None = None  # eval.pass_on
     first_step: int = 0  # a branch begins at its parent's, and is evaluated there too
+    teacher: RemoteTeacher | None = None
 
     async def train(self) -> None:
         send, batches = anyio.create_memory_object_stream[tuple[Batch, list[RankBatch]]]()
@@ -70,7 +72,8 @@ class Trainer:
         with send:
             while self.consumer.taken < self.settings.steps:
                 batch = await self.consumer.next_batch()
-                await send.send((batch, await run_sync(self.learners.pack_for_ranks, batch.groups)))
+                groups = await self.teacher.score(batch.groups) if self.teacher else batch.groups
+                await send.send((batch, await run_sync(self.learners.pack_for_ranks, groups)))
 
     async def _update(self, batch: Batch) -> Metrics:
         if self.learners.interrupted.is_set():  # Ctrl-C cut the backward pass short, so wait to be cancelled

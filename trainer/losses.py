@@ -6,6 +6,7 @@ A loss returns each token's loss, and perhaps also whether it was clipped.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,6 +28,11 @@ def centred(rewards: Rewards) -> Rewards:
 def grpo(rewards: Rewards) -> Rewards:
     """Each reward less its group's mean, in units of the group's standard deviation."""
     return np.asarray(centred(rewards) / (rewards.std(ddof=1) + 1e-6))
+
+
+def no_advantage(rewards: Rewards) -> Rewards:
+    """Rewards are only logged, and the model learns from its teacher alone."""
+    return np.zeros_like(rewards)
 
 
 @dataclass(frozen=True)
@@ -61,12 +67,20 @@ def ppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     return _clipped(inputs.log_ratio.exp(), inputs)
 
 
+def _sum_over_sequence(values: Tensor, inputs: LossInputs) -> Tensor:
+    """For each token, the sum of `values` over its sequence."""
+    sums = torch.zeros_like(values)  # one entry a token is enough, and needs no count from the GPU
+    return sums.index_add(0, inputs.sequences, values)[inputs.sequences]
+
+
 def gspo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
-    """One ratio for each sequence: the geometric mean of its tokens' ratios."""
-    zeros = torch.zeros_like(inputs.logprobs)  # one entry a token is enough, and needs no count from the GPU
-    sums = zeros.index_add(0, inputs.sequences, inputs.log_ratio)[inputs.sequences]
-    lengths = zeros.index_add(0, inputs.sequences, zeros + 1)[inputs.sequences]
-    return _clipped((sums / lengths).exp(), inputs)
+    """One ratio for each sequence: the geometric mean of its tokens' ratios.
+
+    The gradient goes through each token's own ratio, so tokens may differ in advantage.
+    """
+    own = inputs.log_ratio
+    mean = _sum_over_sequence(own.detach(), inputs) / _sum_over_sequence(torch.ones_like(own), inputs)
+    return _clipped((mean + (own - own.detach())).exp(), inputs)
 
 
 def cispo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
@@ -74,6 +88,18 @@ def cispo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     ratio = inputs.log_ratio.detach().exp()
     weight = ratio.clamp(1 - inputs.settings.clip_low, 1 + inputs.settings.clip_high)
     return -weight * inputs.advantages * inputs.logprobs, weight != ratio
+
+
+def importance_weighted(inputs: LossInputs, *, by_sequence: bool, mask: bool) -> tuple[Tensor, Tensor]:
+    """The policy gradient, weighted by each token's ratio or by the product of its sequence's.
+
+    A weight is cut down to `importance_high`. With `mask` it is 0 instead, there and under `importance_low`.
+    """
+    low, high = inputs.settings.importance_low, inputs.settings.importance_high
+    log_ratio = inputs.log_ratio.detach()
+    ratio = (_sum_over_sequence(log_ratio, inputs) if by_sequence else log_ratio).clamp(max=30).exp()
+    outside = (ratio > high) | (mask & (ratio < low))
+    return -ratio.masked_fill(outside, 0 if mask else high) * inputs.advantages * inputs.logprobs, outside
 
 
 def kl_to_reference(logprobs: Tensor, reference: Tensor) -> Tensor:
@@ -93,5 +119,13 @@ def learning_rate(step: int, settings: TrainerSettings) -> float:
     )
 
 
-ADVANTAGES = {"grpo": grpo, "centred": centred}
-LOSSES = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+ADVANTAGES = {"grpo": grpo, "centred": centred, "none": no_advantage}
+LOSSES = {
+    "ppo": ppo,
+    "gspo": gspo,
+    "cispo": cispo,
+    "token_truncate": partial(importance_weighted, by_sequence=False, mask=False),
+    "token_mask": partial(importance_weighted, by_sequence=False, mask=True),
+    "sequence_truncate": partial(importance_weighted, by_sequence=True, mask=False),
+    "sequence_mask": partial(importance_weighted, by_sequence=True, mask=True),
+}

@@ -109,8 +109,17 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     lr_schedule: Annotated[
         Literal["constant", "linear", "cosine"], "How the rate falls from `lr` after the warm-up."
     ] = "constant"
-    loss: Annotated[str, "ppo, gspo, cispo, or a function's import path."] = "ppo"
-    advantage: Annotated[str, "grpo, centred (no standard deviation), or a function's import path."] = "grpo"
+    loss: Annotated[
+        str,
+        "ppo, gspo, cispo, token_truncate, token_mask, sequence_truncate, sequence_mask, or a function's import path.",
+    ] = "ppo"
+    advantage: Annotated[str, "grpo, centred (no standard deviation), none, or a function's import path."] = (
+        "grpo"
+    )
+    credit: Annotated[
+        Literal["episode", "turn"],
+        "Credit a turn with its episode's reward, or with the rewards from that turn on.",
+    ] = "episode"
     kl_coef: Annotated[float, Meta(ge=0, le=1e3), "Weight of a KL term to the initial model."] = 0.0
     mask_truncated: Annotated[bool, "Give no loss to episodes that ran out of tokens."] = False
     max_replacements: Annotated[
@@ -121,6 +130,12 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     clip_low: Annotated[float, Meta(ge=0, le=1), "The ratio is clipped at 1 less this."] = 0.2
     clip_high: Annotated[float, Meta(ge=0), "The ratio is clipped at 1 plus this."] = 0.2
     ratio_cap: Annotated[float, Meta(gt=1), "Largest ratio that a negative advantage gets."] = 3.0
+    importance_low: Annotated[float, Meta(ge=0, le=1), "The _mask losses leave out ratios under this."] = 0.5
+    importance_high: Annotated[
+        float,
+        Meta(ge=1, le=1e9),
+        "The _mask losses leave out ratios over this, and the _truncate ones cap them.",
+    ] = 2.0
     micro_batch_tokens: Annotated[
         Positive | None, "Distinct tokens in one pass. Unset: what fits on a GPU, else 2048."
     ] = None
@@ -140,6 +155,22 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     pass_reward: Annotated[float, "The reward from which a sample counts for pass@k."] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     lora: LoraSettings = LoraSettings()
+
+
+class TeacherSettings(Settings, frozen=True, kw_only=True):
+    name: Annotated[str | None, "A Hub id or folder of a model to distil from, which the trainer loads."] = (
+        None
+    )
+    url: Annotated[str | None, "A vLLM server to distil from instead."] = None
+    weight: Annotated[
+        float,
+        Meta(ge=0, le=1e3),
+        "The weight of its signal, beside the reward's advantage. 0: only log teacher_kl.",
+    ] = 1.0
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.name or self.url)
 
 
 class TrackSettings(Settings, frozen=True, kw_only=True):
@@ -163,6 +194,7 @@ class Config(Settings, frozen=True, kw_only=True):
     trainer: TrainerSettings = TrainerSettings()
     weights: WeightsSettings = WeightsSettings()
     track: TrackSettings = TrackSettings()
+    teacher: TeacherSettings = TeacherSettings()
 
     @property
     def rules(self) -> BufferConfig:

@@ -5,12 +5,13 @@ import math
 import time
 from array import array
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
 
-from buffer.messages import Span, TokenSequence, Trajectory, Transition
+from buffer.messages import Kept, Span, TokenSequence, Trajectory, Transition
 from rollout.chat.episode_log import EpisodeLog
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat
@@ -38,6 +39,16 @@ class _History:
     def __init__(self) -> None:
         self.tokens, self.logprobs = array("i"), array("f")
         self.spans: list[Span] = []
+        self.kept_ids, self.kept_counts = array("i"), array("i")
+
+    def sequence(self) -> TokenSequence:
+        ids, counts = np.asarray(self.kept_ids, np.int32), np.asarray(self.kept_counts, np.int32)
+        return TokenSequence(
+            np.asarray(self.tokens, np.int32),
+            np.asarray(self.logprobs, np.float32),
+            self.spans,
+            kept=Kept(ids, counts) if len(counts) else None,
+        )
 
 
 class Conversation:
@@ -61,6 +72,7 @@ class Conversation:
         self.answer: Reply | None = None  # the reply on which the task ended the episode
         self._engine = engine
         self._settings = spec.generator
+        self._top_k = spec.generator.most_kept if spec.generator.temperature else 0  # greedy needs no cut
         self._limit = spec.max_context_tokens
         self._start = start
         self._salt = salt
@@ -129,6 +141,8 @@ class Conversation:
             stop_strings=(*self._settings.stop, *stop),
             salt=self._salt,
             seed=int.from_bytes(seed),  # the same draw for the same turn, whichever worker plays it
+            top_k=self._top_k,
+            top_p=self._settings.top_p if self._top_k else 1.0,
         )
         self._turns += 1
         self._env_seconds += 0 if self._open_requests else time.monotonic() - self._answered_at
@@ -148,10 +162,7 @@ class Conversation:
         if not self._histories:
             raise EpisodeError("The episode ended without a single reply from the model")
         return Trajectory(
-            sequences=[
-                TokenSequence(np.asarray(h.tokens, np.int32), np.asarray(h.logprobs, np.float32), h.spans)
-                for h in self._histories
-            ],
+            sequences=[history.sequence() for history in self._histories],
             reward=reward,
             finish=self._finish,
             turns=self._turns,
@@ -180,6 +191,8 @@ class Conversation:
             raise BadSample("The engine's reply lacks a logprob or a version for some token")
         if not math.isfinite(sum(reply.logprobs)):
             raise BadSample("The engine gave a logprob that is not a finite number")
+        if len(reply.kept) != (len(reply.tokens) if self._top_k else 0):
+            raise BadSample("The engine's reply does not say what each token was drawn from")
         spans, end = [], len(context)
         for text, count in reply.labels:
             label = WeightVersion.parse(text)
@@ -196,6 +209,8 @@ class Conversation:
         history.tokens = context + array("i", reply.tokens)
         history.logprobs.extend(reply.logprobs)
         history.spans += spans
+        history.kept_ids.extend(chain.from_iterable(reply.kept))
+        history.kept_counts.extend(map(len, reply.kept))
         self._transitions.append(Transition(self._histories.index(history), len(context), end))
         self._prompt_tokens += len(context)
         self._cached_tokens += reply.cached_tokens

@@ -61,8 +61,9 @@ def build(values: Mapping[str, Any]) -> Config:
     if not dotted.get("model.name"):
         raise ConfigError("model.name is required. Give a Hugging Face Hub id or a folder.")
     dotted["run.dir"] = _absolute(dotted.get("run.dir") or f"runs/{name}")
-    if os.path.isdir(_absolute(dotted["model.name"])):
-        dotted["model.name"] = _absolute(dotted["model.name"])
+    for model in ("model.name", "teacher.name"):
+        if dotted.get(model) and os.path.isdir(_absolute(dotted[model])):
+            dotted[model] = _absolute(dotted[model])
     servers = len(dotted.get("engine.urls", []) + dotted.get("engine.devices", []))
     if dotted.get("generator.workers") is None:
         dotted["generator.workers"] = servers or 1
@@ -97,7 +98,19 @@ def build(values: Mapping[str, Any]) -> Config:
         _put(nested, name, value)
     config = msgspec.convert(nested, Config)
     check_sources(config)
+    _check_teacher(config)
     return config
+
+
+def _check_teacher(config: Config) -> None:
+    teacher = config.teacher
+    if teacher.name and teacher.url:
+        raise ConfigError("teacher.name and teacher.url each name a teacher. Set only one of them.")
+    if config.trainer.advantage == "none" and config.trainer.max_replacements:
+        raise ConfigError(
+            "trainer.max_replacements skips groups by their rewards, which trainer.advantage = none does not use. "
+            "Leave it out."
+        )
 
 
 def warn_of_risks(config: Config) -> None:

@@ -12,7 +12,7 @@ from buffer.errors import ConfigError
 from buffer.settings import Settings
 from trainer.settings import Config, Source, Sources
 
-_TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p", "repetition_penalty")
+_UNSUPPORTED_SAMPLING = ("min_p", "repetition_penalty")
 _CLOSE = 0.75  # by difflib's ratio, "stpes" and "steps" are 0.8 alike
 
 
@@ -73,10 +73,10 @@ SETTINGS = {setting.name: setting for setting in _walk(Config, "")}
 
 def unknown_setting(name: str) -> ConfigError:
     leaf = name.rpartition(".")[2]
-    if leaf in _TRUNCATED_SAMPLING:
+    if leaf in _UNSUPPORTED_SAMPLING:
         return ConfigError(
             f"{name} is not supported: tokens would be sampled from another distribution than the one "
-            "trained, which biases the importance ratio. Use generator.temperature."
+            "trained, which biases the importance ratio. Use generator.temperature, top_p or top_k."
         )
     inside = [known for known in SETTINGS if known.startswith(f"{name}.")]
     if inside:

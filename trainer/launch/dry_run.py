@@ -30,7 +30,10 @@ class _FixedReply:
 
     async def generate(self, request: Request) -> Completion:
         tokens = self._tokens[: request.max_tokens]
-        return Completion(tokens=tokens, logprobs=[0.0] * len(tokens), labels=[(str(LABEL), len(tokens))])
+        kept = [[token] for token in tokens if request.top_k]
+        return Completion(
+            tokens=tokens, logprobs=[0.0] * len(tokens), labels=[(str(LABEL), len(tokens))], kept=kept
+        )
 
 
 async def _play(run: Prepared) -> dict[str, Trajectory]:

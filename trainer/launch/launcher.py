@@ -19,6 +19,7 @@ from trainer.launch.redis_server import URL_FILE
 from trainer.launch.services import services, until_signal
 from trainer.launch.workers import OwnWorkers
 from trainer.learning.learner_group import LearnerGroup
+from trainer.learning.teacher import RemoteTeacher
 from trainer.loop import Trainer
 from trainer.losses import learning_rate
 from trainer.monitoring.metrics import WorkerMeter
@@ -166,6 +167,7 @@ class Launcher:
             position,
             pass_on=config.eval.pass_on,
             first_step=self._identity.first_step,
+            teacher=RemoteTeacher(config, run.tokenizer) if config.teacher.url else None,
         )
 
         await self._trainer.train()

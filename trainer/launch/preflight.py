@@ -14,6 +14,7 @@ from rollout.engines.embedded.staging import check_servable
 from rollout.engines.vllm.client import preflight
 from rollout.envs.adapters.rewards import looks_for
 from rollout.envs.registry import Tasks
+from rollout.modeling.models import model_without_weights
 from rollout.settings import Dtype, WorkerSpec
 from trainer.config.parse import refuse_masked_secrets
 from trainer.config.sources import routed_env
@@ -30,6 +31,7 @@ from trainer.launch.placement import (
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
 from trainer.learning.objective import Objective
+from trainer.learning.teacher import check_teacher
 from trainer.model.footprint import empty_model, footprint
 from trainer.model.tokenizer import load_tokenizer
 from trainer.monitoring.trackers import check_installed
@@ -79,6 +81,9 @@ async def prepare(
     limits = {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
     for url in config.engine.urls:
         limits[f"vLLM at {url}"] = (await preflight(url, config.run.connect_s)).max_context
+    teacher_config = None
+    if training and config.teacher.is_set:
+        teacher_config, limits["the teacher"] = await check_teacher(config, tokenizer)
     context = config.generator.max_context_tokens or min(DEFAULT_CONTEXT, *limits.values())
     for owner, limit in limits.items():
         if context > limit:
@@ -98,7 +103,8 @@ async def prepare(
         placement = place_engines(config, gpus)
     elif gpus:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
-        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks)
+        teacher = teacher_config and model_without_weights(teacher_config)
+        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks, teacher)
         config, placement = place_on_gpus(config, gpus, size)
     else:
         config, placement = place_on_cpu(config)

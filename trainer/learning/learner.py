@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import threading
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from buffer.errors import SaltstreamError
 from buffer.messages import Group, Probe
 from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
 from trainer.learning.objective import Objective
+from trainer.learning.teacher import TEACHER, LocalTeacher
 from trainer.losses import kl_to_reference, learning_rate
 from trainer.model.lora import adapter_config
 from trainer.model.original import Original
@@ -48,6 +50,7 @@ class ForwardStats(Struct):
     kl: float | None = None
     log_ratios: list[NDArray[np.float32]] = []
     clipped: list[NDArray[np.bool_]] = []
+    teacher_kl: float | None = None
 
 
 class Learner:
@@ -58,8 +61,13 @@ class Learner:
         temperature: float,
         reference: Any = None,
         ranks: Ranks = ALONE_ON_CPU,
+        teacher: Any = None,
+        teacher_weight: float | None = None,
     ) -> None:
-        """`reference` is the initial model, for the KL term. With LoRA it is `model` with the adapter off."""
+        """`reference` is the initial model, for the KL term. With LoRA it is `model` with the adapter off.
+
+        With a `teacher_weight` and no `teacher`, each sequence brings the teacher's logprobs in its arrays.
+        """
         self.model = model
         self.ranks = ranks
         self.original: Original | None = None  # the layout to save weights in, unless they are an adapter's
@@ -70,13 +78,15 @@ class Learner:
             self._reference = self.sharded_model
         elif reference:
             self._reference = ShardedModel(reference.requires_grad_(False), settings, temperature, ranks)
+        self._teacher = LocalTeacher(teacher, settings, ranks) if teacher else None
+        self._teacher_weight = teacher_weight
         self.weights = weights_to_save(model)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self._trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True
         )
         self.interrupted = threading.Event()  # ends `backward` early
-        self._objective = Objective(settings)
+        self._objective = Objective(settings, has_teacher=teacher_weight is not None)
         self._settings = settings
         self._temperature = temperature
 
@@ -123,7 +133,8 @@ class Learner:
 
     def _pack_samples(self, samples: list[Sample], loss_tokens: int) -> list[RankBatch]:
         budget = self.micro_batch_tokens
-        share = all(model.shares_prefixes for model in (self.sharded_model, self._reference) if model)
+        models = (self.sharded_model, self._reference, self._teacher and self._teacher.model)
+        share = all(model.shares_prefixes for model in models if model)
         per_rank = pack_for_ranks(samples, budget, self.ranks.size, share=share)
         passes = max(map(len, per_rank))
         return [RankBatch(trees, loss_tokens, passes - len(trees), budget) for trees in per_rank]
@@ -142,32 +153,42 @@ class Learner:
                 with torch.no_grad():
                     own = self._reference is self.sharded_model
                     reference = self._reference.logprobs(tree, self._temperature, adapter=not own)
+            taught = self._teacher.logprobs(tree) if self._teacher else None
             logprobs = self.sharded_model.logprobs(tree, self._temperature)
             if index < len(rank_batch.trees):
-                loss, by_token = self._loss(tree, logprobs, reference, rank_batch.loss_tokens)
+                loss, by_token = self._loss(tree, logprobs, reference, taught, rank_batch.loss_tokens)
                 figures.append(by_token)
             else:
                 loss = 0 * logprobs.sum()
             (loss * self.ranks.size).backward()  # FSDP takes the mean over ranks
         if not figures:
             return ForwardStats(rank_batch.trees)
-        losses, kls, log_ratios, clipped = torch.cat(figures, 1).cpu().numpy()  # the step's only read-back
-        loss, kl = (float(row.sum(dtype=np.float64)) / rank_batch.loss_tokens for row in (losses, kls))
+        *summed, log_ratios, clipped = torch.cat(figures, 1).cpu().numpy()  # the step's only read-back
+        loss, kl, teacher_kl = (float(row.sum(dtype=np.float64)) / rank_batch.loss_tokens for row in summed)
         return ForwardStats(
-            rank_batch.trees, loss, kl if self._reference else None, [log_ratios], [clipped > 0]
+            rank_batch.trees,
+            loss,
+            kl if self._reference else None,
+            [log_ratios],
+            [clipped > 0],
+            None if self._teacher_weight is None else teacher_kl,
         )
 
     def _loss(
-        self, tree: Tree, logprobs: Tensor, reference: Tensor | None, tokens: int
+        self, tree: Tree, logprobs: Tensor, reference: Tensor | None, taught: Tensor | None, tokens: int
     ) -> tuple[Any, Tensor]:
-        """The tree's part of the loss, and [4, sampled tokens]: loss, KL, log ratio and whether it was clipped."""
+        """The tree's part of the loss, and [5, sampled tokens]: loss, both KLs, log ratio, and whether clipped."""
         inputs = self._objective.inputs(tree, logprobs)
-        sampled, (losses, clipped) = inputs.sampled_logprobs, self._objective.losses(inputs)
-        kl = torch.zeros_like(sampled)
+        sampled = inputs.sampled_logprobs
+        kl = teacher_kl = torch.zeros_like(sampled)
+        if self._teacher_weight is not None:
+            teacher_kl = logprobs.detach() - (inputs.arrays[TEACHER] if taught is None else taught)
+            inputs = replace(inputs, advantages=inputs.advantages - self._teacher_weight * teacher_kl)
+        losses, clipped = self._objective.losses(inputs)
         if reference is not None:
             kl = kl_to_reference(logprobs, reference)
             losses = losses + self._settings.kl_coef * kl
-        rows = (losses, kl, logprobs - sampled, clipped)
+        rows = (losses, kl, teacher_kl, logprobs - sampled, clipped)
         return losses.sum() / tokens, torch.stack([row.detach().float().expand_as(sampled) for row in rows])
 
     def _use_less_memory(self, failed: RankBatch) -> None:

@@ -92,12 +92,14 @@ class LearnerGroup:
         if len(all_stats) == 1:  # keep its trees, since it may have repacked them after running out of memory
             return cast(ForwardStats, all_stats[0])
         kls = [stats.kl for stats in all_stats if stats.kl is not None]
+        teacher_kls = [stats.teacher_kl for stats in all_stats if stats.teacher_kl is not None]
         return ForwardStats(
             [tree for batch in batches for tree in batch.trees],
             sum(stats.loss for stats in all_stats),
             sum(kls) if kls else None,
             [array for stats in all_stats for array in stats.log_ratios],
             [array for stats in all_stats for array in stats.clipped],
+            sum(teacher_kls) if teacher_kls else None,
         )
 
     def update(self, step: int) -> float:

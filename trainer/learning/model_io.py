@@ -51,7 +51,11 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
         original = None if settings.lora.rank else Original(name, model)
     if settings.lora.rank:
         lora.add_adapter(model, settings.lora, name)
-    learner = Learner(model, settings, config.generator.temperature, reference, ranks)
+    teacher, weight = None, config.teacher.weight if config.teacher.is_set else None
+    if config.teacher.name:
+        with loading(config.teacher.name, "teacher.name"):
+            teacher = load_model(config.teacher.name, None, packed=True)
+    learner = Learner(model, settings, config.generator.temperature, reference, ranks, teacher, weight)
     learner.original = original
     if checkpoint:
         _load_state(learner, checkpoint)

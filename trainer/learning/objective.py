@@ -1,7 +1,7 @@
 """The run's advantage and loss functions, with checks around those that the user wrote."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from buffer.messages import Group
 from rollout.envs.loading import load_object
 from rollout.envs.user_code import format_error
 from rollout.modeling.devices import to_device
-from trainer.losses import ADVANTAGES, LOSSES, LossInputs
+from trainer.learning.credit import by_token, turn_advantages
+from trainer.losses import ADVANTAGES, LOSSES, LossInputs, Rewards
 from trainer.prefix_tree.packing import Sample, Tree
 from trainer.settings import TrainerSettings
 
@@ -31,24 +32,22 @@ def _find(setting: str, name: str, built_in: Mapping[str, Any]) -> Callable[...,
 
 
 class Objective:
-    def __init__(self, settings: TrainerSettings) -> None:
+    def __init__(self, settings: TrainerSettings, *, has_teacher: bool = False) -> None:
         self._settings = settings
         self._advantage = _find("trainer.advantage", settings.advantage, ADVANTAGES)
         self._loss = _find("trainer.loss", settings.loss, LOSSES)
-        # With a KL term or an unknown loss, a sample can have a gradient without an advantage.
-        self._needs_all = settings.kl_coef > 0 or settings.loss not in LOSSES
+        # With a KL term, a teacher or an unknown loss, a sample can have a gradient without an advantage.
+        self._needs_all = settings.kl_coef > 0 or has_teacher or settings.loss not in LOSSES
 
     def samples(self, groups: list[Group]) -> tuple[list[Sample], int]:
         """The samples that can have a gradient, and the number of tokens that the loss is averaged over."""
         samples, tokens = [], 0
         for group in groups:
-            for trajectory, advantage in zip(group.trajectories, self._advantages(group), strict=True):
+            for trajectory, own in zip(group.trajectories, self._credited(group), strict=True):
                 if self._settings.mask_truncated and trajectory.truncated:
                     continue
-                tokens += sum(len(sequence.logprobs) for sequence in trajectory.sequences)
-                if advantage or self._needs_all:
-                    for sequence in trajectory.sequences:
-                        samples.append(Sample(sequence, advantage, group.start_version))
+                tokens += sum(len(sample.sequence.logprobs) for sample in own)
+                samples += [sample for sample in own if self._needs_all or sample.advantages.any()]
         return samples, tokens
 
     def inputs(self, tree: Tree, logprobs: Tensor) -> LossInputs:
@@ -63,7 +62,7 @@ class Objective:
         return LossInputs(
             logprobs,
             send(np.concatenate([sequence.logprobs for sequence in sequences], dtype=np.float32)),
-            send(tree.per_token([sample.advantage for sample in tree.samples])),
+            send(np.concatenate([sample.advantages for sample in tree.samples])),
             send(tree.per_token(list(range(len(sequences)))).astype(np.int64)),
             self._settings,
             send(tree.targets.copy()),
@@ -86,8 +85,23 @@ class Objective:
             )
         return losses, clipped.bool()
 
-    def _advantages(self, group: Group) -> list[float]:
-        rewards = np.array([trajectory.reward for trajectory in group.trajectories], np.float64)
+    def _credited(self, group: Group) -> Iterator[list[Sample]]:
+        """The samples of each trajectory, with their advantages."""
+        trajectories, version = group.trajectories, group.start_version
+        if self._settings.credit == "turn":
+            for trajectory, turns in zip(
+                trajectories, turn_advantages(trajectories, self._advantages), strict=True
+            ):
+                yield [
+                    Sample(sequence, 0.0, version, by_token(trajectory, index, turns))
+                    for index, sequence in enumerate(trajectory.sequences)
+                ]
+        else:
+            rewards = np.array([trajectory.reward for trajectory in trajectories], np.float64)
+            for trajectory, advantage in zip(trajectories, self._advantages(rewards), strict=True):
+                yield [Sample(sequence, float(advantage), version) for sequence in trajectory.sequences]
+
+    def _advantages(self, rewards: Rewards) -> Rewards:
         try:
             advantages = np.asarray(self._advantage(rewards.copy()), np.float64)
         except Exception as error:
@@ -96,4 +110,4 @@ class Objective:
             raise ConfigError(
                 f"trainer.advantage must return a finite number for each reward. For {rewards} it gave {advantages}."
             )
-        return [float(advantage) for advantage in advantages]
+        return advantages

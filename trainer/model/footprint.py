@@ -40,7 +40,7 @@ class Footprint:
     kv_token: int
 
 
-def footprint(model: Any, config: Config, ranks: int) -> Footprint:
+def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Footprint:
     """`config` has its dtypes resolved. The activations are those of uncompiled layers, so they err high."""
     settings, shape = config.trainer, model.config.get_text_config()
     computed, served = (getattr(torch, str(d)).itemsize for d in (settings.compute_dtype, config.model.dtype))
@@ -52,6 +52,8 @@ def footprint(model: Any, config: Config, ranks: int) -> Footprint:
     held = trained * OPTIMIZER_BYTES + (weights - trained) * computed
     if settings.kl_coef and not settings.lora.rank:
         held += weights * computed
+    if teacher:
+        held += sum(weight.numel() for weight in teacher.parameters()) * computed
     if ranks > 1:  # the root and two blocks are gathered at a time, each with its gradient
         held = held // ranks + 4 * largest * (computed + 4)
     elif computed < 4:  # the working copy, and the largest gradient on its way to the masters

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
+from buffer.messages import Kept
 from rollout.modeling.cpu_linear import speed_up_training
 from rollout.modeling.devices import to_device, uses_fused_kernels
 from rollout.modeling.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
@@ -86,27 +87,39 @@ class ShardedModel:
         self.compiled = bool(compiler and not compiler.failed)
         self.fused = fused and self.shares_prefixes and self._fused_attention_works()
 
-    def logprobs(self, tree: Tree, temperature: float, *, adapter: bool = True) -> Tensor:
-        """[sampled tokens]. Every rank must call this as often as the others."""
+    def logprobs(
+        self, tree: Tree, temperature: float, *, adapter: bool = True, whole_vocabulary: bool = False
+    ) -> Tensor:
+        """[sampled tokens], normalised as they were sampled. Every rank must call this as often as the others."""
         with nullcontext() if adapter else adapter_off(self._model):
-            return self._run(partial(self._logprobs, tree, temperature))
+            return self._run(
+                partial(self._logprobs, tree, temperature, None if whole_vocabulary else tree.kept())
+            )
 
     def refresh(self) -> None:
         """Call it whenever the master weights have changed."""
         if self._copy:
             self._copy.refresh()
 
-    def _logprobs(self, tree: Tree, temperature: float) -> Tensor:
+    def _logprobs(self, tree: Tree, temperature: float, kept: Kept | None) -> Tensor:
         model, device = self._model, self._ranks.device
         if not self.shares_prefixes:
-            return plain_logprobs(model, tree.tokens, tree.predictors, tree.targets, temperature)
+            return plain_logprobs(model, tree.tokens, tree.predictors, tree.targets, temperature, kept)
         backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
         tokens, positions = to_device(tree.tokens, device), to_device(tree.positions, device)
         recurrence = TreeRecurrence(tree, model.config, device) if self._recurrent else None
         hidden = hidden_states(model, tokens, positions, backend, recurrence)
         head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
         return chunked_logprobs(
-            model, head, hidden, tree.predictors, tree.targets, temperature, self._pick, roomy=roomy
+            model,
+            head,
+            hidden,
+            tree.predictors,
+            tree.targets,
+            temperature,
+            self._pick,
+            roomy=roomy,
+            kept=kept,
         )
 
     def _run(self, compute: Callable[[], T]) -> T:

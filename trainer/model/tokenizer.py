@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def loading(name: str, setting: str = "model.name") -> Iterator[None]:
     try:
         yield
     except ConfigError:
@@ -27,7 +27,7 @@ def loading(name: str) -> Iterator[None]:
         else:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ConfigError(
-            f"Cannot load model.name = {name!r}: {reason}. Give the Hub id or the folder of a causal language "
+            f"Cannot load {setting} = {name!r}: {reason}. Give the Hub id or the folder of a causal language "
             "model with its tokenizer."
         ) from None
 

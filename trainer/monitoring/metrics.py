@@ -74,6 +74,7 @@ def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
     metrics: Metrics = {
         "loss": stats.loss,
         "kl": stats.kl,
+        **({} if stats.teacher_kl is None else {"teacher_kl": stats.teacher_kl}),
         "trained_tokens": sum(len(tree.tokens) for tree in stats.trees),
     }
     if not stats.trees:

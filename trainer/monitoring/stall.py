@@ -20,7 +20,9 @@ class StallWatch:
     def add_step(self, batch: Batch, metrics: Metrics) -> None:
         settings = self._config.trainer
         # A KL term has a gradient without any reward, but it only leads back to the initial model.
-        only_kl = settings.kl_coef > 0 and metrics["zero_variance_fraction"] == 1
+        taught = self._config.teacher.is_set and self._config.teacher.weight > 0
+        unrewarded = metrics["zero_variance_fraction"] == 1 or settings.advantage == "none"
+        only_kl = settings.kl_coef > 0 and unrewarded and not taught
         self._steps = self._steps + 1 if metrics["grad_norm"] == 0 or only_kl else 0
         if self._steps in WARN_AFTER or self._steps == settings.steps:
             log.warning(
@@ -32,6 +34,10 @@ class StallWatch:
     def _cause(self, batch: Batch, metrics: Metrics) -> str:
         cut_off = metrics["truncated_fraction"]
         raise_limit = "Raise generator.max_new_tokens or generator.max_context_tokens."
+        if self._config.trainer.advantage == "none" and not self._config.teacher.is_set:
+            return "trainer.advantage = none leaves the rewards out. Change it, or set teacher.name."
+        if metrics["clip_fraction"] == 1:
+            return f"The loss {self._config.trainer.loss} clipped or masked every token. Widen its bounds."
         if metrics["zero_variance_fraction"] < 1:
             if self._config.trainer.mask_truncated and cut_off > 0:
                 return f"trainer.mask_truncated leaves out the {cut_off:.0%} that were cut off. {raise_limit}"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from buffer.messages import Kept
 from rollout.modeling.devices import to_device
 from trainer.prefix_tree.packing import Indices
 from trainer.prefix_tree.recompute import recomputed
@@ -38,15 +39,21 @@ def chunked_logprobs(
     fused: Pick | None = None,
     *,
     roomy: bool = False,
+    kept: Kept | None = None,
 ) -> Tensor:
     """[targets]: the logprob of each, from the row of `hidden` ([nodes, hidden size]) that `predictors` names.
 
     Targets that follow the same row share its logits, unless `fused` is given, which takes one for each row.
+    With `kept`, each logprob is normalised over the tokens that its target was drawn from.
     """
+    fused = None if kept else fused
 
-    def chunk(states: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
+    def chunk(states: Tensor, rows: Tensor, wanted: Tensor, among: Tensor | None = None) -> Tensor:
         if fused:
             return fused(head(states), wanted, temperature)
+        if among is not None:  # [targets, most kept]
+            logits = head(states)[rows[:, None], torch.cat([wanted[:, None], among], 1)].float() / temperature
+            return logits[:, 0] - logits[:, 1:].masked_fill(among < 0, -torch.inf).logsumexp(-1)
         logits = head(states).float()
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1)[rows, wanted]
 
@@ -58,14 +65,20 @@ def chunked_logprobs(
     parts, order = [], []
     for index, states in enumerate(hidden.index_select(0, to_device(nodes, device)).split(size)):
         order.append(np.flatnonzero(rows // size == index))
-        args = (states, to_device(rows[order[-1]] % size, device), to_device(targets[order[-1]], device))
+        indices = [rows[order[-1]] % size, targets[order[-1]], *([kept.table(order[-1])] if kept else [])]
+        args = (states, *(to_device(array, device) for array in indices))
         last = (index + 1) * size >= len(nodes)  # the backward pass starts with it, so it is stored
         parts.append(chunk(*args) if last else recomputed(chunk, *args))
     return torch.cat(parts).index_select(0, to_device(np.argsort(np.concatenate(order)), device))
 
 
 def plain_logprobs(
-    model: Any, tokens: Indices, predictors: Indices, targets: Indices, temperature: float
+    model: Any,
+    tokens: Indices,
+    predictors: Indices,
+    targets: Indices,
+    temperature: float,
+    kept: Kept | None = None,
 ) -> Tensor:
     """Like `chunked_logprobs`, for one sequence and through any causal model's own forward pass.
 
@@ -77,7 +90,7 @@ def plain_logprobs(
     ids = to_device(tokens, model.device)[None]
     if body is None:  # nothing separates the head from the rest, so all the logits are computed at once
         logits = model(input_ids=ids, use_cache=False).logits[0]
-        return chunked_logprobs(model, lambda rows: rows, logits, predictors, targets, temperature)
+        return chunked_logprobs(model, lambda rows: rows, logits, predictors, targets, temperature, kept=kept)
     outputs: list[Any] = []
 
     def with_states(states: Tensor) -> Any:
@@ -97,7 +110,9 @@ def plain_logprobs(
     forward = body.forward
     with _answering(body, keep_all_and_return_one):
         model(input_ids=ids, use_cache=False)
-    return chunked_logprobs(model, head, outputs[0].last_hidden_state[0], predictors, targets, temperature)
+    return chunked_logprobs(
+        model, head, outputs[0].last_hidden_state[0], predictors, targets, temperature, kept=kept
+    )
 
 
 @contextmanager

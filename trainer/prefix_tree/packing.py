@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from buffer.messages import Span, TokenSequence
+from buffer.messages import Kept, Span, TokenSequence
 
 Indices = NDArray[np.int64]
 
@@ -24,6 +24,14 @@ class Sample:
     sequence: TokenSequence
     advantage: float = 0.0
     start_version: int = 0
+    token_advantages: NDArray[np.float32] | None = None  # [sampled tokens], in place of `advantage`
+
+    @property
+    def advantages(self) -> NDArray[np.float32]:
+        """[sampled tokens]"""
+        if self.token_advantages is None:
+            return np.full(len(self.sequence.logprobs), self.advantage, np.float32)
+        return self.token_advantages
 
     @property
     def inputs(self) -> NDArray[np.int32]:
@@ -50,6 +58,11 @@ class Tree:
             if path[-1] >= start:
                 yield start, path
                 start = int(path[-1]) + 1
+
+    def kept(self) -> Kept | None:
+        """The tokens that each target was drawn from. None if that was the whole vocabulary."""
+        parts = [sample.sequence.kept for sample in self.samples if sample.sequence.kept]
+        return Kept.joined(parts) if parts else None
 
     def per_token(self, values: list[float]) -> NDArray[np.float32]:
         """Spread one value for each sample over its sampled tokens."""

@@ -43,6 +43,8 @@ LOCKED = (
     "env.reward_weights",
     "generator.n_samples_per_prompt",
     "generator.temperature",
+    "generator.top_p",
+    "generator.top_k",
     "generator.stop",
     "generator.chat_template_kwargs",
     "trainer.batch_size",
@@ -50,6 +52,8 @@ LOCKED = (
     "trainer.lora.alpha",
     "trainer.lora.target_modules",
 )
+# What those were in a run of a release that did not have them.
+_LOCKED_LATER = {"env.reward_weights": "null", "generator.top_p": "1.0", "generator.top_k": "0"}
 _OTHER_DATA = (
     "has other rows or tasks, or there is a change in data.weights, data.eval_fraction, data.system_prompt "
     "or data.transform"
@@ -163,7 +167,7 @@ def resumed_identity(
     """
     former = _former_place(folder)
     may_change = ("model.name", "run.name") if former else ("model.name",)
-    locked = {"env.reward_weights": "null"} | stored.locked  # earlier releases had no weights
+    locked = _LOCKED_LATER | stored.locked
     for name, was in locked.items():
         if (now := wanted.locked.get(name, was)) != was and name not in may_change:
             hashed = {"env.args": "has changed", "data.train": _OTHER_DATA}

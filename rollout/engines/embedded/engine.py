@@ -187,7 +187,10 @@ class EmbeddedEngine:
             self._scheduler.flush()  # the cache lists slots that were never written
             raise
         self._passes += 1
-        replies = [job.append(*draw, self._label) for job, draw in zip(sampling, drawn, strict=True)]
+        replies = [
+            job.append(token, logprob, self._label, kept)
+            for job, (token, logprob, kept) in zip(sampling, drawn, strict=True)
+        ]
         return [(job, reply) for job, reply in zip(sampling, replies, strict=True) if reply]
 
     def _score(self, tokens: list[int]) -> tuple[list[float], str]:

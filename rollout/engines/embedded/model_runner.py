@@ -1,7 +1,6 @@
 """One forward pass of the embedded engine: it stores the new tokens' KV, and samples."""
 
 from array import array
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from rollout.engines.base import Request
 from rollout.engines.embedded.cuda_graphs import Capture, DecodeGraphs, cuda_capture
 from rollout.engines.embedded.kv_store import KVStore
 from rollout.engines.embedded.paged_attention import PagedAttention, check_paged
+from rollout.engines.embedded.sampler import Draw, sample
 from rollout.engines.embedded.scheduler import Job, Work
 from rollout.engines.embedded.tiled_attention import TiledCacheAttention
 from rollout.modeling.devices import to_device
@@ -50,10 +50,10 @@ class ModelRunner:
         if self.fused and (capture := capture_for(model)):
             self._graphs = DecodeGraphs(model, self._store, self._slots, self._max_context, capture)
 
-    def step(self, work: list[Work], sampling: list[Job]) -> list[tuple[int, float]]:
-        """The next token of each job in `sampling`, with its logprob."""
+    def step(self, work: list[Work], sampling: list[Job]) -> list[Draw]:
+        """The next token of each job in `sampling`."""
         hidden, rows = self._compute(work, self._store)
-        return _sample(self.model, hidden, rows, sampling) if sampling else []
+        return sample(self.model, hidden, rows, sampling) if sampling else []
 
     def score(self, tokens: list[int]) -> list[float]:
         """The logprob of each token after the first, from a KV store of its own."""
@@ -89,31 +89,3 @@ class ModelRunner:
         else:
             backend = TiledCacheAttention(work, given[2], store)
         return hidden_states(self.model, given[0], given[1], backend), rows
-
-
-def _sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) -> list[tuple[int, float]]:
-    """A token and its logprob for each job, from its own seed. `hidden` is [new tokens, hidden size]."""
-    # Jobs with the same prefix and temperature share a distribution, so `uniform` is [distributions, draws].
-    shared: dict[tuple[int, float], int] = {}
-    drawn: Counter[int] = Counter()
-    places = []
-    for job in jobs:
-        row = shared.setdefault((rows[job.slots[-1]], job.request.temperature), len(shared))
-        places.append((row, drawn[row]))
-        drawn[row] += 1
-    at = tuple(np.array(places).T)
-    uniform = np.zeros((len(shared), max(drawn.values())))
-    uniform[at] = [job.random.random() for job in jobs]
-
-    device = hidden.device
-    states = hidden.index_select(0, to_device(np.array([row for row, _ in shared]), device))
-    temperatures = to_device(np.array([[temperature or 1] for _, temperature in shared], np.float32), device)
-    logprobs = (head_logits(model, states) / temperatures).log_softmax(-1)  # [distributions, vocabulary]
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, to_device(uniform, device) * cumulative[:, -1:], right=True)
-    tokens.clamp_(max=logprobs.shape[1] - 1)
-    if any(greedy := [temperature == 0 for _, temperature in shared]):
-        tokens = logprobs.argmax(-1, keepdim=True).where(to_device(np.array(greedy), device)[:, None], tokens)
-    # Stacked, so that a single copy brings both back from the device.
-    chosen, their_logprobs = torch.stack([tokens.double(), logprobs.gather(1, tokens).double()]).cpu().numpy()
-    return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), strict=True))

@@ -6,7 +6,7 @@ which compute their context again later. So the oldest request always finishes.
 
 import random
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rollout.engines.base import Completion, Request
@@ -36,6 +36,7 @@ class Job:
         self.tip: Node | None = None
         self.ended = False  # finished or cancelled
         self._logprobs: list[float] = []
+        self._kept: list[list[int]] = []
         self._labels: list[tuple[str, int]] = []
         self._cached: int | None = None
 
@@ -43,10 +44,12 @@ class Job:
         if self._cached is None:
             self._cached = len(self.slots)
 
-    def append(self, token: int, logprob: float, label: str) -> Completion | None:
+    def append(self, token: int, logprob: float, label: str, kept: Sequence[int] = ()) -> Completion | None:
         """Add a sampled token. Returns the reply if that was its last."""
         self.tokens.append(token)
         self._logprobs.append(logprob)
+        if kept:
+            self._kept.append(list(kept))
         before = self._labels.pop()[1] if self._labels and self._labels[-1][0] == label else 0
         self._labels.append((label, before + 1))
         stopped = token in self.request.stop_tokens or any(map(self._ends_with, self.request.stop_strings))
@@ -58,6 +61,7 @@ class Job:
             logprobs=self._logprobs,
             labels=self._labels,
             cached_tokens=self._cached or 0,
+            kept=self._kept,
         )
 
     def _ends_with(self, stop: str) -> bool:

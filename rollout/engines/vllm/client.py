@@ -25,6 +25,7 @@ T = TypeVar("T")
 API_KEY = "VLLM_API_KEY"
 GENERATE = "/inference/v1/generate"
 NOT_A_NUMBER = -9999.0  # how vLLM writes NaN and -inf
+TRY_AGAIN = (408, 429, 500, 502, 503, 504)  # HTTP statuses
 START_IT = "Start it with: python -m rollout.vllm_server MODEL"
 
 # Sent in full, or the server fills them in from the model's generation_config.json, and the
@@ -208,7 +209,7 @@ class VllmEngine:
         text = (text.replace(self._key, "***") if self._key else text)[:300]
         if status == 401:
             return ConfigError(f"{where} did not accept the API key. Put its key in ${API_KEY}.")
-        if status in (408, 429, 500, 502, 503, 504):
+        if status in TRY_AGAIN:
             return EngineUnavailable(f"{where} answered {status}: {text}")
         if path == GENERATE and status == 404 and self._adapter:
             return BadSample(f"{where} restarted, and has lost the adapter")

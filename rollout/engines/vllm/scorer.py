@@ -1,0 +1,110 @@
+"""Has any vLLM server score given tokens, through its public routes. The server needs none of our flags."""
+
+import math
+import os
+from typing import Self, TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from buffer.errors import ConfigError, SaltstreamError
+from buffer.waiting import keep_trying
+from rollout.engines.vllm.client import API_KEY, TRY_AGAIN, check_url
+from rollout.errors import EngineUnavailable
+
+T = TypeVar("T")
+
+LEAST_SECONDS = 30.0  # for one answer, however short the patience
+
+
+class _Model(Struct):
+    max_model_len: int
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class _Text(Struct):
+    prompt: str
+
+
+class _Logprob(Struct):
+    logprob: float | None
+
+
+class _Choice(Struct):
+    prompt_logprobs: list[dict[int, _Logprob] | None]
+
+
+class _Completion(Struct):
+    choices: tuple[_Choice]
+
+
+class Scorer:
+    """An outage is waited out for `patience` seconds, and an answer may take as long."""
+
+    def __init__(self, url: str, patience: float) -> None:
+        self.url, self._patience = check_url(url), patience
+        self._key = os.environ.get(API_KEY, "").strip()
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(keepalive_timeout=3),  # vLLM drops idle sockets at 5 s
+            timeout=aiohttp.ClientTimeout(total=max(patience, LEAST_SECONDS), sock_connect=10),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.close()
+
+    async def max_context(self) -> int:
+        """The most tokens that it scores. It needs room to sample one more."""
+        return (await self._call("/v1/models", None, _Models)).data[0].max_model_len - 1
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return (await self._call("/detokenize", {"tokens": tokens}, _Text)).prompt
+
+    async def score(self, tokens: list[int]) -> list[float]:
+        """The logprob of each token after the first."""
+        body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        entries = (await self._call("/v1/completions", body, _Completion)).choices[0].prompt_logprobs
+        found = [
+            entry[token].logprob
+            for token, entry in zip(tokens, entries, strict=False)
+            if entry and token in entry
+        ]
+        logprobs = [value for value in found if value is not None and math.isfinite(value)]
+        if len(logprobs) != len(tokens) - 1:
+            raise SaltstreamError(
+                f"The teacher at {self.url} gave no logprob for some tokens. Look at its log."
+            )
+        return logprobs
+
+    async def _call(self, path: str, body: object, reply: type[T]) -> T:
+        return await keep_trying(lambda: self._call_once(path, body, reply), self._patience)
+
+    async def _call_once(self, path: str, body: object, reply: type[T]) -> T:
+        where = f"The teacher at {self.url}"
+        try:
+            async with self._http.request("POST" if body else "GET", self.url + path, json=body) as response:
+                status, content = response.status, await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            reason = type(error).__name__  # its text can quote the request's headers
+            raise EngineUnavailable(
+                f"{where} does not answer ({reason}). Start it with: vllm serve MODEL"
+            ) from None
+        if status in TRY_AGAIN:
+            raise EngineUnavailable(f"{where} answered {status}. Look at its log.")
+        if status == 401:
+            raise ConfigError(f"{where} did not accept the API key. Put its key in ${API_KEY}.")
+        try:
+            return msgspec.json.decode(content, type=reply)
+        except msgspec.DecodeError:
+            text = content.decode(errors="replace")
+            text = (text.replace(self._key, "***") if self._key else text)[:300]
+            raise ConfigError(
+                f"{where} answered {status} to {path}: {text}. teacher.url must be a vLLM server."
+            ) from None
