@@ -17,9 +17,8 @@ class Request(Struct, frozen=True, kw_only=True):
     salt: str | None = None
     seed: int = 0
     top_k: int = 0  # draw from only the most likely tokens. 0: from all
-    top_p: float = (
-        1.0  # of those, from the fewest that have this share of their probability. It needs `top_k`
-    )
+    # Of those, draw from the fewest that have this share of their probability. It needs `top_k`.
+    top_p: float = 1.0
 
 
 class Completion(Struct, frozen=True, kw_only=True):
@@ -27,9 +26,8 @@ class Completion(Struct, frozen=True, kw_only=True):
     logprobs: list[float]  # at the request's temperature, or at 1 if that is 0
     labels: list[tuple[str, int]]  # each weight version as text, and how many tokens in a row it sampled
     cached_tokens: int = 0
-    kept: list[
-        list[int]
-    ] = []  # with `top_k`, what each token was drawn from. Its logprob is normalised over those
+    # With `top_k`, what each token was drawn from. Its logprob is normalised over those.
+    kept: list[list[int]] = []
 
 
 class Update(Struct, frozen=True):

@@ -35,9 +35,8 @@ class TaskForm(Struct, frozen=True):
 
     kind: Literal["class", "reward", "tools", "agent"]
     tools: list[dict[str, Any]] | None = None
-    plain_reward: bool | None = (
-        None  # whether any function that scores an episode is not async. None: it has none
-    )
+    # Whether any function that scores an episode is not async. None: it has no such function.
+    plain_reward: bool | None = None
     plain_group_reward: bool | None = None  # the same, of the functions that score a whole group
 
 

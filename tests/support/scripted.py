@@ -1,4 +1,4 @@
-"""Plays one real episode against replies that a test dictates."""
+"""Plays real episodes against replies that a test dictates."""
 
 import json
 
@@ -24,17 +24,20 @@ class Dictated:
         return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), labels=[("run:a:0", len(tokens))])
 
 
-async def play_one(folder, chat, engine, name, row=None, env=None, warn=print, **generator):
+async def play_group(folder, chat, engine, name, row=None, env=None, warn=print, **generator):
     spec = worker_spec(
         folder, {"name": name} | (env or {}), **{"n_samples_per_prompt": 1, "context": 10**5} | generator
     )
     lease = Lease("id", Prompt(0, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
     try:
         async with agent_server(warn), open_tasks(spec.env, ".", warn) as tasks:
-            group = await Episodes("run", spec, chat, tasks, engine, warn).play_group(lease, "w", "float32")
+            return await Episodes("run", spec, chat, tasks, engine, warn).play_group(lease, "w", "float32")
     except ExceptionGroup as errors:
         raise first_error(errors) from None
-    return group.trajectories[0]
+
+
+async def play_one(*args, **options):
+    return (await play_group(*args, **options)).trajectories[0]
 
 
 def sampled_text(chat, sequence):

@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 import pytest
 import torch
+import transformers
 
 from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
@@ -68,6 +69,21 @@ async def test_logprobs_are_those_of_the_whole_distribution_at_the_temperature(d
     reply = await driver.generate("s", temperature=temperature)
     assert reply.labels == [(driver.label(0), 12)]
     assert gaps(versions[0], PROMPT, reply, temperature).max() < NOISE
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (512, 0.9), (20, 0.5), (1, 1.0)])
+async def test_a_truncated_sample_says_what_it_was_drawn_from(driver, versions, top_k, top_p):
+    """Transformers' own filters are the judge. An ordinary request shares the engine's passes."""
+    reply, beside = await asyncio.gather(
+        driver.generate("s", temperature=0.7, top_k=top_k, top_p=top_p), driver.generate("s", temperature=0.7)
+    )
+    with torch.no_grad():
+        logits = tiny.plain_model(versions[0])(torch.tensor([PROMPT + reply.tokens])).logits[0] / 0.7
+    logits = transformers.TopKLogitsWarper(top_k)(None, logits[len(PROMPT) - 1 : -1])
+    logprobs = transformers.TopPLogitsWarper(top_p)(None, logits).log_softmax(-1)
+    assert list(map(sorted, reply.kept)) == [row.isfinite().nonzero()[:, 0].tolist() for row in logprobs]
+    assert reply.logprobs == pytest.approx(logprobs[range(12), reply.tokens].tolist(), abs=NOISE)
+    assert not beside.kept and gaps(versions[0], PROMPT, beside, 0.7).max() < NOISE
 
 
 async def test_temperature_0_is_greedy_alone_and_beside_sampled_requests(driver, versions):

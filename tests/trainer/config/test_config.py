@@ -51,7 +51,7 @@ def test_overrides_win_over_the_file_and_are_toml_or_text(tmp_path):
         ("trainer.steps=many", "trainer.steps = 'many' is not valid. Expected int"),
         ("trainer.lr=nan", "trainer.lr"),
         ("generator.temperature=0", ">= 0.01"),
-        ("generator.top_p=0.9", "biases the importance ratio"),
+        ("generator.min_p=0.1", "biases the importance ratio"),
         (f"{ASYNC}.on_stale=later", "one of drop, requeue, wait"),
         (f"{ASYNC}={{enabled = false, max_staleness_steps = 2}}", "contradicts"),
         (f"{ASYNC}=true", "is a table"),

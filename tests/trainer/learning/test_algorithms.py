@@ -71,6 +71,36 @@ def test_gspo_clips_the_geometric_mean_of_each_sequence():
     assert (values, slopes) == ([-1.1, -1.1, -1.2, -1.2], [-1.1, -1.1, 0, 0])
 
 
+def test_gspo_gives_each_token_its_own_advantage():
+    assert apply(losses.gspo, [2.42, 0.5], [1, -2])[:2] == ([-1.1, 2.2], [-1.1, 2.2])
+
+
+# Four sequences, whose ratios multiply to 1.2, 2.25, 0.36 and 0.6. The bounds are 0.5 and 2.
+RATIOS, SEQUENCES = [3, 0.4, 1.5, 1.5, 0.6, 0.6, 0.6], [0, 0, 1, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "token_weights", "outside"),
+    [
+        ("token_truncate", [2, 0.4, 1.5, 1.5, 0.6, 0.6, 0.6], [0]),
+        ("token_mask", [0, 0, 1.5, 1.5, 0.6, 0.6, 0.6], [0, 1]),
+        ("sequence_truncate", [1.2, 1.2, 2, 2, 0.36, 0.36, 0.6], [2, 3]),
+        ("sequence_mask", [1.2, 1.2, 0, 0, 0, 0, 0.6], [2, 3, 4, 5]),
+    ],
+)
+@pytest.mark.parametrize("advantage", [3, -3])
+def test_importance_weights_are_truncated_or_masked(name, token_weights, outside, advantage):
+    _, slopes, clipped = apply(losses.LOSSES[name], RATIOS, [advantage] * 7, SEQUENCES)
+    assert slopes == [-advantage * weight for weight in token_weights]
+    assert np.flatnonzero(clipped).tolist() == outside
+
+
+def test_importance_weights_follow_their_bounds_and_survive_any_ratio():
+    bounds = {"importance_low": 0.3, "importance_high": 4}
+    assert apply(losses.LOSSES["token_mask"], [3, 0.4, 5, 0.2], [1] * 4, **bounds)[1] == [-3, -0.4, 0, 0]
+    assert apply(losses.LOSSES["sequence_truncate"], [1e60] * 9, [1] * 9, **bounds)[1] == [-4] * 9
+
+
 def test_the_kl_estimate():
     kl = losses.kl_to_reference(torch.tensor([0.25, 0.5]).log(), torch.tensor([0.5, 0.5]).log())
     assert kl.tolist() == pytest.approx([1 - math.log(2), 0])
@@ -93,7 +123,7 @@ def test_the_kl_term_reaches_samples_with_no_advantage(versions):
     assert (gradient(policy) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
 
 
-@pytest.mark.parametrize("loss", ["gspo", "cispo"])
+@pytest.mark.parametrize("loss", ["gspo", "cispo", "sequence_truncate"])
 def test_the_micro_batch_size_changes_no_losss_gradient(model, loss):
     learners = [learner_for(model, loss=loss, micro_batch_tokens=budget) for budget in (1, 4096)]
     for learner in learners:

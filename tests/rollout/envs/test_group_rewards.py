@@ -1,0 +1,143 @@
+"""Reward functions that see their whole group, in processes and on threads."""
+
+import os
+import time
+
+import anyio
+import pytest
+
+from rollout import Tools
+from rollout.errors import EpisodeError
+from tests.support.scripted import Dictated, play_group
+from tests.support.templates import chat_for, tokenizer_for
+
+CHAT = chat_for(tokenizer_for("qwen2_5"))
+CALL = '<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>'
+NOTES = []
+
+
+def rank(completions, prompts, answer, completion_ids, log_extra, **_):
+    assert len(prompts) == len(answer) == len(completion_ids) == len(completions)
+    log_extra("length", list(map(len, completions)))
+    return [sorted(completions, key=len).index(text) for text in completions]
+
+
+async def stamped_group(completions, log_metric, **_):
+    log_metric("group_at", time.time())
+    return [0.0] * len(completions)
+
+
+def stamped(completion, row):
+    return {"score": 10.0, "own_at": time.time()}
+
+
+def first_only(completions, **_):
+    return [len(completions[0])]
+
+
+def unpacks(completions, **_):
+    (text,) = completions
+    return [len(text)]
+
+
+def too_few(completions, **_):
+    return [1.0, 2.0]
+
+
+def abstains(completions, **_):
+    return [None if len(text) == 2 else 1.0 for text in completions]
+
+
+def crashes(completions, **_):
+    os._exit(3)
+
+
+def slow(completions, **_):
+    time.sleep(0.4 * len(completions))
+    return [1.0] * len(completions)
+
+
+def note() -> str:
+    NOTES.append(1)
+    return "noted"
+
+
+def counts_notes(completions, **_):
+    return [len(NOTES) + len(text) / 10 for text in completions]
+
+
+MIXED = [stamped, rank, stamped_group]
+TOOLS = Tools([note], counts_notes)
+
+
+class Staggered(Dictated):
+    async def generate(self, request):
+        reply = await super().generate(request)
+        await anyio.sleep(0.5 * (len(reply.tokens) > 3))
+        return reply
+
+
+async def play(folder, name, *replies, engine=Dictated, warn=print, max_turns=4, **env):
+    """Three episodes, the shortest last reply first."""
+    played = await play_group(
+        folder,
+        CHAT,
+        engine(CHAT, [f"{reply}<|im_end|>" for reply in replies or ("bb", "ccc", "a")]),
+        f"{__name__}:{name}",
+        {"prompt": "Hello?", "answer": 1},
+        {"processes": 0} | env,
+        warn,
+        n_samples_per_prompt=3,
+        max_turns=max_turns,
+    )
+    return sorted(played.trajectories, key=lambda one: len(one.messages[-1]["content"]))
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+async def test_a_judge_ranks_the_group_and_other_rewards_do_not_wait_for_it(tmp_path, processes):
+    played = await play(tmp_path, "MIXED", engine=Staggered, processes=processes, reward_weights={"rank": 2})
+    assert [one.reward for one in played] == [one.transitions[-1].reward for one in played] == [10, 12, 14]
+    assert [(one.rewards["rank"], one.metrics["length"]) for one in played] == [(0, 1), (1, 2), (2, 3)]
+    assert len({one.metrics["group_at"] for one in played}) == 1
+    if not processes:  # a process takes longer to start than the slow reply does
+        assert (
+            played[0].metrics["own_at"] + 0.3 < played[2].metrics["own_at"] <= played[0].metrics["group_at"]
+        )
+
+
+async def test_it_can_be_turned_off(tmp_path):
+    assert [one.reward for one in await play(tmp_path, "rank", group_rewards=False)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["first_only", "unpacks"])
+async def test_a_function_written_for_one_completion_still_works(tmp_path, name):
+    warnings = []
+    assert [one.reward for one in await play(tmp_path, name, warn=warnings.append)] == [1, 2, 3]
+    assert name in warnings[0] and "env.group_rewards=false" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "processes", "message"),
+    [("too_few", 0, "a reward for each of the 3"), ("abstains", 0, "None"), ("crashes", 1, "code 3")],
+)
+async def test_a_judge_that_fails_fails_the_group(tmp_path, name, processes, message):
+    with pytest.raises(EpisodeError, match=message):
+        await play(tmp_path, name, processes=processes)
+
+
+async def test_a_judge_has_the_time_limit_of_each_completion(tmp_path):
+    assert [one.reward for one in await play(tmp_path, "slow", timeout_s=1)] == [1, 1, 1]
+    with pytest.raises(EpisodeError, match="timeout_s = 0.1 for each of 3"):
+        await play(tmp_path, "slow", timeout_s=0.1)
+
+
+async def test_the_judge_of_a_tool_task_runs_where_the_tools_ran(tmp_path):
+    played = await play(tmp_path, "TOOLS", CALL, CALL, "a", "bb", "ccc", processes=1)
+    assert [one.reward for one in played] == pytest.approx([2.1, 2.2, 2.3])
+
+
+async def test_an_episode_that_a_limit_ended_is_not_judged(tmp_path):
+    played = await play(tmp_path, "TOOLS", CALL, "a", "bb", processes=1, max_turns=1)
+    assert [(one.finish, bool(one.rewards)) for one in played] == [("done", True)] * 2 + [
+        ("max_turns", False)
+    ]
