@@ -16,6 +16,8 @@ from pathlib import Path
 
 from buffer.cli import python_path, run_command, version
 from buffer.errors import ConfigError
+from rollout.engines.vllm.top_logprobs import logprobs_for
+from rollout.settings import MOST_KEPT
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ FLAGS = [
     "--enable-prompt-tokens-details",
     "--enable-scale-out",
     *("--logprobs-mode", "processed_logprobs"),
+    *("--max-logprobs", str(logprobs_for(MOST_KEPT))),
     *("--generation-config", "vllm"),
     # We publish Hugging Face's format. Left to choose, vLLM prefers Mistral's where a model has both.
     *("--config-format", "hf"),

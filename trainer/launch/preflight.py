@@ -80,7 +80,8 @@ async def prepare(
 
     limits = {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
     for url in config.engine.urls:
-        limits[f"vLLM at {url}"] = (await preflight(url, config.run.connect_s)).max_context
+        status = await preflight(url, config.run.connect_s, config.generator.most_kept)
+        limits[f"vLLM at {url}"] = status.max_context
     teacher_config = None
     if training and config.teacher.is_set:
         teacher_config, limits["the teacher"] = await check_teacher(config, tokenizer)

@@ -48,6 +48,8 @@ class SyncCall(Struct, frozen=True):
 class ServerStatus(Struct, frozen=True):
     status: Status
     missing_flags: list[str] = []
+    max_logprobs: int = 0  # for each sampled token
+    vocabulary: int = 2**31
 
 
 class Refusal(Struct, frozen=True):

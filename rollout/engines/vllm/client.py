@@ -18,6 +18,7 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import keep_trying
 from rollout.engines.base import Completion, Request, Status, Synced, Update
 from rollout.engines.vllm.api import CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
+from rollout.engines.vllm.top_logprobs import logprobs_for
 from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer, NotServing
 
 T = TypeVar("T")
@@ -32,8 +33,6 @@ START_IT = "Start it with: python -m rollout.vllm_server MODEL"
 # logprobs then belong to a distribution other than the one that the trainer computes.
 _PLAIN_SAMPLING = {
     "n": 1,
-    "top_p": 1.0,
-    "top_k": 0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
@@ -52,8 +51,17 @@ class _Logprob(Struct):
     logprob: float | None
 
 
+class _Candidate(Struct, gc=False):
+    token_id: int
+    logprob: float | None
+
+
+class _Sampled(_Logprob):
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")  # read only with top-k
+
+
 class _Logprobs(Struct):
-    content: list[_Logprob] | None = None
+    content: list[_Sampled] | None = None
 
 
 class _Span(Struct):
@@ -105,6 +113,7 @@ class VllmEngine:
         self._caller = caller
         self._open = self._completed = self._outages = 0
         self._server_id = self._adapter = ""
+        self._server: ServerStatus | None = None
         self._key = os.environ.get(API_KEY, "").strip()
         headers = {"Content-Type": "application/json"}
         if self._key:
@@ -118,7 +127,7 @@ class VllmEngine:
 
     async def generate(self, request: Request) -> Completion:
         server_id, outages = self._server_id, self._outages
-        reply = await self._generate(request)
+        reply = await self._generate(request, logprobs=await self.logprobs_needed(request.top_k))
         if outages != self._outages and server_id and server_id != (await self.status()).id:
             raise BadSample("vLLM restarted while a request was being retried")
         choice = reply.choices[0]
@@ -126,12 +135,30 @@ class VllmEngine:
             raise BadSample(f"vLLM ended a request with {choice.finish_reason!r}")
         # A request that was sent twice may have hit what its first try left in the cache.
         details = reply.usage.prompt_tokens_details if outages == self._outages else None
+        tokens, entries = choice.token_ids or [], (choice.logprobs and choice.logprobs.content) or []
+        logprobs = list(map(_number, entries))
+        kept: list[list[int]] = []
+        if request.top_k:
+            drawn = [_drawn_from(token, entry) for token, entry in zip(tokens, entries, strict=False)]
+            logprobs, kept = [logprob for logprob, _ in drawn], [ids for _, ids in drawn]
         return Completion(
-            tokens=choice.token_ids or [],
-            logprobs=[_number(entry) for entry in (choice.logprobs and choice.logprobs.content) or []],
+            tokens=tokens,
+            logprobs=logprobs,
+            kept=kept,
             labels=[(span.version, span.end - span.start) for span in choice.weight_versions or []],
             cached_tokens=(details and details.cached_tokens) or 0,
         )
+
+    async def logprobs_needed(self, top_k: int) -> int:
+        """How many to ask for at each token. Asking for more than the vocabulary has would kill the engine."""
+        if not top_k:
+            return 0
+        server = self._server or await self._server_status()
+        if (count := min(logprobs_for(top_k), server.vocabulary)) > server.max_logprobs:
+            raise ConfigError(
+                f"vLLM at {self.name} needs --max-logprobs {count} for generator.top_p and top_k. {START_IT}"
+            )
+        return count
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
         request = Request(tokens=tokens, max_tokens=1, salt=f"probe:{secrets.token_hex(8)}")
@@ -149,7 +176,7 @@ class VllmEngine:
         return synced
 
     async def status(self) -> Status:
-        server = await self._post(f"{CONTROL}/status", self._caller, ServerStatus)
+        server = await self._server_status()
         if server.missing_flags:
             raise ConfigError(f"vLLM at {self.name} needs {' '.join(server.missing_flags)}. {START_IT}")
         self._server_id = server.status.id
@@ -162,10 +189,16 @@ class VllmEngine:
         with anyio.CancelScope(shield=True):
             await self._http.close()
 
+    async def _server_status(self) -> ServerStatus:
+        self._server = await self._post(f"{CONTROL}/status", self._caller, ServerStatus)
+        return self._server
+
     async def _generate(self, request: Request, **extra: int) -> _Generated:
         sampling = _PLAIN_SAMPLING | {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
+            "top_k": request.top_k,
+            "top_p": request.top_p,
             "stop_token_ids": request.stop_tokens,
             "seed": request.seed,
         }
@@ -221,12 +254,14 @@ class VllmEngine:
         )
 
 
-async def preflight(url: str, seconds: float) -> Status:
+async def preflight(url: str, seconds: float, top_k: int = 0) -> Status:
     """Wait for a server and check its flags, without laying claim to it."""
     engine = VllmEngine(url, ServerUser("", "", "", lease_s=0))
     try:
         with anyio.fail_after(seconds + 60):
-            return await keep_trying(engine.status, seconds)
+            status = await keep_trying(engine.status, seconds)
+        await engine.logprobs_needed(top_k)
+        return status
     except EngineUnavailable as error:
         raise NotServing(str(error)) from None
     except TimeoutError:
@@ -235,5 +270,14 @@ async def preflight(url: str, seconds: float) -> Status:
         await engine.close()
 
 
-def _number(entry: _Logprob) -> float:
+def _number(entry: _Logprob | _Candidate) -> float:
     return math.nan if entry.logprob is None or entry.logprob <= NOT_A_NUMBER else entry.logprob
+
+
+def _drawn_from(token: int, entry: _Sampled) -> tuple[float, list[int]]:
+    """The tokens that top-k and top-p kept, after the sampled one's logprob among them."""
+    candidates = msgspec.json.decode(entry.top_logprobs, type=list[_Candidate])
+    kept = {one.token_id: value for one in candidates if not math.isnan(value := _number(one))}
+    kept[token] = _number(entry)
+    # The probabilities add up to 1 already, unless more tokens tied for the last place than were asked for.
+    return kept[token] - math.log(sum(map(math.exp, kept.values()))), list(kept)

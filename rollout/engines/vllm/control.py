@@ -29,6 +29,7 @@ from rollout.engines.vllm.api import (
     ServerUser,
     SyncCall,
 )
+from rollout.engines.vllm.top_logprobs import trim_replies
 from rollout.errors import StoreUnavailable, WeightsUnreadable, WrongWeights
 from rollout.weights.files import is_adapter
 from rollout.weights.mirror import Fetched, Mirror
@@ -92,7 +93,10 @@ class Control:
             "--enable-prompt-tokens-details": self._args.enable_prompt_tokens_details,
             "--worker-extension-cls": self._args.worker_extension_cls,
         }
-        return ServerStatus(status, [flag for flag, given in needed.items() if not given])
+        missing, vocabulary = [flag for flag, given in needed.items() if not given], model.get_vocab_size()
+        return ServerStatus(
+            status, missing, vocabulary if model.max_logprobs < 0 else model.max_logprobs, vocabulary
+        )
 
     async def sync(self, call: SyncCall) -> Synced | Refusal:
         return await asyncio.shield(self._sync(call))
@@ -234,6 +238,7 @@ class Routes:
     async def __call__(self, scope: dict[str, Any], receive: object, send: object) -> None:
         if scope["type"] == "http" and not self._added:
             self._added = True
+            trim_replies()
             app = scope["app"]
             control = Control(
                 app.state.engine_client, app.state.args, _tokens_processed, partial(_offer_adapter, app)

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from buffer.errors import ConfigError
 from rollout.engines.base import Request, Update
-from rollout.engines.vllm.api import CONTROL, Refusal, ServerUser, SyncCall
+from rollout.engines.vllm.api import CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
 from rollout.engines.vllm.client import GENERATE, VllmEngine, check_url, preflight
 from rollout.engines.vllm.control import Control
 from rollout.errors import EngineUnavailable
@@ -26,9 +26,13 @@ CALLER = ServerUser("run", "run", "w", 5)
 REQUEST = Request(tokens=[1], max_tokens=1)
 
 
-def answer(logprob=-1.0):
+def answer(logprob=-1.0, **more):
     spans = [{"version": "run:a:0", "start": 0, "end": 1}]
-    choice = {"finish_reason": "stop", "token_ids": [7], "logprobs": {"content": [{"logprob": logprob}]}}
+    choice = {
+        "finish_reason": "stop",
+        "token_ids": [7],
+        "logprobs": {"content": [{"logprob": logprob} | more]},
+    }
     return web.json_response({"choices": [choice | {"weight_versions": spans}], "usage": {}})
 
 
@@ -85,6 +89,25 @@ async def test_every_sampling_field_is_sent_and_no_salt_means_no_field(mock):
     assert neutral.items() <= bodies[0]["sampling_params"].items()
 
 
+async def test_top_k_needs_room_for_logprobs_and_is_normalised_over_those_that_came(mock):
+    """The reply lists only half of the probability, as it would if too many tokens tied."""
+    server = ServerStatus((await control(Core()).status(CALLER)).status, [], max_logprobs=40, vocabulary=99)
+
+    async def status(_):
+        return web.Response(body=msgspec.json.encode(server))
+
+    async def generate(request):
+        assert (await request.json())["sampling_params"]["logprobs"] == 34
+        listed = [{"token_id": 3, "logprob": math.log(0.4)}, {"token_id": 4, "logprob": -9999.0}]
+        return answer(math.log(0.1), top_logprobs=listed)
+
+    await mock.serve({GENERATE: generate, f"{CONTROL}/status": status})
+    reply = await mock.engine.generate(Request(tokens=[1], max_tokens=1, top_k=2))
+    assert (reply.kept, reply.logprobs) == ([[3, 7]], pytest.approx([math.log(0.2)]))
+    with pytest.raises(ConfigError, match="needs --max-logprobs 99"):
+        await preflight(mock.url, 0, top_k=512)
+
+
 async def test_a_sync_does_not_queue_behind_a_thousand_open_requests(mock):
     raise_open_file_limit()
     held, resumed = [], asyncio.Event()
@@ -132,7 +155,13 @@ def test_a_bad_url_is_refused_without_echoing_credentials(url):
 class Core:
     """Stands in for vLLM's engine client, with two data-parallel ranks. The second fails at the step named."""
 
-    model_config = SimpleNamespace(dtype="torch.float32", max_model_len=99, logprobs_mode="raw_logprobs")
+    model_config = SimpleNamespace(
+        dtype="torch.float32",
+        max_model_len=99,
+        logprobs_mode="raw_logprobs",
+        max_logprobs=20,
+        get_vocab_size=lambda: 99,
+    )
     vllm_config = SimpleNamespace(cache_config=SimpleNamespace(block_size=16, enable_prefix_caching=True))
 
     def __init__(self, fails=None):
