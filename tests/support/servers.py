@@ -33,10 +33,11 @@ def wait_until(condition, seconds=90, what="a condition"):
 
 
 class Process:
-    """Its output goes to a file, and it has a process group of its own."""
+    """Its output goes to a file, and it has a process group of its own. A variable given as None is unset."""
 
     def __init__(self, command, log, cwd=None, **environment):
         self.log = Path(log)
+        variables = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
         with self.log.open("wb") as output:
             self.popen = subprocess.Popen(
                 [str(part) for part in command],
@@ -44,7 +45,7 @@ class Process:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 cwd=cwd or self.log.parent,
-                env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment},
+                env={name: value for name, value in variables.items() if value is not None},
                 start_new_session=True,
             )
 

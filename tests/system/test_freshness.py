@@ -44,6 +44,9 @@ async def test_with_salt_fresh_tokens_match_and_carried_ones_do_not(train, caplo
     assert result["fresh"]["tokens"] + result["carried"]["tokens"] == sum(
         m["sampled_tokens"] for m in metrics
     )
+    assert result["carried"]["tokens"] == round(
+        sum(m["carried_fraction"] * m["sampled_tokens"] for m in metrics)
+    )
     first = metrics[0]  # on policy, so the ratio is 1 at this temperature too
     assert first["logprob_gap_fresh"] == first["logprob_gap_by_age"]["0"] < 1e-5
     assert (first["clip_fraction"], first["effective_sample_size"]) == (0, pytest.approx(1))

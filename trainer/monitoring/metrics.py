@@ -37,6 +37,7 @@ def _batch_metrics(batch: Batch) -> Metrics:
     rewards = np.array([t.reward for t in trajectories])
     logprobs = np.concatenate([s.logprobs for t in trajectories for s in t.sequences])
     ages = [staleness(batch.step, group.start_version) for group in batch.groups]
+    carried = sum(int((s.versions() > g.start_version).sum()) for g in batch.groups for s in g.sequences)
     prompt_tokens = sum(t.prompt_tokens for t in trajectories)
     cached_tokens = sum(t.cached_tokens for t in trajectories)
     return {
@@ -47,6 +48,7 @@ def _batch_metrics(batch: Batch) -> Metrics:
         "reply_tokens_mean": len(logprobs) / sum(t.turns for t in trajectories),
         "staleness_max": max(ages),
         "staleness_mean": float(np.mean(ages)),
+        "carried_fraction": carried / len(logprobs),
         "turns_mean": float(np.mean([t.turns for t in trajectories])),
         "env_seconds": float(np.mean([t.env_seconds for t in trajectories])),
         "truncated_fraction": float(np.mean([t.truncated for t in trajectories])),

@@ -34,6 +34,13 @@ LEARNING = (
         {"": "zero_variance_fraction"},
         "percent",
     ),
+    Plot("Distance from the teacher", "The student's logprob less the teacher's.", {"": "teacher_kl"}),
+    Plot(
+        "Clipped tokens",
+        "Those that the loss clipped, truncated or masked.",
+        {"": "clip_fraction"},
+        "percent",
+    ),
     Plot("Learning rate", "As the optimizer applied it.", {"": "lr"}, "amount"),
     Plot("Gradient norm", "Before clipping.", {"": "grad_norm"}, "amount"),
 )
