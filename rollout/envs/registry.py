@@ -131,6 +131,10 @@ class Task:
 
     def _kind_of(self, target: Any) -> type[Environment]:
         if isinstance(target, Tools):
+            if not (scorers := rewards.functions_of(target.reward)) or not all(map(callable, scorers)):
+                raise ConfigError(
+                    f"{self._name} must give Tools a reward function or a list of them, not {target.reward!r:.80}."
+                )
             return ToolEnvironment
         if skyrl.is_skyrl_class(target):
             return skyrl.SkyrlEnvironment

@@ -6,7 +6,9 @@ import time
 import anyio
 import pytest
 
+from buffer.errors import ConfigError
 from rollout import Tools
+from rollout.envs.registry import Task
 from rollout.errors import EpisodeError
 from tests.support.scripted import Dictated, play_group
 from tests.support.templates import chat_for, tokenizer_for
@@ -40,6 +42,16 @@ def unpacks(completions, **_):
     return [len(text)]
 
 
+def appends(prompts, completions, **_):
+    for prompt, completion in zip(prompts, completions, strict=True):
+        prompt += completion
+    return [sum(len(message["content"]) for message in prompt[1:]) for prompt in prompts]
+
+
+def appends_to_one(prompts, completions, **_):
+    return appends(prompts[:1], completions[:1])
+
+
 def too_few(completions, **_):
     return [1.0, 2.0]
 
@@ -67,7 +79,9 @@ def counts_notes(completions, **_):
 
 
 MIXED = [stamped, rank, stamped_group]
+APPEND_TWICE = [appends, appends]
 TOOLS = Tools([note], counts_notes)
+NO_REWARDS, NOT_A_REWARD = Tools([note], []), Tools([note], None)
 
 
 class Staggered(Dictated):
@@ -77,14 +91,14 @@ class Staggered(Dictated):
         return reply
 
 
-async def play(folder, name, *replies, engine=Dictated, warn=print, max_turns=4, **env):
+async def play(folder, name, *replies, engine=Dictated, warn=print, max_turns=4, row=None, **env):
     """Three episodes, the shortest last reply first."""
     played = await play_group(
         folder,
         CHAT,
         engine(CHAT, [f"{reply}<|im_end|>" for reply in replies or ("bb", "ccc", "a")]),
         f"{__name__}:{name}",
-        {"prompt": "Hello?", "answer": 1},
+        row or {"prompt": "Hello?", "answer": 1},
         {"processes": 0} | env,
         warn,
         n_samples_per_prompt=3,
@@ -141,3 +155,16 @@ async def test_an_episode_that_a_limit_ended_is_not_judged(tmp_path):
     assert [(one.finish, bool(one.rewards)) for one in played] == [("done", True)] * 2 + [
         ("max_turns", False)
     ]
+
+
+@pytest.mark.parametrize("name", ["appends_to_one", "APPEND_TWICE"])
+async def test_a_function_that_changes_its_prompt_leaks_no_reply_into_another(tmp_path, name):
+    row = {"prompt": [{"role": "user", "content": "Hello?"}]}
+    played = await play(tmp_path, name, row=row)
+    assert [set(one.rewards.values()) for one in played] == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("name", ["NO_REWARDS", "NOT_A_REWARD"])
+def test_tools_without_a_reward_function_are_refused(name):
+    with pytest.raises(ConfigError, match="reward function"):
+        Task(f"{__name__}:{name}", {}, ".")
