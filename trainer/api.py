@@ -29,6 +29,7 @@ _NOT_FOR_PLANS = (
     "engine.devices",
     "weights",
     "track",
+    "teacher",
     "run.audit",
 )
 

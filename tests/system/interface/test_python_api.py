@@ -55,6 +55,8 @@ def test_settings_that_workers_could_not_use_raise_config_errors(model):
         trainer.train({"model.name": model, "env.args": {"thing": object()}})
     with pytest.raises(buffer.ConfigError, match="data.eval has no effect"):
         trainer.plan({"model.name": model, "redis.url": "redis://unused", "data.eval": "rows.csv"})
+    with pytest.raises(buffer.ConfigError, match="teacher has no effect"):
+        trainer.plan({"model.name": model, "redis.url": "redis://unused", "teacher.name": model})
     with pytest.raises(buffer.ConfigError, match="needs redis.url"):
         trainer.plan({"model.name": model, "env.name": Chatter})
 
