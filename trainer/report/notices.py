@@ -17,9 +17,11 @@ def notices(run: History) -> list[str]:
 
 def _no_gradient(run: History) -> list[str]:
     shares = dict(run.series.get("zero_variance_fraction", []))
-    has_kl = run.settings.get("trainer.kl_coef")  # its gradient only leads back to the initial model
+    taught = run.series.get("teacher_kl") and run.settings.get("teacher.weight")
+    # The gradient of a KL term only leads back to the initial model.
+    only_kl = run.settings.get("trainer.kl_coef") and not taught
     norms = run.series.get("grad_norm", [])
-    idle = [int(step) for step, norm in norms if norm == 0 or (has_kl and shares.get(step) == 1)]
+    idle = [int(step) for step, norm in norms if norm == 0 or (only_kl and shares.get(step) == 1)]
     if not idle:
         return []
     if len(idle) == len(run.steps):

@@ -93,6 +93,13 @@ def test_steps_with_no_gradient_are_named_above_the_figures(tmp_path, norms, sha
     assert expected in top if expected else not notices(History(run))
 
 
+@pytest.mark.parametrize(("weight", "idle"), [(1, False), (0, True)])
+def test_a_teacher_gives_a_gradient_where_rewards_are_equal(tmp_path, weight, idle):
+    config = {"trainer": {"kl_coef": 0.1}, "teacher": {"name": "a/b", "weight": weight}}
+    run = run_folder(tmp_path / "run", {1: {"zero_variance_fraction": 1, "teacher_kl": 0.5}}, config)
+    assert bool(notices(History(run))) == idle
+
+
 @given(
     st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=600),
     st.sampled_from(["number", "amount", "count", "percent", "log"]),
