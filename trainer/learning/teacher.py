@@ -4,6 +4,7 @@ Both give it at temperature 1 and over the whole vocabulary, since a server scor
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -17,6 +18,7 @@ from buffer.errors import ConfigError, first_error
 from buffer.messages import Group, TokenSequence
 from rollout.engines.vllm.client import check_url
 from rollout.engines.vllm.scorer import Scorer
+from rollout.weights.files import is_adapter
 from trainer.distributed.ranks import Ranks
 from trainer.model.sharded_model import ShardedModel
 from trainer.model.tokenizer import loading
@@ -75,6 +77,10 @@ async def check_teacher(config: Config, tokenizer: Any) -> tuple[Any, int]:
     """Refuses a teacher with another vocabulary. Returns its model config if it is local, and the context it takes."""
     ours = tokenizer.get_vocab()
     if name := config.teacher.name:
+        if is_adapter(Path(name)):
+            raise ConfigError(
+                f"teacher.name = {name!r} is a LoRA adapter. Merge it into its model, and give that folder."
+            )
         with loading(name, "teacher.name"):
             model_config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             theirs = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).get_vocab()

@@ -66,7 +66,10 @@ def with_two_tokens_swapped(model, folder):
 
 
 async def test_a_teacher_that_cannot_teach_is_refused_with_the_reason(model, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
     for teacher, error, message in [
+        ({"name": str(adapter)}, ConfigError, "Merge it into its model"),
         (
             {"name": with_two_tokens_swapped(model, tmp_path)},
             ConfigError,
