@@ -69,6 +69,7 @@ def batch_of(*replies):
 
 FLAT = {
     "grad_norm": 0,
+    "clip_fraction": None,
     "zero_variance_fraction": 1,
     "truncated_fraction": 0,
     "reward_std": 0,
@@ -89,6 +90,8 @@ FLAT = {
         ({}, {"truncated_fraction": 0.9}, (2, 3), "90% were cut off"),
         ({"trainer.kl_coef": 0.1}, {"grad_norm": 0.2}, (2, 3), "too hard or too easy"),
         ({}, {"zero_variance_fraction": 0}, (2, 3), "trainer.advantage"),
+        ({"trainer.advantage": "none"}, {}, (2, 3), "set teacher.name"),
+        ({"trainer.loss": "token_mask"}, {"clip_fraction": 1}, (2, 3), "masked every token"),
         (
             {"trainer.mask_truncated": True},
             {"zero_variance_fraction": 0, "truncated_fraction": 1},
