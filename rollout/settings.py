@@ -32,8 +32,9 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
         "A weight for each of a list of reward functions, in order or by name. Unset: 1 each.",
     ] = None
     group_rewards: Annotated[
-        bool, "Call a reward function in TRL's form once for a group. False: once for each episode."
-    ] = True
+        bool | None,
+        "Call a reward in TRL's form once for a group, not for each episode. Unset: true, except with Tools.",
+    ] = None
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):

@@ -22,7 +22,7 @@ TURNS = 4
 
 def measure(settings: dict[str, Any], folder: Path) -> Record:
     steps = train(folder, settings)
-    final = evaluate(folder, folder / "run/final", TURNS, settings["trainer.compute_dtype"])
+    final = evaluate(folder, folder / "run/final", TURNS, settings)
     return {"steps": steps, "final": final["reward_mean"]}
 
 

@@ -14,10 +14,9 @@ def measure(settings: dict[str, Any], folder: Path) -> Record:
     teacher = demo / "run/final"
     steps = train(folder, settings | {"teacher.name": str(teacher), "trainer.advantage": "none"})
     models = {"initial": None, "teacher": teacher, "student": folder / "run/final"}
-    dtype = settings["trainer.compute_dtype"]
     return {
         "steps": steps,
-        "scores": {name: evaluate(folder, model, 2, dtype) for name, model in models.items()},
+        "scores": {name: evaluate(folder, model, 2, settings) for name, model in models.items()},
     }
 
 

@@ -66,27 +66,27 @@ def train(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
     return lines({"run.dir": folder / "run"}, "metrics")
 
 
-def evaluate(folder: Path, model: Path | None, turns: int, dtype: str) -> dict[str, Any]:
-    """One episode at temperature 1 on each of the stock prompts that follow those of training.
+def evaluate(folder: Path, model: Path | None, turns: int, trained_with: dict[str, Any]) -> dict[str, Any]:
+    """One episode, sampled as in training, on each of the stock prompts that follow those of training.
 
     Without `model`, it is the demo's initial one.
     """
     rows = Stock.prompts(turns, rows=TRAINING_ROWS + EVALUATION_ROWS)[TRAINING_ROWS:]
     (folder / "held-out.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    settings = {
-        "data.eval": str(folder / "held-out.jsonl"),
-        "generator.eval_samples": 1,
-        "model.dtype": dtype,
-    }
-    settings |= {"model.name": str(model)} if model else {}
+    settings = {name: value for name, value in trained_with.items() if name == "generator.max_new_tokens"}
+    settings |= {"data.eval": str(folder / "held-out.jsonl"), "generator.eval_samples": 1}
+    settings |= {"model.dtype": trained_with["trainer.compute_dtype"]} | (
+        {"model.name": str(model)} if model else {}
+    )
     printed = _command("trainer.evaluate", folder, settings, "--json")
     return json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
 
 
-def spread(values: Iterable[float], digits: int = 2) -> str:
-    """The mean over seeds, then the lowest and the highest."""
+def spread(values: Iterable[float]) -> str:
+    """The mean over seeds, then the lowest and the highest. Small values keep two significant digits."""
     values = list(values)
-    return f"{statistics.fmean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    form = ".2g" if 0 < max(values) < 0.1 else ".2f"
+    return f"{statistics.fmean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def mean_of(steps: list[dict[str, Any]], key: str, weight: str | None = None) -> float:
@@ -96,12 +96,9 @@ def mean_of(steps: list[dict[str, Any]], key: str, weight: str | None = None) ->
     )
 
 
-def table(
-    columns: dict[str, Callable[[Record], float]], arms: dict[str, list[Record]], digits: int = 2
-) -> list[str]:
+def table(columns: dict[str, Callable[[Record], float]], arms: dict[str, list[Record]]) -> list[str]:
     """In Markdown, with a row for each arm."""
     rows = [
-        [name, *(spread(map(figure, runs), digits) for figure in columns.values())]
-        for name, runs in arms.items()
+        [name, *(spread(map(figure, runs)) for figure in columns.values())] for name, runs in arms.items()
     ]
     return [f"| {' | '.join(row)} |" for row in (["", *columns], ["---"] * (len(columns) + 1), *rows)]

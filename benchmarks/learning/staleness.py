@@ -1,5 +1,7 @@
 """What stale samples cost, and which loss and cache policy suit them. It takes about two hours, and can be resumed.
 
+A finished run is repeated only if its settings change, so empty `--dir` after a change to the code.
+
 Every arm is the demo with two changes. Replies have at most 6 tokens, and the environment takes `--pause` seconds
 between the two turns. That must be longer than a step, so that an asynchronous run's second turns come after a sync.
 
@@ -65,9 +67,15 @@ def measure(settings: dict[str, Any], folder: Path) -> Record:
     if settings.items() >= AUDITED.items():
         record["audit"] = in_new_process(audit_a_sample, folder / "run")
     final = Path(shutil.move(folder / "run/final", folder))
-    return record | {
-        "final": evaluate(folder, final, TURNS, settings["trainer.compute_dtype"])["reward_mean"]
-    }
+    return record | {"final": evaluate(folder, final, TURNS, settings)["reward_mean"]}
+
+
+def check_stale(run: Record) -> None:
+    """On a machine of another speed, the task may not bring out what is being studied."""
+    if (carried := mean_of(run["steps"], "carried_fraction", "sampled_tokens")) < LEAST_CARRIED:
+        sys.exit(f"Only {carried:.0%} of the tokens came after a sync. Raise --pause above a step's time.")
+    if (reached := max(step["staleness_max"] for step in run["steps"])) < 7:
+        sys.exit(f"At bound 8, staleness reached only {reached}. Lower --pause to under two steps' time.")
 
 
 def minutes(run: Record) -> list[float]:
@@ -96,6 +104,10 @@ def tables(runs: dict[str, list[Record]]) -> list[str]:
         "Staleness": overall("staleness_mean"),
         "Tokens after a sync": overall("carried_fraction", "sampled_tokens"),
     }
+    by_loss = {
+        "Clipped or masked": overall("clip_fraction", "sampled_tokens"),
+        "Staleness": overall("staleness_mean"),
+    }
     by_cache = {
         "Cache hits": overall("cache_hit_rate", "prompt_tokens"),
         "Gap, fresh tokens": lambda run: run["audit"]["fresh"]["mean_gap"],
@@ -104,7 +116,7 @@ def tables(runs: dict[str, list[Record]]) -> list[str]:
     return [
         *table(rewards | by_bound, bounds),
         "",
-        *table(rewards | {"Clipped or masked": overall("clip_fraction", "sampled_tokens")}, losses),
+        *table(rewards | by_loss, losses),
         "",
         *table(rewards | by_cache, caches),
     ]
@@ -147,11 +159,8 @@ def main() -> None:
             runs[name].append(
                 remembered(options.dir / f"{name}-{seed}.json", settings, partial(measure, settings))
             )
-            carried = mean_of(runs[name][-1]["steps"], "carried_fraction", "sampled_tokens")
-            if name == "bound-8" and carried < LEAST_CARRIED:
-                sys.exit(
-                    f"Only {carried:.0%} of the tokens came after a sync. Raise --pause above a step's time."
-                )
+            if settings[BOUND] == 8:
+                check_stale(runs[name][-1])
     report("staleness", tables(runs), runs)
     plot(runs, RESULTS / "staleness.png")
 

@@ -53,7 +53,7 @@ class Task:
         workdir: str,
         weights: RewardWeights = None,
         *,
-        groups: bool = True,
+        groups: bool | None = None,
     ) -> None:
         if ":" not in name and name not in BUILT_IN:
             near = difflib.get_close_matches(name, BUILT_IN, 1)
@@ -71,11 +71,14 @@ class Task:
             self._kind = self._kind_of(self._target)
         self.rewards: list[rewards.Reward] = []
         if self._kind is rewards.RewardEnvironment:
-            self._target = self.rewards = rewards.weighted(self._target, weights, name, groups=groups)
+            self._target = self.rewards = rewards.weighted(
+                self._target, weights, name, groups=groups is not False
+            )
         elif self._kind is ToolEnvironment:
+            # Unless asked otherwise, a reward runs on its episode's thread and can read what the tools left there.
             self._target = copy(self._target)
             self._target.reward = self.rewards = rewards.weighted(
-                self._target.reward, weights, name, groups=groups
+                self._target.reward, weights, name, groups=bool(groups)
             )
         self._checked_columns: set[tuple[str, ...]] = set()
         self.tools = self._target.schemas if self._kind is ToolEnvironment else None

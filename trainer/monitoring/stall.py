@@ -21,7 +21,10 @@ class StallWatch:
         settings = self._config.trainer
         # A KL term has a gradient without any reward, but it only leads back to the initial model.
         taught = self._config.teacher.is_set and self._config.teacher.weight > 0
-        unrewarded = metrics["zero_variance_fraction"] == 1 or settings.advantage == "none"
+        equal = (
+            metrics["zero_variance_fraction"] == 1 and settings.credit == "episode"
+        )  # turns may still differ
+        unrewarded = equal or settings.advantage == "none"
         only_kl = settings.kl_coef > 0 and unrewarded and not taught
         self._steps = self._steps + 1 if metrics["grad_norm"] == 0 or only_kl else 0
         if self._steps in WARN_AFTER or self._steps == settings.steps:

@@ -21,7 +21,15 @@ from rollout.chat.tool_calls import ParsedReply, ToolCall
 from rollout.envs.registry import Tasks
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
-from tests.rollout.chat.test_tool_calls import FIRST, QUESTION, SCALES, Model, calling, check_before_training
+from tests.rollout.chat.test_tool_calls import (
+    FIRST,
+    QUESTION,
+    SCALES,
+    Model,
+    calling,
+    check_before_training,
+    weighed,
+)
 from tests.support.data import one_row
 from tests.support.rig import worker_spec
 from tests.support.scripted import Dictated, play_one, sampled_text
@@ -102,7 +110,7 @@ async def test_a_template_that_only_tells_the_model_how_to_call_runs_its_tools(w
     engine = Dictated(chat, [Model("qwen3").writes(calling(FIRST)), "Heavy.<|im_end|>"])
     played = await play_one(tmp_path, chat, engine, f"{__name__}:SCALES", max_new_tokens=2000)
     assert (played.turns, len(played.sequences)) == (2, 1)
-    assert chat.decode(engine.requests[1].tokens).endswith("<|im_start|>1 kg<|im_end|>")
+    assert chat.decode(engine.requests[1].tokens).endswith(f"<|im_start|>{len(weighed)} kg<|im_end|>")
 
 
 def test_reading_a_reply_leaves_a_users_cpu_timer_running():

@@ -122,7 +122,7 @@ async def test_running_out_of_memory_names_the_settings(versions, monkeypatch):
         raise torch.OutOfMemoryError
 
     engine = await serving(versions[0])
-    monkeypatch.setattr(model_runner, "head_logits", fail)
+    monkeypatch.setattr("rollout.engines.embedded.sampler.head_logits", fail)
     with pytest.raises(SaltstreamError, match="^The embedded engine ran out.*Lower engine.cache_tokens"):
         await engine.generate(Request(tokens=PROMPT, max_tokens=1))
     await engine.close()

@@ -1,6 +1,7 @@
 """Reward functions that see their whole group, in processes and on threads."""
 
 import os
+import threading
 import time
 
 import anyio
@@ -15,7 +16,7 @@ from tests.support.templates import chat_for, tokenizer_for
 
 CHAT = chat_for(tokenizer_for("qwen2_5"))
 CALL = '<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>'
-NOTES = []
+NOTES, THREAD = [], threading.local()
 
 
 def rank(completions, prompts, answer, completion_ids, log_extra, **_):
@@ -71,6 +72,7 @@ def slow(completions, **_):
 
 def note() -> str:
     NOTES.append(1)
+    THREAD.noted = True
     return "noted"
 
 
@@ -78,6 +80,11 @@ def counts_notes(completions, **_):
     return [len(NOTES) + len(text) / 10 for text in completions]
 
 
+def reads_its_thread(completions, **_):
+    return [float(hasattr(THREAD, "noted")) for _ in completions]
+
+
+ON_THREADS = Tools([note], reads_its_thread)
 MIXED = [stamped, rank, stamped_group]
 APPEND_TWICE = [appends, appends]
 TOOLS = Tools([note], counts_notes)
@@ -146,12 +153,12 @@ async def test_a_judge_has_the_time_limit_of_each_completion(tmp_path):
 
 
 async def test_the_judge_of_a_tool_task_runs_where_the_tools_ran(tmp_path):
-    played = await play(tmp_path, "TOOLS", CALL, CALL, "a", "bb", "ccc", processes=1)
+    played = await play(tmp_path, "TOOLS", CALL, CALL, "a", "bb", "ccc", processes=1, group_rewards=True)
     assert [one.reward for one in played] == pytest.approx([2.1, 2.2, 2.3])
 
 
 async def test_an_episode_that_a_limit_ended_is_not_judged(tmp_path):
-    played = await play(tmp_path, "TOOLS", CALL, "a", "bb", processes=1, max_turns=1)
+    played = await play(tmp_path, "TOOLS", CALL, "a", "bb", processes=1, max_turns=1, group_rewards=True)
     assert [(one.finish, bool(one.rewards)) for one in played] == [("done", True)] * 2 + [
         ("max_turns", False)
     ]
@@ -168,3 +175,8 @@ async def test_a_function_that_changes_its_prompt_leaks_no_reply_into_another(tm
 def test_tools_without_a_reward_function_are_refused(name):
     with pytest.raises(ConfigError, match="reward function"):
         Task(f"{__name__}:{name}", {}, ".")
+
+
+async def test_unless_asked_the_reward_of_a_tool_task_stays_on_its_episodes_thread(tmp_path):
+    played = await play(tmp_path, "ON_THREADS", CALL, "a", processes=1)
+    assert sorted((one.turns, one.reward) for one in played) == [(1, 0), (1, 0), (2, 1)]
