@@ -11,9 +11,11 @@ import anyio
 
 from buffer.client.producer import Producer
 from buffer.errors import first_error
+from rollout.engines.base import Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine
+from rollout.salt import WeightVersion
 from rollout.service import Worker
 from trainer.config.parse import build
 from trainer.launch.run import run
@@ -134,3 +136,11 @@ def on_vllm(*servers):
     """For `run_here`: workers take the servers in turn."""
     urls = itertools.cycle(server.url for server in servers)
     return lambda _spec, view, _chat: RecordedVllm(next(urls), view)
+
+
+async def load_into(server, path):
+    """The tests share one server, which keeps the weights of the last one to use it."""
+    run_id = secrets.token_hex(4)
+    engine = VllmEngine(server.url, ServerUser(run_id, "run", "w", 5))
+    await engine.sync(Update(WeightVersion(run_id, "a", 0), path))
+    await engine.close()

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from buffer.errors import ConfigError
-from tests.support.runs import ASYNC, Recorded, lines, on_vllm, run_here, tiny_settings
+from tests.support.runs import ASYNC, Recorded, lines, load_into, on_vllm, run_here, tiny_settings
 from trainer.audit import audit
 
 
@@ -60,8 +60,10 @@ async def test_top_p_leaves_fresh_samples_a_ratio_of_1(model, tmp_path, redis, s
         await run_here(settings | {"generator.top_p": 0.8, "trainer.steps": 5}, redis)
 
 
-async def test_a_teacher_alone_draws_the_student_to_itself(model, versions, tmp_path, redis, server):
-    teacher = {"teacher.url": server.url} if server else {"teacher.name": model}
+async def test_a_teacher_alone_draws_the_student_to_itself(versions, tmp_path, redis, server):
+    if server:
+        await load_into(server, versions[0])
+    teacher = {"teacher.url": server.url} if server else {"teacher.name": versions[0]}
     changes = {"env.name": "none", "trainer.steps": 8, "trainer.lr": 2e-4, "generator.max_new_tokens": 3}
     changes |= one_prompt(tmp_path) | teacher | {"generator.n_samples_per_prompt": 64}
     settings = tiny_settings(versions[1], tmp_path, changes)

@@ -11,7 +11,7 @@ from buffer.errors import ConfigError
 from rollout.errors import EngineUnavailable
 from rollout.modeling.models import load_model
 from tests.support import tiny
-from tests.support.runs import tiny_settings
+from tests.support.runs import load_into, tiny_settings
 from tests.support.servers import free_port
 from tests.trainer.learning.test_learner import gradient, random_groups
 from trainer.config.parse import build
@@ -85,14 +85,17 @@ async def test_a_teacher_that_cannot_teach_is_refused_with_the_reason(model, tmp
 
 
 @pytest.mark.vllm
-async def test_a_server_scores_as_the_model_does_and_its_vocabulary_is_checked(model, tmp_path, vllm):
+async def test_a_server_scores_as_the_model_does_and_its_vocabulary_is_checked(
+    model, versions, tmp_path, vllm
+):
     config = config_with(model, tmp_path, url=f"{vllm.url}/v1")
     assert (await check_teacher(config, tiny.tokenizer()))[1] == 2047
     other = type(tiny.tokenizer()).from_pretrained(with_two_tokens_swapped(model, tmp_path))
     with pytest.raises(ConfigError, match="another vocabulary"):
         await check_teacher(config, other)
 
-    plain = tiny.plain_model(model)
+    await load_into(vllm, versions[1])
+    plain = tiny.plain_model(versions[1])
     for group in await RemoteTeacher(config, tiny.tokenizer()).score(random_groups(0)):
         for sequence in group.sequences:
             expected = tiny.plain_logprobs(plain, sequence.tokens)[sequence.sampled() - 1]
