@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import anyio
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -33,8 +34,10 @@ class Server(Recorded):
         return await asyncio.shield(self.loading)
 
     async def close(self):
-        if self.loading:
-            await self.loading
+        # A worker closes its engine while it is being cancelled. That must not cut the load short.
+        with anyio.CancelScope(shield=True):
+            if self.loading:
+                await self.loading
 
 
 @pytest.fixture
@@ -106,7 +109,10 @@ async def test_any_one_witness_shows_that_a_finished_run_was_restored(
     shutil.copytree(settings["run.dir"], tmp_path / "backup")
     redis.client.save()
     first = last_lineage(settings)
-    await run_here(settings | {"trainer.steps": 5}, redis, survivor)
+    settings["trainer.steps"] = (
+        6  # under the bound of 2, the last step needs an engine that is past version 2
+    )
+    await run_here(settings, redis, survivor)
     assert last_lineage(settings) == first
 
     restore(tmp_path / "backup", settings)
@@ -115,7 +121,7 @@ async def test_any_one_witness_shows_that_a_finished_run_was_restored(
         redis.start()
     if witness != "the folder":  # a disk that is rolled back to a snapshot leaves no trace in its files
         monkeypatch.setattr(checkpoints, "is_untouched", lambda *_: True)
-    settings |= {"trainer.steps": 6, "trainer.lr": 1e-2}
+    settings["trainer.lr"] = 1e-2
     if witness == "an engine":
         with pytest.raises(SaltstreamError, match="An engine has later weights .* same command again"):
             await run_here(settings, redis, survivor)
