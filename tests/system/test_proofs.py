@@ -1,12 +1,15 @@
 """What a worker checks after each sync, beside the weights: the prefix cache and the probe. And what the audit says."""
 
+import asyncio
 import time
+from contextlib import nullcontext
 
 import pytest
 from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.errors import StaleCache, WrongWeights
+from rollout.weight_sync import WeightSyncer
 from rollout.weights import store
 from tests.support.runs import ASYNC, Recorded, RecordedVllm, assert_accounted, run_here, tiny_settings
 from tests.support.tasks import ROWS
@@ -58,14 +61,27 @@ async def test_a_salt_or_flush_with_no_effect_is_caught_in_bfloat16(
 
 @pytest.mark.parametrize("bound", [0, 1], ids=["idle at the sync", "busy"])
 async def test_a_flush_with_no_effect_is_caught_even_if_the_cache_turns_over_between_syncs(
-    model, tmp_path, redis, bound
+    model, tmp_path, redis, bound, monkeypatch
 ):
+    """Episodes wait during a sync here. A cache this small could turn over within one, and a miss then says nothing."""
+    engine_in_use = asyncio.Lock()
+
+    class TakesTurns(NeverFlushes):
+        async def generate(self, request):
+            async with engine_in_use if request.seed else nullcontext():  # the check of the cache has no seed
+                return await super().generate(request)
+
+    async def sync_alone(syncer, sync=WeightSyncer._sync):
+        async with engine_in_use:
+            return await sync(syncer)
+
+    monkeypatch.setattr(WeightSyncer, "_sync", sync_alone)
     small = {"engine.cache_tokens": 256, "generator.n_samples_per_prompt": 8, "trainer.batch_size": 4}
     flush = {f"{ASYNC}.clear_kv_cache_on_weight_sync": True, f"{ASYNC}.max_staleness_steps": bound}
     pace = {"generator.max_groups": 1, "env.args.pause": 0.1, "trainer.steps": 4}
     with pytest.raises(StaleCache, match="after the flush for version 1"):
         settings = tiny_settings(model, tmp_path, BFLOAT16 | small | flush | pace)
-        await run_here(settings, redis, with_fault(NeverFlushes, None))
+        await run_here(settings, redis, with_fault(TakesTurns, None))
 
 
 async def test_an_engine_that_loses_its_kv_at_each_sync_gets_one_warning(
