@@ -16,7 +16,7 @@ from torch import Tensor
 
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Group, TokenSequence
-from rollout.engines.vllm.client import check_url
+from rollout.engines.vllm.http import check_url
 from rollout.engines.vllm.scorer import Scorer
 from rollout.weights.files import is_adapter
 from trainer.distributed.ranks import Ranks

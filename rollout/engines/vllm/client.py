@@ -1,32 +1,28 @@
 """A vLLM server as an engine. This client loads no torch."""
 
 import math
-import os
 import secrets
 from array import array
 from contextlib import suppress
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import aiohttp
 import anyio
 import msgspec
 from msgspec import Struct
 
-from buffer.cli import without_password
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import keep_trying
 from rollout.engines.base import Completion, Request, Status, Synced, Update
 from rollout.engines.vllm.api import CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
+from rollout.engines.vllm.http import KEY_REFUSED, TRY_AGAIN, Logprob, check_url, excerpt, open_session
 from rollout.engines.vllm.top_logprobs import logprobs_for
 from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer, NotServing
 
 T = TypeVar("T")
 
-API_KEY = "VLLM_API_KEY"
 GENERATE = "/inference/v1/generate"
 NOT_A_NUMBER = -9999.0  # how vLLM writes NaN and -inf
-TRY_AGAIN = (408, 429, 500, 502, 503, 504)  # HTTP statuses
 START_IT = "Start it with: python -m rollout.vllm_server MODEL"
 
 # Sent in full, or the server fills them in from the model's generation_config.json, and the
@@ -47,16 +43,12 @@ _PLAIN_SAMPLING = {
 encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode  # contexts are held as array.array
 
 
-class _Logprob(Struct):
-    logprob: float | None
-
-
 class _Candidate(Struct, gc=False):
     token_id: int
     logprob: float | None
 
 
-class _Sampled(_Logprob):
+class _Sampled(Logprob):
     top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")  # read only with top-k
 
 
@@ -88,21 +80,7 @@ class _Usage(Struct):
 class _Generated(Struct):
     choices: tuple[_Choice]
     usage: _Usage
-    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
-
-
-def check_url(url: str) -> str:
-    """The server's root, from a URL as people write it."""
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ConfigError(f"{without_password(url)!r} is not an engine URL. Write it as http://host:port.")
-    if parts.username or parts.query:
-        raise ConfigError(f"An engine URL may hold no credentials or query. Put an API key in ${API_KEY}.")
-    return url.rstrip("/").removesuffix("/v1")
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
 
 class VllmEngine:
@@ -114,16 +92,7 @@ class VllmEngine:
         self._open = self._completed = self._outages = 0
         self._server_id = self._adapter = ""
         self._server: ServerStatus | None = None
-        self._key = os.environ.get(API_KEY, "").strip()
-        headers = {"Content-Type": "application/json"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        self._http = aiohttp.ClientSession(
-            # No limit, so that a sync never queues behind requests. vLLM drops idle sockets at 5 s.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-            headers=headers,
-        )
+        self._http = open_session()
 
     async def generate(self, request: Request) -> Completion:
         server_id, outages = self._server_id, self._outages
@@ -238,10 +207,9 @@ class VllmEngine:
         where = f"vLLM at {self.name}"
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(content, type=Refusal).as_error(where)
-        text = content.decode(errors="replace")
-        text = (text.replace(self._key, "***") if self._key else text)[:300]
+        text = excerpt(content)
         if status == 401:
-            return ConfigError(f"{where} did not accept the API key. Put its key in ${API_KEY}.")
+            return ConfigError(f"{where} {KEY_REFUSED}")
         if status in TRY_AGAIN:
             return EngineUnavailable(f"{where} answered {status}: {text}")
         if path == GENERATE and status == 404 and self._adapter:
@@ -270,7 +238,7 @@ async def preflight(url: str, seconds: float, top_k: int = 0) -> Status:
         await engine.close()
 
 
-def _number(entry: _Logprob | _Candidate) -> float:
+def _number(entry: Logprob | _Candidate) -> float:
     return math.nan if entry.logprob is None or entry.logprob <= NOT_A_NUMBER else entry.logprob
 
 

@@ -1,7 +1,6 @@
 """Has any vLLM server score given tokens, through its public routes. The server needs none of our flags."""
 
 import math
-import os
 from typing import Self, TypeVar
 
 import aiohttp
@@ -10,7 +9,7 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import keep_trying
-from rollout.engines.vllm.client import API_KEY, TRY_AGAIN, check_url
+from rollout.engines.vllm.http import KEY_REFUSED, TRY_AGAIN, Logprob, check_url, excerpt, open_session
 from rollout.errors import EngineUnavailable
 
 T = TypeVar("T")
@@ -30,12 +29,8 @@ class _Text(Struct):
     prompt: str
 
 
-class _Logprob(Struct):
-    logprob: float | None
-
-
 class _Choice(Struct):
-    prompt_logprobs: list[dict[int, _Logprob] | None]
+    prompt_logprobs: list[dict[int, Logprob] | None]
 
 
 class _Completion(Struct):
@@ -47,12 +42,7 @@ class Scorer:
 
     def __init__(self, url: str, patience: float) -> None:
         self.url, self._patience = check_url(url), patience
-        self._key = os.environ.get(API_KEY, "").strip()
-        self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(keepalive_timeout=3),  # vLLM drops idle sockets at 5 s
-            timeout=aiohttp.ClientTimeout(total=max(patience, LEAST_SECONDS), sock_connect=10),
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-        )
+        self._http = open_session(max(patience, LEAST_SECONDS))
 
     async def __aenter__(self) -> Self:
         return self
@@ -99,12 +89,10 @@ class Scorer:
         if status in TRY_AGAIN:
             raise EngineUnavailable(f"{where} answered {status}. Look at its log.")
         if status == 401:
-            raise ConfigError(f"{where} did not accept the API key. Put its key in ${API_KEY}.")
+            raise ConfigError(f"{where} {KEY_REFUSED}")
         try:
             return msgspec.json.decode(content, type=reply)
         except msgspec.DecodeError:
-            text = content.decode(errors="replace")
-            text = (text.replace(self._key, "***") if self._key else text)[:300]
             raise ConfigError(
-                f"{where} answered {status} to {path}: {text}. teacher.url must be a vLLM server."
+                f"{where} answered {status} to {path}: {excerpt(content)}. teacher.url must be a vLLM server."
             ) from None

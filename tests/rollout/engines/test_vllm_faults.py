@@ -14,8 +14,9 @@ from aiohttp import web
 from buffer.errors import ConfigError
 from rollout.engines.base import Request, Update
 from rollout.engines.vllm.api import CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
-from rollout.engines.vllm.client import GENERATE, VllmEngine, check_url, preflight
+from rollout.engines.vllm.client import GENERATE, VllmEngine, preflight
 from rollout.engines.vllm.control import Control
+from rollout.engines.vllm.http import check_url
 from rollout.errors import EngineUnavailable
 from rollout.salt import WeightVersion
 from rollout.weights import store
