@@ -2,8 +2,11 @@
 
 import logging
 import shlex
+from functools import partial
 
 from buffer.messages import Batch
+from trainer.config.parse import value_of
+from trainer.monitoring.gradient import had_no_gradient
 from trainer.monitoring.metrics import Metrics
 from trainer.settings import Config
 
@@ -18,16 +21,10 @@ class StallWatch:
         self._steps = 0
 
     def add_step(self, batch: Batch, metrics: Metrics) -> None:
-        settings = self._config.trainer
-        # A KL term has a gradient without any reward, but it only leads back to the initial model.
-        taught = self._config.teacher.is_set and self._config.teacher.weight > 0
-        equal = (
-            metrics["zero_variance_fraction"] == 1 and settings.credit == "episode"
-        )  # turns may still differ
-        unrewarded = equal or settings.advantage == "none"
-        only_kl = settings.kl_coef > 0 and unrewarded and not taught
-        self._steps = self._steps + 1 if metrics["grad_norm"] == 0 or only_kl else 0
-        if self._steps in WARN_AFTER or self._steps == settings.steps:
+        setting = partial(value_of, self._config)
+        idle = had_no_gradient(metrics["grad_norm"], metrics["zero_variance_fraction"], setting)
+        self._steps = self._steps + 1 if idle else 0
+        if self._steps in WARN_AFTER or self._steps == self._config.trainer.steps:
             log.warning(
                 f"Step {batch.step}: {self._steps} steps in a row gave no gradient from the rewards, so the model "
                 f"is not learning. {self._cause(batch, metrics)} To read the replies: "

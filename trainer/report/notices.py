@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+from trainer.monitoring.gradient import had_no_gradient
 from trainer.report.history import History
 
 MOST_RANGES = 6
@@ -17,11 +18,8 @@ def notices(run: History) -> list[str]:
 
 def _no_gradient(run: History) -> list[str]:
     shares = dict(run.series.get("zero_variance_fraction", []))
-    taught = run.series.get("teacher_kl") and run.settings.get("teacher.weight")
-    # The gradient of a KL term only leads back to the initial model.
-    only_kl = run.settings.get("trainer.kl_coef") and not taught
     norms = run.series.get("grad_norm", [])
-    idle = [int(step) for step, norm in norms if norm == 0 or (only_kl and shares.get(step) == 1)]
+    idle = [int(step) for step, norm in norms if had_no_gradient(norm, shares.get(step), run.settings.get)]
     if not idle:
         return []
     if len(idle) == len(run.steps):

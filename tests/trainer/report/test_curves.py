@@ -93,10 +93,20 @@ def test_steps_with_no_gradient_are_named_above_the_figures(tmp_path, norms, sha
     assert expected in top if expected else not notices(History(run))
 
 
-@pytest.mark.parametrize(("weight", "idle"), [(1, False), (0, True)])
-def test_a_teacher_gives_a_gradient_where_rewards_are_equal(tmp_path, weight, idle):
-    config = {"trainer": {"kl_coef": 0.1}, "teacher": {"name": "a/b", "weight": weight}}
-    run = run_folder(tmp_path / "run", {1: {"zero_variance_fraction": 1, "teacher_kl": 0.5}}, config)
+@pytest.mark.parametrize(
+    ("trainer", "teacher", "equal_share", "idle"),
+    [
+        ({}, {}, 1, True),
+        ({}, {}, 0.5, False),
+        ({"credit": "turn"}, {}, 1, False),
+        ({"advantage": "none"}, {}, 0.5, True),
+        ({}, {"name": "a/b", "weight": 1}, 1, False),
+        ({}, {"name": "a/b", "weight": 0}, 1, True),
+    ],
+)
+def test_the_gradient_of_a_kl_term_alone_does_not_count(tmp_path, trainer, teacher, equal_share, idle):
+    config = {"trainer": {"kl_coef": 0.1} | trainer, "teacher": teacher}
+    run = run_folder(tmp_path / "run", {1: {"zero_variance_fraction": equal_share}}, config)
     assert bool(notices(History(run))) == idle
 
 
