@@ -113,11 +113,11 @@ async def evaluate(
         "seconds": time.monotonic() - began,
     }
     names = {name for score in scores for episode in score.episodes for name in episode.rewards}
-    if step == 0:
+    if (
+        step == 0
+    ):  # later, the reward may be missing only because its prompts failed, which must not end a run
         check_pass_on(pass_on, names)
-    elif (
-        pass_on is not None and pass_on not in names
-    ):  # its prompts may have failed, which must not end a run
+    elif pass_on is not None and pass_on not in names:
         log.warning(
             f"No episode of this evaluation has the reward in eval.pass_on = {pass_on!r}, so it has no pass@k. "
             f"Their rewards are: {', '.join(sorted(names)) or 'none with a name'}"

@@ -36,13 +36,18 @@ class _Identity(Struct):
     finished_step: int | None = None
 
 
+def holds_evaluation(path: Path) -> bool:
+    """Whether `python -m trainer.evaluate` wrote this folder, which then has no training steps."""
+    return os.path.exists(path / "eval.jsonl") and not os.path.exists(path / "metrics.jsonl")
+
+
 def read_folder(path: Path) -> FolderState:
     if not os.path.isfile(path / "run.json"):
         raise ConfigError(
             f"{path} is not a run folder, or its trainer is still starting. Give a run's run.dir, such as "
             "runs/demo, or else --redis and --run."
         )
-    if os.path.exists(path / "eval.jsonl") and not os.path.exists(path / "metrics.jsonl"):
+    if holds_evaluation(path):
         raise ConfigError(f"{path} holds a finished evaluation, and no run. Its figures are in eval.jsonl.")
     try:
         return _read(path)

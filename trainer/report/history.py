@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from buffer.errors import ConfigError
+from buffer.status.folder import holds_evaluation
 from trainer.report.charts import Point
 from trainer.report.settings import with_defaults
 from trainer.storage.identity import CONFIG, EVAL, METRICS, existing_run
@@ -60,7 +61,7 @@ class History:
             raise ConfigError(
                 f"No line of {run_dir / METRICS} is as the trainer writes it. Restore the file."
             )
-        if not self.steps and (run_dir / EVAL).exists() and not (run_dir / METRICS).exists():
+        if holds_evaluation(run_dir):
             raise ConfigError(
                 f"{run_dir} holds an evaluation, and no training to report on. Its figures are in {EVAL}, and "
                 "python -m trainer.episodes reads it with --eval."

@@ -6,7 +6,7 @@ which compute their context again later. So the oldest request always finishes.
 
 import random
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollout.engines.base import Completion, Request
@@ -44,12 +44,14 @@ class Job:
         if self._cached is None:
             self._cached = len(self.slots)
 
-    def append(self, token: int, logprob: float, label: str, kept: Sequence[int] = ()) -> Completion | None:
+    def append(
+        self, token: int, logprob: float, label: str, kept: list[int] | None = None
+    ) -> Completion | None:
         """Add a sampled token. Returns the reply if that was its last."""
         self.tokens.append(token)
         self._logprobs.append(logprob)
         if kept:
-            self._kept.append(list(kept))
+            self._kept.append(kept)
         before = self._labels.pop()[1] if self._labels and self._labels[-1][0] == label else 0
         self._labels.append((label, before + 1))
         stopped = token in self.request.stop_tokens or any(map(self._ends_with, self.request.stop_strings))
