@@ -66,8 +66,11 @@ def test_the_manuals_command_lines_the_examples_and_the_recipes_load(interface, 
     (files / "trainer").mkdir()
     shutil.copy(ROOT / "trainer/demo.toml", files / "trainer")
     given = [[word for word in shlex.split(line) if word != "--check"] for line in interface["command_lines"]]
-    for arguments in [*given, *([str(path)] for path in files.glob("*/*.toml") if path.parent.name != "run")]:
-        Tasks(from_arguments(arguments).env, str(files))
+    configs = [[str(path)] for path in files.glob("*/*.toml") if path.parent.name != "run"]
+    assert given and len(configs) > 5
+    for arguments in [*given, *configs]:
+        env = from_arguments(arguments).env
+        assert bool(Tasks(env, str(files)).only) == bool(env.name), arguments
     monkeypatch.setattr("sys.argv", ["example", "eggs.parquet"])
     for script in files.glob("examples/*.py"):
         runpy.run_path(str(script))

@@ -132,7 +132,9 @@ def test_the_tokenizers_own_response_template_is_used(with_template):
 
 
 def test_a_tokenizers_template_that_misreads_gives_way_to_ours(with_template):
-    check_before_training(load_tokenizer(with_template("qwen3", response_template=DESCRIBED))[2])
+    chat = load_tokenizer(with_template("qwen3", response_template=DESCRIBED))[2]
+    check_before_training(chat)
+    assert read(chat, CALL.replace("call>", "tool_call>")).calls == [ToolCall("f", {"x": 1})]
 
 
 @pytest.mark.parametrize(("setting", "fault"), [(DESCRIBED, "cannot read"), ({"fields": 1}, "is not valid")])
