@@ -18,7 +18,7 @@ from rollout.chat.template import Chat
 from rollout.engines.base import Engine
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine, preflight
-from rollout.modeling.allocator import keep_freed_memory
+from rollout.modeling.allocator import importing_model_libraries, keep_freed_memory
 from rollout.service import Worker
 from rollout.settings import WorkerSpec
 
@@ -65,7 +65,8 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
         if arguments.engine:
             await preflight(arguments.engine, arguments.wait)
         else:  # takes seconds, best spent while the trainer is loading too
-            await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded.engine")
+            with importing_model_libraries():
+                await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded.engine")
 
     await producer.connection.connect(arguments.wait)
     await Worker(producer, make_engine).run(await producer.beat(), warm_up)

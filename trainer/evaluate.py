@@ -11,6 +11,7 @@ from typing import Any
 
 from buffer.cli import command_parser, printable, run_command
 from buffer.errors import ConfigError
+from rollout.modeling.allocator import importing_model_libraries
 from trainer.config.parse import from_arguments
 from trainer.evaluation import STDERR
 
@@ -50,7 +51,8 @@ def main() -> None:
         )
     config = from_arguments(arguments.settings)
 
-    from trainer.launch.evaluator import evaluate_model  # it loads torch, which takes seconds
+    with importing_model_libraries():
+        from trainer.launch.evaluator import evaluate_model
 
     result = evaluate_model(config)
     print(json.dumps(result) if arguments.json else table(result))

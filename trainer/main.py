@@ -6,7 +6,7 @@ With no arguments it runs the demo. A value is read as TOML, or else as plain te
 import argparse
 
 from buffer.cli import command_parser, run_command
-from rollout.modeling.allocator import keep_freed_memory
+from rollout.modeling.allocator import importing_model_libraries, keep_freed_memory
 from trainer.config.parse import from_arguments
 from trainer.config.schema import SETTINGS
 
@@ -29,8 +29,9 @@ def main() -> None:
     config = from_arguments(arguments.settings)
     keep_freed_memory()
     if arguments.check:
-        from trainer.launch.dry_run import dry_run
-        from trainer.launch.run import check
+        with importing_model_libraries():
+            from trainer.launch.dry_run import dry_run
+            from trainer.launch.run import check
 
         print(*dry_run(check(config)), sep="\n")
     else:

@@ -1,8 +1,12 @@
-"""Tunes the C allocator for a process that computes on the CPU."""
+"""Tunes the C allocator and the garbage collector for a process that runs a model."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
@@ -38,3 +42,22 @@ def return_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def importing_model_libraries() -> Iterator[None]:
+    """Keeps the garbage collector off the objects that importing torch and transformers creates.
+
+    They live as long as the process, and going through them costs seconds: during the import, at exit, and as
+    pauses in between. Whatever else exists by then is never collected either. So this does nothing once
+    transformers is loaded, since a user's script may hold models by then.
+    """
+    if "transformers" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

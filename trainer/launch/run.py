@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
+from rollout.modeling.allocator import importing_model_libraries
 from trainer.config.parse import warn_of_risks
 from trainer.config.sources import routed_env
 from trainer.data.dataset import load_datasets
@@ -82,7 +83,8 @@ class _Inputs:
             return None
 
     def prepare(self) -> "Prepared":
-        from trainer.launch.preflight import prepare
+        with importing_model_libraries():
+            from trainer.launch.preflight import prepare
 
         precision = stored_precision(self._run_dir) if _has_trained(self._run_dir) else None
         return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
@@ -134,7 +136,8 @@ def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
         log.info(f"This run finished at step {finished}: see {final}. Raise trainer.steps to go on")
         return True
 
-    from trainer.launch.launcher import Launcher
+    with importing_model_libraries():
+        from trainer.launch.launcher import Launcher
 
     prepared = inputs.prepare()
     with folder.owned(config.redis.lease_s):
@@ -142,7 +145,8 @@ def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
 
 
 def _join() -> "LearnerGroup":
-    from trainer.distributed.ranks import join
-    from trainer.learning.learner_group import LearnerGroup
+    with importing_model_libraries():
+        from trainer.distributed.ranks import join
+        from trainer.learning.learner_group import LearnerGroup
 
     return LearnerGroup(join())
