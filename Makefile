@@ -1,5 +1,7 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
+# In the order of their names. By default the files with the fewest tests go last, and those are the slowest.
+TWO_FILES_AT_A_TIME := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-faults test-vllm test-services soak bench lint setup setup-vllm setup-services
 
@@ -7,16 +9,16 @@ demo: setup
 	$(PY) -m trainer.main
 
 test: setup
-	$(PY) -m pytest -n 2 --dist loadfile
+	$(PY) -m pytest $(TWO_FILES_AT_A_TIME)
 
 test-faults: setup
-	$(PY) -m pytest -n 2 --dist loadfile -m faults
+	$(PY) -m pytest -n 2 --dist worksteal -m faults
 
 test-vllm: setup setup-vllm
-	$(PY) -m pytest -n 2 --dist loadfile -m 'vllm and not soak'
+	$(PY) -m pytest $(TWO_FILES_AT_A_TIME) -m 'vllm and not soak'
 
 test-services: setup setup-services
-	$(PY) -m pytest -m services
+	$(PY) -m pytest $(TWO_FILES_AT_A_TIME) -m services
 
 soak: setup setup-vllm
 	$(PY) -m pytest -m soak -s
@@ -37,5 +39,5 @@ setup:
 setup-vllm:
 	@sh scripts/setup-vllm.sh
 
-setup-services:
+setup-services: setup
 	@sh scripts/setup-services.sh

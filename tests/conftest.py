@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -15,8 +16,14 @@ settings.load_profile("seeded")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and processes share the cores
 torch.set_num_threads(1)
+# Or each process that a test starts would compile the same modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every library is loaded by now, and each full collection would go through them all
 
 
 @pytest.fixture(scope="session")

@@ -41,12 +41,13 @@ class Driver:
 
     async def sync_during_a_request(self, last_flush):
         """Returns the reply, and how many of its tokens came before the sync."""
-        running = asyncio.ensure_future(self.generate("s", max_tokens=1500))
+        length = 700 if isinstance(self.engine, EmbeddedEngine) else 1500  # enough to outlast a sync
+        running = asyncio.ensure_future(self.generate("s", max_tokens=length))
         await self.generate("other", PROMPT[:8], max_tokens=20)  # by its end, the long one is under way
         await self.sync(1, last_flush)
         reply = await running
         assert [label for label, _ in reply.labels] == [self.label(0), self.label(1)]
-        assert len(reply.tokens) == 1500
+        assert len(reply.tokens) == length
         return reply, reply.labels[0][1]
 
 
