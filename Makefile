@@ -3,7 +3,7 @@ PY := .venv/bin/python
 # In the order of their names. By default the files with the fewest tests go last, and those are the slowest.
 TWO_FILES_AT_A_TIME := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-faults test-vllm test-services soak bench lint setup setup-vllm setup-services
+.PHONY: demo test test-slow test-vllm test-services soak bench lint setup setup-vllm setup-services
 
 demo: setup
 	$(PY) -m trainer.main
@@ -11,8 +11,8 @@ demo: setup
 test: setup
 	$(PY) -m pytest $(TWO_FILES_AT_A_TIME)
 
-test-faults: setup
-	$(PY) -m pytest -n 2 --dist worksteal -m faults
+test-slow: setup
+	$(PY) -m pytest -n 2 --dist loadgroup -m slow
 
 test-vllm: setup setup-vllm
 	$(PY) -m pytest $(TWO_FILES_AT_A_TIME) -m 'vllm and not soak'

@@ -38,6 +38,7 @@ def word_problems(count):
     ]
 
 
+@pytest.mark.slow
 def test_a_system_prompt_and_two_weighted_rewards_give_a_curve_for_each(model, tmp_path, start):
     (tmp_path / "rewards.py").write_text(REWARDS)
     changes = {
@@ -56,7 +57,7 @@ def test_a_system_prompt_and_two_weighted_rewards_give_a_curve_for_each(model, t
         assert line["reward_mean"] == pytest.approx(0.25 + 2 * line["reward/brevity"])
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_a_mix_of_two_tasks_with_a_hold_out_survives_a_kill(model, tmp_path, start):
     (tmp_path / "tasks.py").write_text(TASKS)
     write_rows(tmp_path / "figs.jsonl", word_problems(10))

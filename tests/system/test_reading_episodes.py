@@ -11,6 +11,7 @@ from tests.support.runs import as_arguments, lines, tiny_settings
 from tests.support.tasks import letters
 
 
+@pytest.mark.slow
 def test_the_worst_episodes_of_a_step_read_as_conversations(model, tmp_path, start):
     settings = tiny_settings(model, tmp_path, {"trainer.steps": 3, "env.processes": 0})
     folder = settings["run.dir"]

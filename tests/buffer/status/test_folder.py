@@ -95,7 +95,7 @@ def test_a_damaged_folder_is_named(status, folder, name, text):
         status(folder.parent)
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_it_follows_a_real_run_that_is_killed_stopped_and_finished(status, model, tmp_path, start):
     changes = {"run.name": "mine", "trainer.steps": 1000, "trainer.checkpoint_every": 0, "env.processes": 0}
     settings = tiny_settings(model, tmp_path, changes)

@@ -275,6 +275,7 @@ async def test_no_process_of_a_task_outlives_its_worker(redis, tmp_path, how):
             worker.kill()
 
 
+@pytest.mark.slow
 async def test_a_prompt_that_keeps_killing_its_worker_is_found_and_skipped(redis, tmp_path):
     env, workers = task("kills_the_worker", processes=0, folder=tmp_path), []
 

@@ -132,7 +132,7 @@ def test_a_replaced_trainer_cannot_finish_a_write_or_delete_anything(tmp_path):
     assert (tmp_path / "kept").exists() and not (tmp_path / "final").exists()
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, start):
     settings = tiny_settings(
         model, tmp_path, LIVELY | {"generator.workers": 0, "trainer.checkpoint_every": 10}
@@ -165,7 +165,7 @@ def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, st
     assert len({line["salt"].split(":")[1] for line in lines(settings, "ledger")}) == 2
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_sigterm_hands_a_workers_prompts_back_at_once(model, tmp_path, redis, start):
     changes = {"redis.url": redis.url, "generator.workers": 0, "redis.lease_s": 600, "env.args.pause": 999}
     start("trainer.main", *as_arguments(tiny_settings(model, tmp_path, changes)))
@@ -177,7 +177,7 @@ def test_sigterm_hands_a_workers_prompts_back_at_once(model, tmp_path, redis, st
     assert [entry["reason"] for entry in redis.entries("run", "prompts")].count("returned") == 2
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_the_trainer_exits_with_the_error_of_workers_that_keep_dying(model, tmp_path, start):
     (tmp_path / "fatal.py").write_text(
         "import os\ndef reward(completion, row):\n    print('Out of luck'); os._exit(3)"

@@ -13,7 +13,7 @@ from trainer.audit import audit
 from trainer.storage import checkpoints
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model, tmp_path, start, redis):
     changes = {f"{ASYNC}.max_staleness_steps": 1, "trainer.steps": 500, "trainer.checkpoint_every": 2}
     settings = tiny_settings(model, tmp_path, changes | {"run.audit": True, "redis.url": redis.url})

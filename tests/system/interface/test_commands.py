@@ -54,6 +54,7 @@ def test_one_command_trains_and_leaves_no_process_behind(model, tmp_path, start)
 
 
 @pytest.mark.parametrize("order", ["worker worker redis trainer", "redis trainer worker worker"])
+@pytest.mark.slow
 def test_two_workers_started_by_hand_share_the_work(model, tmp_path, redis, start, order):
     changes = {
         "redis.url": redis.url,

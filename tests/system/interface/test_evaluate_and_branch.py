@@ -343,7 +343,7 @@ def test_a_resume_with_other_reward_weights_is_refused(parent):
         check(build(parent | {"trainer.steps": 8, "env.reward_weights": [1.0, 0.5]}))
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4], ids=["whole", "lora"])
 def test_a_live_runs_checkpoint_is_evaluated_and_its_schedule_survives_a_kill(parent, tmp_path, start, rank):
     changes = {
@@ -376,7 +376,7 @@ def test_a_live_runs_checkpoint_is_evaluated_and_its_schedule_survives_a_kill(pa
     assert [line["lr"] for line in lines(settings, "metrics")] == pytest.approx([1e-2, *falling], rel=1e-4)
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 def test_an_interrupted_evaluation_leaves_no_process_and_no_weights(parent, tmp_path, start):
     arguments = as_arguments(parent | {"run.dir": str(tmp_path / "run"), "generator.eval_samples": 1000})
     command = start("trainer.evaluate", *arguments)

@@ -19,11 +19,13 @@ def script(path, folder, *arguments):
     return Process([sys.executable, path, *arguments], folder / "script.log")
 
 
+@pytest.mark.slow
 def test_a_script_trains_on_a_reward_function_of_its_own(model, tmp_path):
     output = script(ROOT / "examples/from_python.py", tmp_path, model).wait()
     assert '"step":2' in output and "Finished" in output and (tmp_path / "runs/from-python/final").is_dir()
 
 
+@pytest.mark.slow
 def test_a_script_finds_a_task_beside_it_and_does_not_take_ctrl_c_for_the_end(model, tmp_path):
     (tmp_path / "scripts").mkdir()
     (tmp_path / "scripts/task.py").write_text("def reward(completion, row):\n    return len(completion)\n")
@@ -61,6 +63,7 @@ def test_settings_that_workers_could_not_use_raise_config_errors(model):
         trainer.plan({"model.name": model, "env.name": Chatter})
 
 
+@pytest.mark.slow
 def test_a_trainer_of_the_users_own_gets_bounded_batches_and_moves_the_workers_on(
     model, tmp_path, redis, start
 ):

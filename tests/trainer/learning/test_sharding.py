@@ -22,6 +22,8 @@ from trainer.distributed.tensor_files import read_tensors
 from trainer.learning.learner_group import LearnerGroup
 from trainer.prefix_tree.packing import Sample, pack_for_ranks, pack_trees
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]  # so that `folder` is built only once
+
 CASES = {
     "one pass": ("full", {}),
     "many passes": ("full", {"trainer.micro_batch_tokens": 40}),

@@ -26,6 +26,7 @@ def board(folder, tag):
     ]
 
 
+@pytest.mark.slow
 def test_all_three_get_every_step(model, tmp_path, start):
     port = free_port()
     changes = {"track.tensorboard": True, "track.wandb": "project", "track.prometheus_port": port}
