@@ -206,7 +206,7 @@ def explore(redis, examples, **options):
 
 
 def test_the_rules_hold_in_any_history(redis):
-    explore(redis, 60)
+    explore(redis, 100)
 
 
 @pytest.mark.soak
