@@ -113,9 +113,8 @@ async def evaluate(
         "seconds": time.monotonic() - began,
     }
     names = {name for score in scores for episode in score.episodes for name in episode.rewards}
-    if (
-        step == 0
-    ):  # later, the reward may be missing only because its prompts failed, which must not end a run
+    # After step 0, the reward may be missing only because its prompts failed, which must not end a run.
+    if step == 0:
         check_pass_on(pass_on, names)
     elif pass_on is not None and pass_on not in names:
         log.warning(

@@ -109,9 +109,8 @@ async def test_any_one_witness_shows_that_a_finished_run_was_restored(
     shutil.copytree(settings["run.dir"], tmp_path / "backup")
     redis.client.save()
     first = last_lineage(settings)
-    settings["trainer.steps"] = (
-        6  # under the bound of 2, the last step needs an engine that is past version 2
-    )
+    # Under the bound of 2, step 6 needs an engine that is past version 2.
+    settings["trainer.steps"] = 6
     await run_here(settings, redis, survivor)
     assert last_lineage(settings) == first
 
