@@ -57,16 +57,16 @@ class _Copy(NamedTuple):
             shift = target.offset - source.offset
             return Sparse(positions + shift if shift else positions, values)
         rest, moved = positions - source.offset, np.full(len(positions), target.offset)
-        kept = np.ones(len(positions), bool)
-        for stride, size, target_stride in sorted(zip(source.strides, shape, target.strides, strict=True))[
-            ::-1
-        ]:
-            index, rest = np.divmod(rest, stride)
-            kept &= index < size
-            moved += index * target_stride
-        chosen = np.flatnonzero(kept & (rest == 0))
-        chosen = chosen[moved[chosen].argsort(kind="stable")]
-        return Sparse(moved[chosen], values[chosen])
+        dimensions = zip(source.strides, shape, target.strides, strict=True)
+        for stride, size, target_stride in sorted(dimensions, reverse=True):
+            index = rest // stride  # several times as fast as np.divmod
+            rest -= index * stride
+            # Drop what the inner dimensions cannot reach, such as the other tensor-parallel ranks' columns.
+            span -= (size - 1) * stride
+            kept = np.flatnonzero((index < size) & (rest < span))
+            rest, values, moved = rest[kept], values[kept], moved[kept] + index[kept] * target_stride
+        order = moved.argsort(kind="stable")
+        return Sparse(moved[order], values[order])
 
 
 class Layout:

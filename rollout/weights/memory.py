@@ -3,25 +3,34 @@
 Positions are worked out beforehand, while the engine generates, so that little is left to do in the pause.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.weights.layout import Layout, as_tensor
-from rollout.weights.patches import Named, Sparse, read_patch
+from rollout.weights.patches import Named, Packed, Sparse, read_packed
 
 NEGLIGIBLE = 1e-20  # kernels round the very smallest numbers to zero
+DECODING_THREADS = min(os.cpu_count() or 1, 8)
 
 Write = tuple[str, Tensor, Tensor]  # a weight's name, positions in it, and their new values
 
 
 def prepare_writes(patches: Iterable[str], layout: Layout) -> list[Write]:
-    """`patches` are folders, oldest first."""
-    placed = (part for patch in patches for part in layout.place(read_patch(patch, "changes")))
-    return [(name, torch.from_numpy(part.positions), as_tensor(part.values)) for name, part in placed]
+    """`patches` are folders, oldest first. The writes keep that order, so that the newest value wins."""
+
+    def decode(packed: Packed) -> list[Write]:
+        placed = layout.place([packed.unpack()])
+        return [(name, torch.from_numpy(part.positions), as_tensor(part.values)) for name, part in placed]
+
+    tensors = (packed for patch in patches for packed in read_packed(patch, "changes"))
+    with ThreadPoolExecutor(DECODING_THREADS) as threads:
+        return [each for writes in threads.map(decode, tensors) for each in writes]
 
 
 def write(writes: list[Write], weight_named: Callable[[str], Tensor]) -> None:

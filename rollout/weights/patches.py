@@ -30,16 +30,23 @@ class Sparse(NamedTuple):
 Named = tuple[str, Sparse]
 
 
-class _Packed(Struct, array_like=True):
+class Packed(Struct, array_like=True):
+    """One rank's share of a tensor's values, as the file holds them."""
+
     name: str
     gap_bytes: Literal[1, 2, 4, 8]
     gaps: bytes  # from each position to the next, in Zstandard
     values: bytes
 
+    def unpack(self) -> Named:
+        positions = np.frombuffer(zstandard.decompress(self.gaps), f"<u{self.gap_bytes}").astype(np.int64)
+        values = np.frombuffer(self.values, "<i2").copy()  # torch wants an array that can be written
+        return self.name, Sparse(positions.cumsum(out=positions), values)
+
 
 class _Patch(Struct):
-    changes: list[_Packed]
-    sample: list[_Packed]
+    changes: list[Packed]
+    sample: list[Packed]
 
 
 class PatchWriter:
@@ -55,7 +62,7 @@ class PatchWriter:
             gaps = gaps.astype(np.min_scalar_type(gaps.max()))
             size: Any = gaps.itemsize
             getattr(self._patch, part).append(
-                _Packed(name, size, zstandard.compress(gaps.data, 1), values.tobytes())
+                Packed(name, size, zstandard.compress(gaps.data, 1), values.tobytes())
             )
 
     def write(self, folder: Path, rank: int = 0) -> None:
@@ -68,14 +75,14 @@ def patch_files(folder: Path | str) -> list[Path]:
 
 def read_patch(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[Named]:
     """A name comes once for each rank that had a share of that tensor."""
+    return map(Packed.unpack, read_packed(folder, part))
+
+
+def read_packed(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[Packed]:
     if not (files := patch_files(folder)):
         raise FileNotFoundError(f"{folder} has no patch")
-    decompress = zstandard.ZstdDecompressor().decompress
     for file in files:
-        for packed in getattr(msgspec.msgpack.decode(file.read_bytes(), type=_Patch), part):
-            gaps = np.frombuffer(decompress(packed.gaps), f"<u{packed.gap_bytes}")
-            values = np.frombuffer(bytearray(packed.values), "<i2")
-            yield packed.name, Sparse(gaps.cumsum(dtype=np.int64), values)
+        yield from getattr(msgspec.msgpack.decode(file.read_bytes(), type=_Patch), part)
 
 
 def apply_to_files(patch: Path | str, model: Path) -> None:

@@ -12,9 +12,9 @@ from rollout.errors import WrongWeights
 from rollout.salt import WeightVersion
 from rollout.weights import samples
 from rollout.weights.layout import Trace
-from rollout.weights.memory import ReadBack
+from rollout.weights.memory import ReadBack, prepare_writes, write
 from rollout.weights.mirror import Mirror
-from rollout.weights.patches import Sparse, read_patch
+from rollout.weights.patches import PatchWriter, Sparse, read_patch
 from tests.rollout.weights.published import Published
 from tests.support import tiny
 
@@ -48,6 +48,25 @@ def test_each_value_is_followed_to_where_the_loader_put_it(rows, columns, steps,
         for p, v in zip(*part, strict=True)
     }
     assert placed == {position: value for position, value in enumerate(loaded) if value - 1 in at}
+
+
+def test_the_newest_patch_wins_where_several_change_a_value_in_a_ranks_columns(tmp_path):
+    trace, whole = Trace(), torch.zeros(600, 800, dtype=torch.bfloat16)
+    source = trace.source("file", whole)
+    with trace:
+        share = source[:, 200:400].clone()
+    layout, folders = trace.layout({"weight": share}), []
+    # The oldest patch is the largest, so it is the last to be decoded.
+    for value, every in enumerate((1, 70, 2100), 1):
+        at = np.arange(0, whole.numel(), every)
+        whole.view(-1)[at] = value
+        patch = PatchWriter()
+        patch.add("changes", [("file", Sparse(at, whole.view(-1)[at].view(torch.int16).numpy()))])
+        folders.append(tmp_path / str(value))
+        folders[-1].mkdir()
+        patch.write(folders[-1])
+    write(prepare_writes(folders, layout), lambda _: share)
+    assert torch.equal(share, whole[:, 200:400]) and share.unique().tolist() == [1, 2, 3]
 
 
 def test_a_function_of_each_value_is_followed_and_any_other_computation_is_not_taken_as_proved():
