@@ -1,5 +1,6 @@
 """Tunes the C allocator and the garbage collector for a process that runs a model."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -48,8 +49,8 @@ def return_freed_memory() -> None:
 def importing_model_libraries() -> Iterator[None]:
     """Keeps the garbage collector off the objects that importing torch and transformers creates.
 
-    They live as long as the process, and going through them costs seconds: during the import, at exit, and as
-    pauses in between. Whatever else exists by then is never collected either. So this does nothing once
+    They live as long as the process, and going through them costs seconds: during the import, and as
+    pauses afterwards. Whatever else exists by then is not collected before exit either. So this does nothing once
     transformers is loaded, since a user's script may hold models by then.
     """
     if "transformers" in sys.modules or not gc.isenabled():
@@ -61,3 +62,4 @@ def importing_model_libraries() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or a file that the user's code left open would lose its buffer
