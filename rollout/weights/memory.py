@@ -3,7 +3,6 @@
 Positions are worked out beforehand, while the engine generates, so that little is left to do in the pause.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.modeling.cores import usable_cores
 from rollout.weights.layout import Layout, as_tensor
-from rollout.weights.patches import Named, Packed, Sparse, read_packed
+from rollout.weights.patches import Named, Packed, Sparse, read_shares
 
 NEGLIGIBLE = 1e-20  # kernels round the very smallest numbers to zero
-DECODING_THREADS = min(os.cpu_count() or 1, 8)
+MOST_THREADS = 8
 
 Write = tuple[str, Tensor, Tensor]  # a weight's name, positions in it, and their new values
 
@@ -28,9 +28,10 @@ def prepare_writes(patches: Iterable[str], layout: Layout) -> list[Write]:
         placed = layout.place([packed.unpack()])
         return [(name, torch.from_numpy(part.positions), as_tensor(part.values)) for name, part in placed]
 
-    tensors = (packed for patch in patches for packed in read_packed(patch, "changes"))
-    with ThreadPoolExecutor(DECODING_THREADS) as threads:
-        return [each for writes in threads.map(decode, tensors) for each in writes]
+    # One file at a time: `map` takes in all of its input at once, and a large model's patch has gigabytes.
+    shares = (share for patch in patches for share in read_shares(patch, "changes"))
+    with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as threads:
+        return [each for share in shares for writes in threads.map(decode, share) for each in writes]
 
 
 def write(writes: list[Write], weight_named: Callable[[str], Tensor]) -> None:

@@ -75,14 +75,15 @@ def patch_files(folder: Path | str) -> list[Path]:
 
 def read_patch(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[Named]:
     """A name comes once for each rank that had a share of that tensor."""
-    return map(Packed.unpack, read_packed(folder, part))
+    return (packed.unpack() for share in read_shares(folder, part) for packed in share)
 
 
-def read_packed(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[Packed]:
+def read_shares(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[list[Packed]]:
+    """The tensors in each rank's file, which is read only when its turn comes."""
     if not (files := patch_files(folder)):
         raise FileNotFoundError(f"{folder} has no patch")
     for file in files:
-        yield from getattr(msgspec.msgpack.decode(file.read_bytes(), type=_Patch), part)
+        yield getattr(msgspec.msgpack.decode(file.read_bytes(), type=_Patch), part)
 
 
 def apply_to_files(patch: Path | str, model: Path) -> None:

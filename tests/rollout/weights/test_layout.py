@@ -56,7 +56,6 @@ def test_the_newest_patch_wins_where_several_change_a_value_in_a_ranks_columns(t
     with trace:
         share = source[:, 200:400].clone()
     layout, folders = trace.layout({"weight": share}), []
-    # The oldest patch is the largest, so it is the last to be decoded.
     for value, every in enumerate((1, 70, 2100), 1):
         at = np.arange(0, whole.numel(), every)
         whole.view(-1)[at] = value
