@@ -9,8 +9,9 @@ apt_install() {
   sudo=
   if [ "$(id -u)" != 0 ]; then have sudo || return 1; sudo=sudo; fi
   say "Installing $1 with ${sudo:+sudo }apt-get"
-  $sudo apt-get update -qq || true
-  $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$1" >/dev/null
+  # With make -j the scripts run side by side, and a second apt-get would fail on the first one's lock.
+  flock -o scripts $sudo apt-get update -qq || true
+  flock -o scripts $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$1" >/dev/null
 }
 
 conda_install() {
