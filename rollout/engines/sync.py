@@ -61,8 +61,9 @@ async def sync_weights(
             raise WrongWeights(
                 f"The engine does not compute with the weights of version {update.label.version}, even after "
                 f"loading them a second time: {_first_few(still_wrong)}. Nothing was sampled from them. If it "
-                "quantises or otherwise alters weights as it loads them, set engine.prove_weights=false. If not, "
-                "the fault is in Saltstream or the engine, and not in your settings: please report it."
+                "quantises or otherwise alters weights as it loads them, set engine.prove_weights=false. In float32 "
+                "on a GPU, TF32 rounds them: unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE and VLLM_FLOAT32_MATMUL_PRECISION. "
+                "Otherwise the fault is in Saltstream or the engine, and not in your settings: please report it."
             )
     if flushed := bool(wrong) or action == "load_and_flush":
         await engine.flush()
