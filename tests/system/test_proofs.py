@@ -59,7 +59,7 @@ async def test_a_salt_or_flush_with_no_effect_is_caught_in_bfloat16(
     assert {group["end_version"] for group in redis.entries("run", "groups")} == committed
 
 
-@pytest.mark.parametrize("bound", [0, 1], ids=["idle at the sync", "busy"])
+@pytest.mark.parametrize("bound", [0, 1], ids=["no group open at the sync", "a group open"])
 async def test_a_flush_with_no_effect_is_caught_even_if_the_cache_turns_over_between_syncs(
     model, tmp_path, redis, bound, monkeypatch
 ):

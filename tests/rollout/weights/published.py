@@ -13,9 +13,9 @@ from trainer.weights.writer import VersionWriter
 
 
 class Published:
-    def __init__(self, model, folder, changes=None):
+    def __init__(self, model, folder, changes=None, ranks=ALONE_ON_CPU):
         settings = {"model.name": model, "model.dtype": "bfloat16", "trainer.lr": 1e-6} | (changes or {})
-        self.folder, self.paths, self.learners = Path(folder), [], LearnerGroup(ALONE_ON_CPU)
+        self.folder, self.paths, self.learners = Path(folder), [], LearnerGroup(ranks)
         self.learners.load(config := build(settings), None)
         self._writer = VersionWriter(config, self.learners)
 

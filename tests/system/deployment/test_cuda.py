@@ -9,6 +9,8 @@ from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.modeling.models import load_model
 from rollout.salt import WeightVersion
+from rollout.weights.mirror import Mirror
+from tests.rollout.weights.published import Published
 from tests.support import tiny
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, run_here, tiny_settings
 from tests.support.servers import torchrun
@@ -70,6 +72,18 @@ async def test_the_embedded_engine_on_cuda_follows_versions_and_reuses_kv(versio
     assert torch.cuda.memory_allocated() > before
     status = await engine.status()
     assert "fused attention" in status.note and not status.warning
+    await engine.close()
+
+
+async def test_patches_made_on_cuda_are_applied_there_exactly(model, tmp_path):
+    published = Published(model, tmp_path, ranks=Ranks(torch.device("cuda"))).add(3)
+    assert [any(Path(path).glob("*.safetensors")) for path in published.paths] == [True, False, False]
+    mirror, engine = Mirror(), EmbeddedEngine("bfloat16", 64, 64)
+    published.assert_is(2, mirror.fetch(published.paths[2]).whole)
+    for version, path in enumerate(published.paths):
+        assert not (await engine.sync(Update(WeightVersion("run", "a", version), path))).repaired
+    masters, served = published.learners._learner.model.state_dict(), engine._model.state_dict()
+    assert [name for name in masters if not torch.equal(masters[name].bfloat16(), served[name])] == []
     await engine.close()
 
 
