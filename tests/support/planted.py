@@ -53,8 +53,14 @@ class Planted:
             self._model.get_submodule(name).weight = nn.Parameter(old)
 
 
+def _frozen_kernel(layer):
+    """Goes on computing with the layer's present weights, also on a CPU where vLLM makes no packed copy of them."""
+    kernel, weight = layer.cpu_linear, layer.weight.data.clone()
+    return lambda inputs, _weight, bias: kernel(inputs, weight, bias)
+
+
 class PlantedRank(RankSync):
-    """Only the last rank is at fault. A stale layer or head has the right parameters, and a stale packed copy."""
+    """Only the last rank is at fault. A stale layer or head has the right parameters, but computes with an old copy."""
 
     @property
     def fault(self):
@@ -79,7 +85,7 @@ class PlantedRank(RankSync):
 
         suffix = {"stale layer": "layers.1.mlp.down_proj", "stale head": "lm_head", "frozen": ""}.get(fault)
         stale = [
-            (layer, layer.cpu_linear)
+            (layer, _frozen_kernel(layer))
             for name, layer in layers
             if suffix is not None
             and name.removesuffix(".base_layer").endswith(suffix)
@@ -92,8 +98,8 @@ class PlantedRank(RankSync):
             if fault == "stale adapter"
         ]
         super().load()
-        for layer, packed in stale:
-            layer.cpu_linear = packed
+        for layer, kernel in stale:
+            layer.cpu_linear = kernel
         for tensor, old in adapter:
             tensor.copy_(old)
         if fault == "fails half-way":
