@@ -1,6 +1,6 @@
 """A vLLM model's weights, inside one of its workers: loading them, patching them and reading them back.
 
-After loading, vLLM packs some weights for their kernels: all linear layers on a CPU, and experts on some GPUs.
+After loading, vLLM packs some weights for their kernels: all linear layers on most CPUs, and experts on some GPUs.
 A packed weight can be neither patched nor loaded into, so we keep an unpacked copy of it on the host. Every
 load or patch goes into the unpacked weights, and then each layer is packed again by vLLM's own code.
 """
