@@ -43,6 +43,8 @@ class Gpus:
 class EnginePlace:
     devices: str  # "cpu", or GPU numbers with commas between them
     share: float | None = None  # its fraction of each GPU's memory. None if it shares them with nobody
+    # It gives its memory up while the trainer computes. `share` is then its limit while it generates.
+    takes_turns: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Placement:
     engines: list[EnginePlace] = field(default_factory=list)  # the trainer's vLLM servers or embedded engines
     trainer_shares: dict[int, float] = field(default_factory=dict)  # for each GPU that an engine uses too
     summary: str = "everything that the trainer starts runs on the CPU"
+    # The trainer frees gradients and activations while engines generate. Its shares are its limits while it computes.
+    takes_turns: bool = False
 
 
 def find_gpus() -> Gpus | None:
