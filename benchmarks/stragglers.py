@@ -21,6 +21,7 @@ from tests.support.rig import FakeEngine, open_rig, rules
 from trainer.learning.learner import ForwardStats
 from trainer.loop import Trainer
 from trainer.settings import TrainerSettings
+from trainer.storage.checkpoints import State
 
 STEPS, SEEDS = 60, 4
 MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale": "drop"}}
@@ -57,7 +58,10 @@ class TimedOptimizer:
     async def write_step(self):
         pass
 
-    def save(self, _):
+    def begin(self, position, copy):
+        return State("a", position, {}), copy
+
+    def finish(self, _):
         pass
 
 

@@ -1,13 +1,17 @@
 """The training loop: take a batch, update, publish, log, checkpoint.
 
 Two things go on during each backward pass. The next batch is fetched and packed, and the previous step is
-published, logged and checkpointed. Those read the live weights, so the next update waits for them.
+published, logged, copied for a checkpoint and evaluated. Those need that step's weights, so the next update waits
+for them. The checkpoint's files are written from the copy, while later steps train.
 """
 
 import time
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
+from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 from anyio.to_thread import run_sync
 
@@ -23,7 +27,7 @@ from trainer.losses import learning_rate
 from trainer.monitoring.metrics import Metrics, step_metrics
 from trainer.monitoring.run_log import RunLog
 from trainer.settings import TrainerSettings
-from trainer.storage.checkpoints import Checkpointer
+from trainer.storage.checkpoints import Checkpointer, State
 from trainer.weights.publisher import Publisher
 
 TRIM_EVERY = 16  # steps
@@ -43,24 +47,24 @@ class Trainer:
     pass_on: str | None = None  # eval.pass_on
     first_step: int = 0  # a branch begins at its parent's, and is evaluated there too
     teacher: RemoteTeacher | None = None
+    _writing: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))  # taken for each checkpoint
 
     async def train(self) -> None:
         send, batches = anyio.create_memory_object_stream[tuple[Batch, list[RankBatch]]]()
-        may_update = anyio.Semaphore(0)
         async with anyio.create_task_group() as background, batches:
             background.start_soon(self._fetch_batches, send)
-            background.start_soon(self._evaluate, may_update)
+            last_step_done = _start(background, self._evaluate)
             ended = time.monotonic()
             async for batch, rank_batches in batches:
                 began = time.monotonic()
                 stats = await run_sync(self.learners.backward, rank_batches)
-                await may_update.acquire()
+                await last_step_done.wait()
                 metrics = await self._update(batch)
                 metrics |= step_metrics(batch, stats, waited_from=ended, began=began)
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)
                 self.position, self.updating = batch.position, False
-                background.start_soon(self._after_update, metrics, may_update)
+                last_step_done = _start(background, partial(self._after_update, metrics, background))
 
     def save(self) -> None:
         """Log and checkpoint the last completed step, unless that is done. It needs no Redis."""
@@ -90,18 +94,31 @@ class Trainer:
             "trainer_probe_seconds": probe_seconds,
         }
 
-    async def _after_update(self, metrics: Metrics, may_update: anyio.Semaphore) -> None:
+    async def _after_update(self, metrics: Metrics, background: TaskGroup) -> None:
         step, every = self.position.step, self.settings.checkpoint_every
         metrics |= await self.publisher.publish(step)
         await self.log.write_step()  # before the checkpoint, which notes how long the logs are
         if step == self.settings.steps or (every and step % every == 0):
-            await run_sync(self.checkpoints.save, self.position)
-            await self.consumer.checkpointed(step)
+            await self._checkpoint(background)
         if step % TRIM_EVERY == 0:
             await run_sync(return_freed_memory)
-        await self._evaluate(may_update)
+        await self._evaluate()
 
-    async def _evaluate(self, may_update: anyio.Semaphore) -> None:
+    async def _checkpoint(self, background: TaskGroup) -> None:
+        """Returns as soon as the weights may change. It first waits for the checkpoint before to be written."""
+        await self._writing.acquire()
+        trains_on = self.position.step < self.settings.steps
+        state, copied = await run_sync(partial(self.checkpoints.begin, self.position, copy=trains_on))
+        written = _start(background, partial(self._write_checkpoint, state))
+        if not copied:
+            await written.wait()
+
+    async def _write_checkpoint(self, state: State) -> None:
+        await run_sync(self.checkpoints.finish, state)
+        await self.consumer.checkpointed(state.position.step)
+        self._writing.release()
+
+    async def _evaluate(self) -> None:
         """The next update waits for this, so that a single version produces the whole evaluation."""
         step = self.position.step
         due = step == self.first_step or evaluation.is_due(step, self.settings)
@@ -110,4 +127,15 @@ class Trainer:
                 self.consumer, self.eval_set, step, self.settings, self.pass_on
             )
             await self.log.write_evaluation(*result)
-        may_update.release()
+
+
+def _start(tasks: TaskGroup, job: Callable[[], Awaitable[None]]) -> anyio.Event:
+    """Returns an event that is set once the job has succeeded."""
+    done = anyio.Event()
+
+    async def run() -> None:
+        await job()
+        done.set()
+
+    tasks.start_soon(run)
+    return done

@@ -29,6 +29,11 @@ def _first_only(group):
     return replace(group, trajectories=[first, *(replace(t, cut_turns=1) for t in others)])
 
 
+def save_state(learners, folder):
+    learners.snapshot(copy=False)
+    learners.save_snapshot(folder)
+
+
 def take_steps(learners, case):
     """Leaves a checkpoint and `seen.json` in the case's `folder`."""
     learners.load(config := build(case["settings"]), case.get("resume") and Path(case["resume"]))
@@ -55,7 +60,7 @@ def take_steps(learners, case):
             }
         )
         publish(step)
-    learners.save_state(Path(case["folder"]))
+    save_state(learners, Path(case["folder"]))
     (Path(case["folder"]) / "seen.json").write_text(json.dumps(seen))
 
 

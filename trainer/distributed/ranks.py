@@ -73,7 +73,10 @@ class Ranks:
     rank: int = 0
     size: int = 1
     compute: Channel | None = None  # for the thread that trains
-    files: Channel | None = None  # for the thread that writes weights meanwhile
+    files: Channel | None = None  # for the thread that publishes weights meanwhile
+    checkpoints: Channel | None = (
+        None  # for the thread that writes a checkpoint, which can take several steps
+    )
 
     def any(self, flag: bool) -> bool:
         return self.compute.any(flag) if self.compute else flag
@@ -99,4 +102,4 @@ def join() -> Ranks:
         store = dist.PrefixStore(f"attempt{attempt}", store)  # type: ignore[attr-defined]
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
-        return Ranks(device, rank, size, Channel(), Channel())
+        return Ranks(device, rank, size, Channel(), Channel(), Channel())

@@ -7,6 +7,7 @@ holds more than a file at a time, and any number of ranks can read them back.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -17,12 +18,36 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainer.distributed.ranks import Ranks
 
 FILE_BYTES = 2**28
+COPY_CHUNK = 2**24  # values that are cast at once on their way to the host
 
 Tensors = dict[str, Tensor]
 
 
+class Share(NamedTuple):
+    """What this rank has of a tensor. FSDP shards the first dimension, so the whole is the shares end to end."""
+
+    values: Tensor
+    shape: torch.Size  # of the whole
+    sharded: bool  # otherwise every rank has all of it
+    trained: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Share":
+        values = tensor.detach()
+        if isinstance(values, DTensor):
+            return cls(values.to_local(), tensor.shape, True, tensor.requires_grad)
+        return cls(values, tensor.shape, False, tensor.requires_grad)
+
+    def copied_to_host(self) -> "Share":
+        return self._replace(values=self.values.to("cpu", copy=True))
+
+
+def shares_of(tensors: Tensors) -> dict[str, Share]:
+    return {name: Share.of(tensor) for name, tensor in tensors.items()}
+
+
 def write_tensors(
-    tensors: Tensors,
+    tensors: dict[str, Share],
     folder: Path,
     stem: str,
     ranks: Ranks,
@@ -42,10 +67,8 @@ def write_tensors(
         own = {}
         for writer, names in enumerate(files[first : first + ranks.size]):
             for name in names:
-                tensor = tensors[name]
-                whole = _gather(
-                    tensor.detach(), dtype if tensor.requires_grad else tensor.dtype, writer, ranks
-                )
+                share = tensors[name]
+                whole = _gather(share, dtype if share.trained else share.values.dtype, writer, ranks)
                 if whole is not None:
                     own[name] = whole
         if own:
@@ -71,14 +94,16 @@ def placed_like(whole: Tensor, weight: Tensor) -> Tensor:
     return whole.to(weight.device, copy=True)
 
 
-def _split(tensors: Tensors, itemsize: int, most: float, together: Mapping[str, str]) -> list[list[str]]:
+def _split(
+    tensors: dict[str, Share], itemsize: int, most: float, together: Mapping[str, str]
+) -> list[list[str]]:
     groups = defaultdict(list)
     for name in tensors:
         groups[together.get(name, name)].append(name)
     files: list[list[str]] = [[]]
     size = 0
     for names in groups.values():
-        more = sum(tensors[name].numel() for name in names) * itemsize
+        more = sum(tensors[name].shape.numel() for name in names) * itemsize
         if files[-1] and size + more > most:
             files.append([])
             size = 0
@@ -87,13 +112,23 @@ def _split(tensors: Tensors, itemsize: int, most: float, together: Mapping[str, 
     return files
 
 
-def _gather(tensor: Tensor, dtype: torch.dtype, writer: int, ranks: Ranks) -> Tensor | None:
-    """FSDP shards along the first dimension, so the whole is the ranks' shares end to end."""
-    if ranks.files is None or not isinstance(tensor, DTensor):
-        return tensor.to("cpu", dtype) if ranks.rank == writer else None
-    own = tensor.to_local().to("cpu", dtype)
+def _gather(share: Share, dtype: torch.dtype, writer: int, ranks: Ranks) -> Tensor | None:
+    """The whole tensor on the rank `writer`, and None on the others."""
+    if ranks.files is None or not share.sharded:
+        return _to_host(share.values, dtype) if ranks.rank == writer else None
+    own = _to_host(share.values, dtype)
     if ranks.rank != writer:
         ranks.files.send(own, writer)
         return None
-    shares = (own.flatten() if r == writer else ranks.files.receive(r).view(dtype) for r in range(ranks.size))
-    return torch.cat(list(shares)).view(tensor.shape)
+    parts = (own.flatten() if r == writer else ranks.files.receive(r).view(dtype) for r in range(ranks.size))
+    return torch.cat(list(parts)).view(share.shape)
+
+
+def _to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to("cpu", dtype)` would send float32 from a GPU, and leave the cast to the host."""
+    if tensor.is_cpu:
+        return tensor.to(dtype)
+    host = torch.empty(tensor.shape, dtype=dtype)
+    for part, target in zip(tensor.flatten().split(COPY_CHUNK), host.view(-1).split(COPY_CHUNK), strict=True):
+        target.copy_(part.to(dtype))
+    return host

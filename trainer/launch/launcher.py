@@ -151,7 +151,8 @@ class Launcher:
             folder,
             lineage,
             records,
-            self._write_state,
+            learners.snapshot,
+            self._write_snapshot,
             settings.keep_checkpoints,
             position.step,
             self._identity,
@@ -196,8 +197,8 @@ class Launcher:
                 f"The learning rate goes on at {learning_rate(step + 1, settings):.3g}"
             )
 
-    def _write_state(self, checkpoint: Path) -> None:
-        self._learners.save_state(checkpoint)
+    def _write_snapshot(self, checkpoint: Path) -> None:
+        self._learners.save_snapshot(checkpoint)
         self._run.tokenizer.save_pretrained(checkpoint / checkpoints.MODEL)
 
     def _write_final(self) -> None:

@@ -9,6 +9,7 @@ from buffer.messages import Probe
 from rollout.modeling.models import load_model
 from rollout.settings import Dtype
 from trainer.distributed.ranks import ALONE_ON_CPU
+from trainer.distributed.tensor_files import shares_of
 from trainer.learning import model_io
 from trainer.learning.learner import weights_to_save
 from trainer.model import lora
@@ -19,8 +20,6 @@ from trainer.settings import Config
 
 
 class FrozenModel:
-    ranks = ALONE_ON_CPU
-
     def __init__(self, config: Config, trained: Path | None) -> None:
         """`trained` has whole weights to use in place of `model.name`'s, or with LoRA an adapter for it."""
         name, adapter = config.model.name, config.trainer.lora
@@ -44,7 +43,8 @@ class FrozenModel:
         return Probe(tokens, plain_logprobs(self.model, ids, np.arange(len(ids) - 1), ids[1:], 1.0).tolist())
 
     def save_weights(self, folder: Path, dtype: Dtype) -> None:
-        model_io.write_configs(self, folder, dtype, model_io.save_weights(self, folder, dtype))
+        files = model_io.save_weights(shares_of(self.weights), self.original, ALONE_ON_CPU, folder, dtype)
+        model_io.write_configs(self, folder, dtype, files)
 
     def save_patch(self, folder: Path) -> bool:
         """There is no earlier version to patch."""

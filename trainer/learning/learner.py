@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from buffer.errors import SaltstreamError
 from buffer.messages import Group, Probe
 from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
+from trainer.learning.changes import Changes
 from trainer.learning.objective import Objective
 from trainer.learning.teacher import TEACHER, LocalTeacher
 from trainer.losses import kl_to_reference, learning_rate
@@ -85,6 +87,7 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             self._trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True
         )
+        self.changes: Changes | None = None  # from the first `write_patch` on
         self.interrupted = threading.Event()  # ends `backward` early
         self._objective = Objective(settings, has_teacher=teacher_weight is not None)
         self._settings = settings
@@ -118,14 +121,27 @@ class Learner:
             return 0.0
         total = torch.nn.utils.clip_grad_norm_(weights, self._settings.max_grad_norm)
         norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
-        if math.isfinite(norm):
-            self.optimizer.param_groups[0]["lr"] = learning_rate(step, self._settings)
-            self.optimizer.step()
-            self.sharded_model.refresh()
-        elif self.ranks.rank == 0:
-            log.warning("The gradient is not finite, so this step leaves the weights as they are")
+        if not math.isfinite(norm):
+            if self.ranks.rank == 0:
+                log.warning("The gradient is not finite, so this step leaves the weights as they are")
+            self.optimizer.zero_grad()
+            return norm
+        self.optimizer.param_groups[0]["lr"] = learning_rate(step, self._settings)
+        self.optimizer.step()
+        # Freeing the gradients first leaves room for the search for changes.
         self.optimizer.zero_grad()
+        if self.changes:
+            self.changes.find()
+        self.sharded_model.refresh()
         return norm
+
+    def write_patch(self, folder: Path) -> bool:
+        """Write what has changed in bfloat16 since the last call. False if this is the first, or too much has."""
+        if self.changes:
+            return self.changes.write_patch(folder)
+        assert self.original is not None
+        self.changes = Changes(self.original, self.weights, self.ranks, self.sharded_model.rounded_weights())
+        return False
 
     @torch.no_grad()
     def probe(self, tokens: list[int]) -> Probe:

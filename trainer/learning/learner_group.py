@@ -1,7 +1,7 @@
 """A learner on every rank. Rank 0 alone talks to Redis and runs the loop, and sends commands to the others.
 
-Commands travel on two channels, each served by its own thread, so that weights can be written during the
-next backward pass. With a single rank, a command is simply executed.
+Commands travel on three channels, each served by its own thread, so that weights can be published and a checkpoint
+written during the next backward pass. With a single rank, a command is simply executed.
 """
 
 import os
@@ -10,7 +10,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,8 +27,8 @@ from buffer.messages import Group, Probe, array_decoder, encode_arrays
 from rollout.settings import Dtype
 from rollout.weights.patches import patch_files
 from trainer.distributed.ranks import IDLE_TIMEOUT, Channel, RankLost, Ranks, noticing_lost_ranks
+from trainer.distributed.tensor_files import shares_of
 from trainer.learning import model_io
-from trainer.learning.changes import Changes
 from trainer.learning.learner import MORE_MEMORY, ForwardStats, Learner, RankBatch
 from trainer.settings import Config
 from trainer.storage.checkpoints import MODEL
@@ -37,6 +38,7 @@ class _Load(Struct, tag=True):
     config: Config
     checkpoint: str  # empty for none
     memory_shares: dict[int, float]  # for each GPU that an engine uses too
+    takes_turns: bool  # with those engines
 
 
 class _Backward(Struct, tag=True):
@@ -52,9 +54,16 @@ class _Probe(Struct, tag=True):
 
 
 class _Save(Struct, tag=True):
-    weights: str
+    folder: str
     dtype: Dtype
-    optimizer: str  # empty to leave it out
+
+
+class _Snapshot(Struct, tag=True):
+    copy: bool
+
+
+class _SaveSnapshot(Struct, tag=True):
+    folder: str
 
 
 class _Patch(Struct, tag=True):
@@ -65,7 +74,7 @@ class _Stop(Struct, tag=True):
     pass
 
 
-_Command = _Load | _Backward | _Update | _Probe | _Save | _Patch | _Stop
+_Command = _Load | _Backward | _Update | _Probe | _Save | _Snapshot | _SaveSnapshot | _Patch | _Stop
 
 
 def _send(channel: Channel, message: object, to: int) -> None:
@@ -77,12 +86,18 @@ class LearnerGroup:
         self.ranks = ranks
         self.interrupted = threading.Event()  # ends `backward` early
         self._learner: Learner
-        self._changes: Changes | None = None
+        self._snapshot: model_io.Snapshot
+        self._takes_turns = False
 
     def load(
-        self, config: Config, checkpoint: Path | None, memory_shares: dict[int, float] | None = None
+        self,
+        config: Config,
+        checkpoint: Path | None,
+        memory_shares: dict[int, float] | None = None,
+        takes_turns: bool = False,
     ) -> None:
-        self._broadcast(self.ranks.compute, _Load(config, str(checkpoint or ""), memory_shares or {}), None)
+        command = _Load(config, str(checkpoint or ""), memory_shares or {}, takes_turns)
+        self._broadcast(self.ranks.compute, command, None)
 
     def pack_for_ranks(self, groups: list[Group]) -> list[RankBatch]:
         return self._learner.pack_for_ranks(groups)
@@ -109,12 +124,8 @@ class LearnerGroup:
         probe: Probe = self._broadcast(self.ranks.compute, _Probe(tokens), Probe)[0]
         return probe
 
-    def save_weights(self, folder: Path, dtype: Dtype = "float32", optimizer: Path | None = None) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        command = _Save(str(folder), dtype, str(optimizer or ""))
-        written = self._broadcast(self.ranks.files, command, dict[str, str])
-        files = {name: file for part in written for name, file in part.items()}
-        model_io.write_configs(self._learner, folder, dtype, files)
+    def save_weights(self, folder: Path, dtype: Dtype = "float32") -> None:
+        self._save(self.ranks.files, _Save(str(folder), dtype), folder, dtype)
 
     def save_patch(self, folder: Path) -> bool:
         """Write what has changed in bfloat16 since the last call. False if this is the first, or too much has."""
@@ -124,13 +135,20 @@ class LearnerGroup:
             file.unlink()
         return False
 
-    def save_state(self, folder: Path) -> None:
-        self.save_weights(folder / MODEL, optimizer=folder)
+    def snapshot(self, copy: bool) -> bool:
+        """Note the weights and the optimizer for `save_snapshot`, and if asked try to copy them to the host.
+
+        Returns whether every rank has a copy. If not, the next update must wait until the snapshot is saved.
+        """
+        return all(self._broadcast(self.ranks.checkpoints, _Snapshot(copy), bool))
+
+    def save_snapshot(self, folder: Path) -> None:
+        self._save(self.ranks.checkpoints, _SaveSnapshot(str(folder)), folder / MODEL, "float32")
 
     def dismiss(self) -> None:
         """Let the other ranks exit with code 0. If rank 0 exits without this, they fail too."""
         if self.ranks.size > 1:
-            for channel in (self.ranks.files, self.ranks.compute):
+            for channel in (self.ranks.checkpoints, self.ranks.files, self.ranks.compute):
                 self._broadcast(channel, _Stop(), None)
             dist.destroy_process_group()
 
@@ -138,11 +156,20 @@ class LearnerGroup:
         """All that a rank other than 0 does."""
         for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs all ranks for its last checkpoint
             signal.signal(number, signal.SIG_IGN)
-        files = threading.Thread(target=self._serve, args=(self.ranks.files,))
-        files.start()
+        channels = (self.ranks.files, self.ranks.checkpoints)
+        writers = [threading.Thread(target=self._serve, args=(channel,)) for channel in channels]
+        for thread in writers:
+            thread.start()
         self._serve(self.ranks.compute)
-        files.join()
+        for thread in writers:
+            thread.join()
         dist.destroy_process_group()
+
+    def _save(self, channel: Channel | None, command: _Command, weights: Path, dtype: Dtype) -> None:
+        weights.mkdir(parents=True, exist_ok=True)
+        written = self._broadcast(channel, command, dict[str, str])
+        files = {name: file for part in written for name, file in part.items()}
+        model_io.write_configs(self._learner, weights, dtype, files)
 
     def _serve(self, channel: Any) -> None:
         command, decode = None, array_decoder(_Command)
@@ -185,23 +212,43 @@ class LearnerGroup:
 
     def _execute(self, command: _Command) -> object:
         try:
-            return self._dispatch(command)
+            with self._on_gpu(command) if self.ranks.device.type == "cuda" else nullcontext():
+                return self._dispatch(command)
         except torch.OutOfMemoryError:  # `backward` handles this itself, by repeating the step
             raise SaltstreamError(
                 f"The model and its optimizer do not fit in the GPU's memory. Free some, {MORE_MEMORY}"
             ) from None
 
-    def _dispatch(self, command: _Command) -> object:
-        if self.ranks.size > 1 and self.ranks.device.type == "cuda":
+    @contextmanager
+    def _on_gpu(self, command: _Command) -> Iterator[None]:
+        """A copy to the host waits for all that is queued on its stream, so files are written on another than training.
+
+        Loading and updating finish on the GPU before they return, since that other stream reads what they write.
+        """
+        if self.ranks.size > 1:
             torch.cuda.set_device(self.ranks.device)  # CUDA's current device is set for each thread
+        writes_files = isinstance(command, _Save | _Patch | _Snapshot | _SaveSnapshot)
+        with torch.cuda.stream(self._files_stream) if writes_files else nullcontext():
+            yield
+        if isinstance(command, _Load | _Update):
+            torch.cuda.synchronize()
+        # A probe is the last thing that the trainer computes before the engines' turn.
+        if isinstance(command, _Load) or (isinstance(command, _Probe) and self._takes_turns):
+            torch.cuda.empty_cache()
+
+    @cached_property
+    def _files_stream(self) -> Any:
+        return torch.cuda.Stream(priority=-1)  # its few small kernels go ahead of training's
+
+    def _dispatch(self, command: _Command) -> object:
         match command:
-            case _Load(config, checkpoint, memory_shares):
+            case _Load(config, checkpoint, memory_shares, takes_turns):
                 if self.ranks.device.type == "cuda":
                     share = memory_shares.get(self.ranks.device.index or 0, 1.0)
                     torch.cuda.set_per_process_memory_fraction(share)
                 path = Path(checkpoint) if checkpoint else None
                 self._learner = model_io.load_learner(config, path, self.ranks)
-                self._learner.interrupted, self._changes = self.interrupted, None
+                self._learner.interrupted, self._takes_turns = self.interrupted, takes_turns
             case _Backward(rank_batch):
                 stats = self._learner.backward(rank_batch)
                 return replace(stats, trees=[]) if self.ranks.rank else stats  # rank 0 has the others' trees
@@ -209,16 +256,22 @@ class LearnerGroup:
                 return self._learner.update(step)
             case _Probe(tokens):
                 return self._learner.probe(tokens)
-            case _Save(weights, dtype, optimizer):
-                if not os.path.isdir(weights):
-                    raise SaltstreamError("It cannot see the run folder, which all ranks must share.")
-                if optimizer:
-                    model_io.save_optimizer(self._learner, Path(optimizer))
-                return model_io.save_weights(self._learner, Path(weights), dtype)
+            case _Save(folder, dtype):
+                weights, original = shares_of(self._learner.weights), self._learner.original
+                return model_io.save_weights(weights, original, self.ranks, _shared(folder), dtype)
+            case _Snapshot(copy):
+                self._snapshot = model_io.Snapshot(self._learner)
+                return copy and self._snapshot.copy_to_host()
+            case _SaveSnapshot(folder):
+                snapshot = self._snapshot
+                del self._snapshot  # so that its memory is freed once it is written
+                return snapshot.write(_shared(folder))
             case _Patch(folder):
-                if self._changes:
-                    return self._changes.write_patch(Path(folder))
-                assert self._learner.original is not None
-                self._changes = Changes(self._learner.original, self._learner.weights, self.ranks)
-                return False
+                return self._learner.write_patch(Path(folder))
         return None
+
+
+def _shared(folder: str) -> Path:
+    if not os.path.isdir(folder):
+        raise SaltstreamError("It cannot see the run folder, which all ranks must share.")
+    return Path(folder)

@@ -3,7 +3,9 @@
 import json
 import logging
 import math
+import os
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +19,8 @@ from rollout.modeling.models import load_model
 from rollout.settings import Dtype
 from rollout.weights.files import INDEX
 from trainer.distributed.ranks import Ranks
-from trainer.distributed.tensor_files import placed_like, read_tensors, write_tensors
+from trainer.distributed.tensor_files import Share, placed_like, read_tensors, shares_of, write_tensors
+from trainer.learning.host_memory import free_memory
 from trainer.learning.learner import Learner
 from trainer.model import lora
 from trainer.model.original import Original, refuse_quantised
@@ -27,14 +30,14 @@ from trainer.storage.checkpoints import MODEL
 
 log = logging.getLogger(__name__)
 
+MOST_OF_FREE_MEMORY = 0.75  # that the copy for a checkpoint may take, on the host
+
 
 class Loaded(Protocol):
-    """The parts of a `Learner` that saving its weights takes."""
+    """The parts of a `Learner` that `write_configs` takes."""
 
     model: Any
     original: Original | None
-    weights: dict[str, Tensor]
-    ranks: Ranks
 
 
 def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learner:
@@ -75,13 +78,15 @@ def _choices(learner: Learner, settings: TrainerSettings) -> str:
     )
 
 
-def save_weights(learner: Loaded, folder: Path, dtype: Dtype) -> dict[str, str]:
+def save_weights(
+    weights: dict[str, Share], original: Original | None, ranks: Ranks, folder: Path, dtype: Dtype
+) -> dict[str, str]:
     """Write this rank's weight files, in the original's or PEFT's layout. `write_configs` completes the folder."""
-    write = partial(write_tensors, folder=folder, ranks=learner.ranks, dtype=getattr(torch, dtype))
-    if (original := learner.original) is None:
-        adapter = {lora.saved_name(name): weight for name, weight in learner.weights.items()}
+    write = partial(write_tensors, folder=folder, ranks=ranks, dtype=getattr(torch, dtype))
+    if original is None:
+        adapter = {lora.saved_name(name): weight for name, weight in weights.items()}
         return write(adapter, stem="adapter_model", most=math.inf)
-    tensors = learner.weights | original.untrained
+    tensors = weights | shares_of(original.untrained)
     return write(tensors, stem="model", rename=original.rename, together=original.stored_in)
 
 
@@ -95,17 +100,40 @@ def write_configs(learner: Loaded, folder: Path, dtype: Dtype, files: dict[str, 
         (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, sort_keys=True))
 
 
-def save_optimizer(learner: Learner, folder: Path) -> None:
-    """It saves the random state too. The learning rate needs no saving, since it follows from the step."""
-    tensors = {"random/cpu": torch.get_rng_state()}
-    if learner.ranks.device.type == "cuda":
-        tensors["random/cuda"] = torch.cuda.get_rng_state(learner.ranks.device)
-    for name, weight in learner.weights.items():
-        for kind, state in learner.optimizer.state.get(weight, {}).items():
-            tensors[f"{kind}/{name}"] = state
-    write_tensors(tensors, folder, "optimizer", learner.ranks)
-    if learner.ranks.rank == 0:
-        (folder / "random.json").write_bytes(msgspec.json.encode(random.getstate()))
+class Snapshot:
+    """One rank's part of a checkpoint. The learning rate needs no saving, since it follows from the step."""
+
+    def __init__(self, learner: Learner) -> None:
+        """It refers to the live tensors until `copy_to_host` succeeds."""
+        self._original = learner.original
+        # Its files may be written while weights are being published, so they are gathered on another channel.
+        self._ranks = replace(learner.ranks, files=learner.ranks.checkpoints)
+        self._random = random.getstate()
+        optimizer = {"random/cpu": torch.get_rng_state()}
+        if learner.ranks.device.type == "cuda":
+            optimizer["random/cuda"] = torch.cuda.get_rng_state(learner.ranks.device)
+        for name, weight in learner.weights.items():
+            for kind, state in learner.optimizer.state.get(weight, {}).items():
+                optimizer[f"{kind}/{name}"] = state
+        self._weights, self._optimizer = shares_of(learner.weights), shares_of(optimizer)
+
+    def copy_to_host(self) -> bool:
+        """After this, training may go on. False, with nothing copied, if the host is too short of memory."""
+        size = sum(share.values.nbytes for share in (*self._weights.values(), *self._optimizer.values()))
+        if size * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > MOST_OF_FREE_MEMORY * free_memory():
+            return False
+        self._weights, self._optimizer = (
+            {name: share.copied_to_host() for name, share in shares.items()}
+            for shares in (self._weights, self._optimizer)
+        )
+        return True
+
+    def write(self, folder: Path) -> dict[str, str]:
+        """Returns what `save_weights` does."""
+        write_tensors(self._optimizer, folder, "optimizer", self._ranks)
+        if self._ranks.rank == 0:
+            (folder / "random.json").write_bytes(msgspec.json.encode(self._random))
+        return save_weights(self._weights, self._original, self._ranks, folder / MODEL, "float32")
 
 
 @torch.no_grad()

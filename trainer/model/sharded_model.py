@@ -96,6 +96,10 @@ class ShardedModel:
                 partial(self._logprobs, tree, temperature, None if whole_vocabulary else tree.kept())
             )
 
+    def rounded_weights(self) -> dict[Tensor, Tensor]:
+        """The bfloat16 copy of each master weight that has one."""
+        return self._copy.copies() if self._copy else {}
+
     def refresh(self) -> None:
         """Call it whenever the master weights have changed."""
         if self._copy:

@@ -20,6 +20,10 @@ class WorkingCopy:
             copy.register_post_accumulate_grad_hook(partial(_move_gradient, master))
         self.model: Any = deepcopy(model, replacements)
 
+    def copies(self) -> dict[Tensor, Tensor]:
+        """The 16-bit copy of each master."""
+        return dict(zip(self._masters, self._copies, strict=True))
+
     @torch.no_grad()
     def refresh(self) -> None:
         """Call it whenever the masters have changed."""

@@ -133,24 +133,35 @@ def _verified_state(path: Path) -> State:
 
 @dataclass
 class Checkpointer:
+    """Saving has two parts, so that training can go on between them. One checkpoint is under way at a time."""
+
     folder: RunFolder
     lineage: str
     records: Records
-    write_state: Callable[[Path], None]  # saves the weights, the tokenizer and the optimizer in a folder
+    snapshot: Callable[[bool], bool]  # of the weights and the optimizer, as `LearnerGroup.snapshot` takes it
+    write_snapshot: Callable[[Path], None]  # saves that, and the tokenizer, in a folder
     keep: int
     step: int  # of the newest checkpoint
     run: Identity
 
-    def save(self, position: Position) -> None:
-        if position.step <= self.step:
-            return
+    def begin(self, position: Position, *, copy: bool) -> tuple[State, bool]:
+        """Returns the state to give to `finish`, and whether the weights were copied and so may change meanwhile."""
         state = State(self.lineage, position, self.records.sync_to_disk(), _stamp(self.folder.path), self.run)
-        with self.folder.creating(path_of(self.folder.path, position.step), durable=True) as staged:
+        return state, self.snapshot(copy)
+
+    def finish(self, state: State) -> None:
+        step = state.position.step
+        with self.folder.creating(path_of(self.folder.path, step), durable=True) as staged:
             staged.mkdir()
-            self.write_state(staged)
+            self.write_snapshot(staged)
             write_manifest(staged, format=FORMAT, **msgspec.structs.asdict(state))
-        self.step = position.step
-        prune(self.folder, self.step, self.keep)
+        self.step = step
+        prune(self.folder, step, self.keep)
+
+    def save(self, position: Position) -> None:
+        """Both parts at once, unless this step is saved already."""
+        if position.step > self.step:
+            self.finish(self.begin(position, copy=False)[0])
 
 
 def prune(folder: RunFolder, step: int, keep: int) -> None:

@@ -15,6 +15,7 @@ from rollout.weights.mirror import Mirror
 from rollout.weights.naming import stored_tensors
 from tests.rollout.weights.published import Published
 from tests.support import checkpoints, tiny
+from tests.support.sharded import save_state
 from trainer.config.parse import build
 from trainer.distributed import tensor_files
 
@@ -55,7 +56,7 @@ def test_versions_and_checkpoints_are_laid_out_as_the_original(tmp_path, monkeyp
 
     tokens, learners = list(range(3, 30)), published.learners
     expected = learners.probe(tokens).logprobs
-    learners.save_state(tmp_path / "checkpoint")
+    save_state(learners, tmp_path / "checkpoint")
     learners.load(build({"model.name": original}), tmp_path / "checkpoint")
     learners.save_weights(tmp_path / "final")
     model = assert_laid_out_as(original, tmp_path / "final", torch.float32)
@@ -91,7 +92,7 @@ def test_a_checkpoint_that_holds_only_the_language_model_still_resumes(tmp_path)
     original = checkpoints.qwen3_5(tmp_path / "original")
     learners = Published(original, tmp_path, {"trainer.lr": 0.1}).add(2).learners
     expected = learners.probe([3, 4, 5, 6])
-    learners.save_state(old := tmp_path / "checkpoint")
+    save_state(learners, old := tmp_path / "checkpoint")
     learners._learner.model.save_pretrained(old / "model")
     assert config_of(old / "model")["model_type"] == "qwen3_5_text"
     learners.load(build({"model.name": original}), old)
