@@ -95,6 +95,7 @@ class CacheProof:
             )
 
     async def _hits(self, salt: str | None) -> bool:
-        reply = await self._engine.generate(Request(tokens=self._tokens, max_tokens=1, salt=salt))
+        request = Request(tokens=self._tokens, max_tokens=1, salt=salt, urgent=True)
+        reply = await self._engine.generate(request)
         self._salt, self._cached_at = salt, WeightVersion.parse(reply.labels[-1][0]) or self._cached_at
         return reply.cached_tokens >= len(self._tokens) - 1

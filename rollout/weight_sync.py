@@ -18,7 +18,7 @@ import msgspec
 from buffer.client.producer import Producer
 from buffer.errors import ConfigError
 from buffer.messages import Group, Weights
-from buffer.waiting import Signal, keep_trying
+from buffer.waiting import REMINDER_SECONDS, Reminder, Signal, keep_trying
 from rollout import probe
 from rollout.cache_proof import CacheProof
 from rollout.engines.base import Engine, Status, Synced, Update
@@ -91,7 +91,7 @@ class WeightSyncer:
 
     async def _inspect(self) -> None:
         """Notice an engine that restarted, was left paused, was changed by others or is stuck."""
-        before, status = self._status, await self._timed(self._engine.status(), "report its status")
+        before, status = self._status, await self._read_status("report its status")
         now = time.monotonic()
         self._status, self._producer.engine_id = status, status.id
         self._producer.report.note, self._producer.report.warning = status.note, status.warning
@@ -105,7 +105,7 @@ class WeightSyncer:
         if before is None or status.progress != before.progress or not status.open_requests:
             self._progressed_at = now
         elif now - self._progressed_at > self._spec.engine.timeout_s:
-            raise self._stuck("make progress")
+            raise self._stuck("answer its requests")
 
         label = WeightVersion.parse(status.label)
         intact = before is not None and status.id == before.id and not status.paused
@@ -157,21 +157,9 @@ class WeightSyncer:
         return True
 
     async def _load(self, update: Update) -> Synced:
-        """A load may take any time, so long as the engine reports progress within each `engine.timeout_s`."""
-        seconds, progress = self._spec.engine.timeout_s, self._status and self._status.progress
-        loading = asyncio.ensure_future(
-            keep_trying(lambda: self._engine.sync(update), seconds, on=StoreUnavailable)
-        )
-        try:
-            while not (await asyncio.wait([loading], timeout=seconds))[0]:
-                status = await self._timed(self._engine.status(), f"load version {update.label.version}")
-                if status.progress == progress and not loading.done():
-                    raise self._stuck(f"load version {update.label.version}")
-                progress = status.progress
-                log.info(f"The engine ({self._engine.name}) is still fetching version {update.label.version}")
-            return loading.result()
-        finally:
-            loading.cancel()
+        seconds = self._spec.engine.timeout_s
+        loading = keep_trying(lambda: self._engine.sync(update), seconds, on=StoreUnavailable)
+        return await self._wait_for(loading, f"load version {update.label.version}")
 
     async def _probe(self, weights: Weights, target: WeightVersion) -> bool:
         """False if another sync overlapped the probe, which must then be repeated."""
@@ -179,7 +167,7 @@ class WeightSyncer:
             return True
         allowed = probe.tolerance(self.dtype, self._spec.engine.probe_tolerance)
         for _ in range(probe.TRIES):
-            scored, label = await self._timed(self._engine.score(weights.probe.tokens), "answer the probe")
+            scored, label = await self._wait_for(self._engine.score(weights.probe.tokens), "answer the probe")
             if label != str(target):
                 return False
             if (gap := probe.mean_gap(weights.probe, scored)) <= allowed:
@@ -196,12 +184,12 @@ class WeightSyncer:
             # While groups run, the engine's cache turns over all the time.
             work_done = time.monotonic_ns() if self._producer.held else self._producer.report.groups
             with suppress(BadSample):
-                await self._timed(self._cache.keep_warm(work_done), "answer the check of its cache")
+                await self._wait_for(self._cache.keep_warm(work_done), "answer the check of its cache")
 
     async def _check_cache(self, version: WeightVersion, last_flush: int) -> bool:
         assert self._cache is not None
         try:
-            await self._timed(self._cache.check(version, last_flush), "answer the check of its cache")
+            await self._wait_for(self._cache.check(version, last_flush), "answer the check of its cache")
         except BadSample:  # the engine restarted or dropped the request
             self._advance(None, None)
             self.recheck()
@@ -231,13 +219,35 @@ class WeightSyncer:
             self.live, self.verified = live, verified
             self._changed.notify()
 
-    async def _timed(self, call: Awaitable[T], what: str) -> T:
+    async def _wait_for(self, call: Awaitable[T], what: str) -> T:
+        """Wait for a call to the engine for any length of time, so long as the engine gets work of some kind done.
+
+        Reading its status, which shows that, also renews this run's hold on a server.
+        """
+        seconds = self._spec.engine.timeout_s
+        interval = min(self._producer.view.lease_s, seconds) / 5
+        remind = Reminder(delay=min(REMINDER_SECONDS, seconds / 2))
+        progress, progressed_at = self._status and self._status.progress, time.monotonic()
+        answer = asyncio.ensure_future(call)
+        try:
+            while not (await asyncio.wait([answer], timeout=interval))[0]:
+                remind(f"Waiting for the engine ({self._engine.name}) to {what}")
+                status = await self._read_status(what)
+                if status.progress != progress:
+                    progress, progressed_at = status.progress, time.monotonic()
+                elif time.monotonic() - progressed_at > seconds and not answer.done():
+                    raise self._stuck(what)
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    async def _read_status(self, waiting_to: str) -> Status:
         with anyio.move_on_after(self._spec.engine.timeout_s):
-            return await call
-        raise self._stuck(what)
+            return await self._engine.status()
+        raise self._stuck(waiting_to)
 
     def _stuck(self, what: str) -> EngineUnavailable:
-        seconds = self._spec.engine.timeout_s
         return EngineUnavailable(
-            f"The engine ({self._engine.name}) did not {what} in engine.timeout_s = {seconds:g}."
+            f"The engine ({self._engine.name}) did not {what}, and made no progress for "
+            f"engine.timeout_s = {self._spec.engine.timeout_s:g}."
         )

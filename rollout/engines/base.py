@@ -19,6 +19,8 @@ class Request(Struct, frozen=True, kw_only=True):
     top_k: int = 0  # draw from only the most likely tokens. 0: from all
     # Of those, draw from the fewest that have this share of their probability. It needs `top_k`.
     top_p: float = 1.0
+    # Served before all that are not urgent, and in their place if the engine is full. Commits wait for our checks.
+    urgent: bool = False
 
 
 class Completion(Struct, frozen=True, kw_only=True):
@@ -55,6 +57,7 @@ class Status(Struct, frozen=True, kw_only=True):
     progress: int  # grows as long as the engine gets work done, fetching weights included
     cache_block: int | None = None  # tokens in a block of the prefix cache. 0: no such cache. None: unknown
     paused: bool = False  # it was left paused, with no sync under way
+    asleep: bool = False  # it has given its GPU memory back, and serves nothing until the next sync
     open_requests: int = 0  # of this worker
     note: str = ""  # what the engine chose, for the trainer to print
     warning: str = ""  # why it gave up a fast path, also for the trainer to print
@@ -69,7 +72,7 @@ class Engine(Sampler, Protocol):
     name: str
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
-        """The logprob of each token after the first, using no cached KV, and the label."""
+        """The logprob of each token after the first, using no cached KV, and the label. It is always urgent."""
 
     async def sync(self, update: Update) -> Synced:
         """Load and prove new weights through `sync.sync_weights`. Running requests pause once, and then carry on."""

@@ -168,4 +168,5 @@ async def test_a_download_may_outlast_the_timeout_while_it_gets_on(
     with caplog.at_level("INFO"):
         await run_here(settings, redis)
     assert_accounted(settings, ROWS)
-    assert "still fetching version 1" in caplog.text and "Handing all work back" not in caplog.text
+    assert "Waiting for the engine (embedded) to load version 1" in caplog.text
+    assert "Handing all work back" not in caplog.text

@@ -1,7 +1,8 @@
 """Continuous batching for the embedded engine: which tokens the next forward pass computes.
 
-Requests are served oldest first. When the cache is full, a request takes the slots of the youngest ones,
-which compute their context again later. So the oldest request always finishes.
+Requests stand in a line: the urgent ones first, and then the others, each from the oldest to the youngest. When the
+cache is full, a request takes the slots of those at the end of the line, which compute their context again later.
+So the first request in the line always finishes.
 """
 
 import random
@@ -98,6 +99,7 @@ class Scheduler:
             if job.ended:
                 self._release(job)
         self._jobs = [job for job in self._jobs + arrived if not job.ended]
+        self._jobs.sort(key=lambda job: not job.request.urgent)
         work: list[Work] = []
         sampling: list[Job] = []
         computing: set[int] = set()
@@ -135,8 +137,8 @@ class Scheduler:
     def _grow(self, tip: Node, token: int, index: int) -> Node | None:
         if node := self._cache.grow(tip, token):
             return node
-        for younger in self._jobs[:index:-1]:
-            self._release(younger)
+        for behind in self._jobs[:index:-1]:
+            self._release(behind)
             if node := self._cache.grow(tip, token):
                 return node
         return None
