@@ -16,6 +16,7 @@ from pathlib import Path
 
 from buffer.cli import python_path, run_command, version
 from buffer.errors import ConfigError
+from rollout.engines.vllm.api import SCHEDULER
 from rollout.engines.vllm.top_logprobs import logprobs_for
 from rollout.settings import MOST_KEPT
 
@@ -37,6 +38,9 @@ FLAGS = [
     *("--config-format", "hf"),
     *("--load-format", "hf"),
     *("--worker-extension-cls", "rollout.engines.vllm.extension.Extension"),
+    # The checks after a sync go ahead of episodes.
+    *("--scheduling-policy", "priority"),
+    *("--scheduler-cls", SCHEDULER),
     "--language-model-only",  # episodes are text, so a vision tower would only take memory
     "--disable-uvicorn-access-log",
 ]

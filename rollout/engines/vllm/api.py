@@ -14,12 +14,17 @@ CONTROL = "/inference/v1/saltstream"  # under /inference, so that --api-key guar
 # name and path, whatever the version, or a later turn would lose its prefix at each sync.
 ADAPTER, ADAPTER_ID = "saltstream", 2**20
 
-Reason = Literal["taken", "unreadable", "unreachable", "wrong_model", "wrong_weights", "failed"]
+SCHEDULER = "rollout.engines.vllm.scheduler.build"
+
+Reason = Literal[
+    "taken", "unreadable", "unreachable", "wrong_model", "wrong_flags", "wrong_weights", "failed"
+]
 _ERRORS: dict[Reason, type[SaltstreamError]] = {
     "taken": EngineTaken,
     "unreadable": WeightsUnreadable,
     "unreachable": StoreUnavailable,
     "wrong_model": ConfigError,
+    "wrong_flags": ConfigError,
     "wrong_weights": WrongWeights,
     "failed": EngineUnavailable,
 }
@@ -50,6 +55,7 @@ class ServerStatus(Struct, frozen=True):
     missing_flags: list[str] = []
     max_logprobs: int = 0  # for each sampled token
     vocabulary: int = 2**31
+    urgent_first: bool = False  # whether urgent requests go ahead of episodes
 
 
 class Refusal(Struct, frozen=True):

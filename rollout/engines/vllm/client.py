@@ -22,8 +22,14 @@ from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer,
 T = TypeVar("T")
 
 GENERATE = "/inference/v1/generate"
+SLEEP = f"{CONTROL}/sleep"
 NOT_A_NUMBER = -9999.0  # how vLLM writes NaN and -inf
+URGENT = -1  # a priority. vLLM serves lower numbers first, and other requests have 0
 START_IT = "Start it with: python -m rollout.vllm_server MODEL"
+CHECKS_WAIT = (
+    "makes the checks after each sync wait behind episodes, and no group is committed until they end. That is only "
+    "slow. Restart it on this release of Saltstream, with no --scheduling-policy or --scheduler-cls of your own."
+)
 
 # Sent in full, or the server fills them in from the model's generation_config.json, and the
 # logprobs then belong to a distribution other than the one that the trainer computes.
@@ -130,7 +136,7 @@ class VllmEngine:
         return count
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
-        request = Request(tokens=tokens, max_tokens=1, salt=f"probe:{secrets.token_hex(8)}")
+        request = Request(tokens=tokens, max_tokens=1, salt=f"probe:{secrets.token_hex(8)}", urgent=True)
         try:
             reply = await self._generate(request, prompt_logprobs=0)
         except BadSample:
@@ -144,13 +150,19 @@ class VllmEngine:
         self._adapter = synced.adapter
         return synced
 
+    async def sleep(self) -> None:
+        await self._post(SLEEP, self._caller, dict)
+
     async def status(self) -> Status:
         server = await self._server_status()
         if server.missing_flags:
             raise ConfigError(f"vLLM at {self.name} needs {' '.join(server.missing_flags)}. {START_IT}")
         self._server_id = server.status.id
         progress = server.status.progress + self._completed
-        return msgspec.structs.replace(server.status, progress=progress, open_requests=self._open)
+        warning = "" if server.urgent_first else f"vLLM at {self.name} {CHECKS_WAIT}"
+        return msgspec.structs.replace(
+            server.status, progress=progress, open_requests=self._open, warning=warning
+        )
 
     async def close(self) -> None:
         with anyio.move_on_after(2, shield=True), suppress(SaltstreamError):
@@ -177,6 +189,8 @@ class VllmEngine:
         body: dict[str, Any] = {"token_ids": request.tokens, "sampling_params": sampling | extra}
         if request.salt is not None:
             body["cache_salt"] = request.salt
+        if request.urgent:
+            body["priority"] = URGENT
         if self._adapter:
             body["model"] = self._adapter
         self._open += 1
@@ -212,6 +226,10 @@ class VllmEngine:
             return ConfigError(f"{where} {KEY_REFUSED}")
         if status in TRY_AGAIN:
             return EngineUnavailable(f"{where} answered {status}: {text}")
+        if path == SLEEP and status == 404:
+            return ConfigError(
+                f"{where} cannot lend its GPU memory. Restart it on this release of Saltstream."
+            )
         if path == GENERATE and status == 404 and self._adapter:
             return BadSample(f"{where} restarted, and has lost the adapter")
         if path == GENERATE and status in (400, 413, 422):

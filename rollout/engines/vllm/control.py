@@ -1,4 +1,4 @@
-"""Runs inside vLLM's API server, and carries out each weight sync as a whole.
+"""Runs inside vLLM's API server, and carries out each weight sync, and each going to sleep, as a whole.
 
 Driven over HTTP, a sync is several calls, from the pause to the resume. A worker that died
 between two would leave the server paused, and one that froze could later label weights that it did
@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -22,6 +22,7 @@ from rollout.engines.vllm.api import (
     ADAPTER,
     ADAPTER_ID,
     CONTROL,
+    SCHEDULER,
     RankReply,
     Refusal,
     Refused,
@@ -33,6 +34,8 @@ from rollout.engines.vllm.top_logprobs import trim_replies
 from rollout.errors import StoreUnavailable, WeightsUnreadable, WrongWeights
 from rollout.weights.files import is_adapter
 from rollout.weights.mirror import Fetched, Mirror
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.005
 _PROGRESS = ("vllm:generation_tokens", "vllm:prompt_tokens")
@@ -61,20 +64,22 @@ class Control:
         self._held = ""  # the id of the version in the engine, which the next one's patch applies to
         self._proved = False
         self._label = ""  # as it is between syncs
-        self._sync_edges = 0  # how often a sync has begun or ended
+        self._turn_edges = 0  # how often a turn has begun or ended
+        self._asleep = False  # all of its memory is given back
+        self._must_wake = False  # some of it may be, which is also so after a failure to sleep or to wake
         self._adapter = ""
         self._overwritten = False  # whether a sync has replaced the weights that the server started with
-        self._syncing_for: list[ServerUser] = []  # whose hold lasts as long as the sync does
+        self._acting_for: list[ServerUser] = []  # whose hold lasts as long as the turn does
         self._users: dict[ServerUser, float] = {}  # when each worker's hold on this server ends
 
     async def status(self, caller: ServerUser) -> ServerStatus | Refusal:
-        """It takes no lock, so that it answers however long a download takes. It hides a sync's own pause."""
+        """It takes no lock, so that it answers however long a download takes. It hides our own pauses."""
         if refusal := self._admit(caller):
             return refusal
-        edges = self._sync_edges
+        edges = self._turn_edges
         label, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
         self._admit(caller)
-        if edges % 2 or edges != self._sync_edges:
+        if edges % 2 or edges != self._turn_edges:
             label, paused = self._label, False
         cache = self._engine.vllm_config.cache_config
         model = self._engine.model_config
@@ -85,7 +90,8 @@ class Control:
             max_context=model.max_model_len,
             progress=self._progress() + self._mirror.progress,
             cache_block=cache.block_size if cache.enable_prefix_caching else 0,
-            paused=paused,
+            paused=paused and not self._asleep,
+            asleep=self._asleep,
         )
         needed = {
             "--logprobs-mode processed_logprobs": model.logprobs_mode == "processed_logprobs",
@@ -94,12 +100,16 @@ class Control:
             "--worker-extension-cls": self._args.worker_extension_cls,
         }
         missing, vocabulary = [flag for flag, given in needed.items() if not given], model.get_vocab_size()
-        return ServerStatus(
-            status, missing, vocabulary if model.max_logprobs < 0 else model.max_logprobs, vocabulary
-        )
+        max_logprobs = vocabulary if model.max_logprobs < 0 else model.max_logprobs
+        scheduling = self._engine.vllm_config.scheduler_config
+        urgent_first = (scheduling.policy, scheduling.scheduler_cls) == ("priority", SCHEDULER)
+        return ServerStatus(status, missing, max_logprobs, vocabulary, urgent_first)
 
     async def sync(self, call: SyncCall) -> Synced | Refusal:
-        return await asyncio.shield(self._sync(call))
+        return await asyncio.shield(self._take_turn(call.caller, partial(self._sync, call.update)))
+
+    async def sleep(self, caller: ServerUser) -> dict[str, str] | Refusal:
+        return await asyncio.shield(self._take_turn(caller, self._sleep))
 
     async def leave(self, caller: ServerUser) -> dict[str, str]:
         async with self._lock:  # wait for a sync under way, which would renew the caller's hold
@@ -112,7 +122,7 @@ class Control:
             return None
         now = time.monotonic()
         self._users = {user: until for user, until in self._users.items() if until > now}
-        for user in [*self._users, *self._syncing_for]:
+        for user in [*self._users, *self._acting_for]:
             if user.run_id != caller.run_id:
                 return Refusal(
                     "taken", f"serves the live run {user.run_name!r}. Give each run its own server."
@@ -120,22 +130,50 @@ class Control:
         self._users[caller] = now + caller.lease_s
         return None
 
-    async def _sync(self, call: SyncCall) -> Synced | Refusal:
+    async def _take_turn(self, caller: ServerUser, action: Callable[[bool], Awaitable[T]]) -> T | Refusal:
+        """Run `action` with the server to itself. It is told whether the server was left paused."""
         async with self._lock:
-            if refusal := self._admit(call.caller):
+            if refusal := self._admit(caller):
                 return refusal
             self._label, paused = await asyncio.gather(
                 self._engine.get_weight_version(), self._engine.is_paused()
             )
-            self._syncing_for, self._sync_edges = [call.caller], self._sync_edges + 1
+            self._acting_for, self._turn_edges = [caller], self._turn_edges + 1
             try:
-                return await self._apply(call.update, repair=paused or call.update.prove > self._proved)
+                return await action(paused and not self._asleep)
             finally:
-                self._syncing_for, self._sync_edges = [], self._sync_edges + 1
-                self._admit(call.caller)  # renew the hold, which may have run out during the load
+                self._acting_for, self._turn_edges = [], self._turn_edges + 1
+                self._admit(caller)  # renew the hold, which may have run out meanwhile
 
-    async def _apply(self, update: Update, *, repair: bool) -> Synced | Refusal:
+    async def _sleep(self, left_paused: bool) -> dict[str, str] | Refusal:
+        if self._asleep:
+            return {}
+        # A GPU's engine would report success without the flag, and keep its memory. A CPU's refuses the flag.
+        on_cpu = self._engine.vllm_config.device_config.device_type == "cpu"
+        if not (on_cpu or self._engine.model_config.enable_sleep_mode):
+            return Refusal("wrong_flags", "cannot lend its GPU memory. Start it with --enable-sleep-mode.")
+        # Waking resumes generation, which must not happen on weights that a failed sync left behind.
+        if left_paused:
+            return Refusal("failed", "was left paused, and cannot sleep until a sync has repaired it.")
+        self._must_wake = True
         try:
+            # Level 1 moves the weights to the host and forgets all KV. Open requests compute theirs again later.
+            await self._engine.sleep(level=1, mode="keep")
+        except Exception as error:
+            return Refusal("failed", f"could not give its GPU memory back: {error}")
+        self._asleep = True
+        return {}
+
+    async def _wake(self) -> None:
+        self._asleep = False
+        await self._engine.wake_up()
+        self._must_wake = False
+
+    async def _sync(self, update: Update, left_paused: bool) -> Synced | Refusal:
+        repair = left_paused or update.prove > self._proved
+        try:
+            if self._must_wake:
+                await self._wake()
             synced = await sync_weights(self, self._label, update, repair=repair)
         except Refused as refused:
             return refused.refusal
@@ -245,6 +283,7 @@ class Routes:
             )
             _add_route(app, "status", control.status, ServerUser)
             _add_route(app, "sync", control.sync, SyncCall)
+            _add_route(app, "sleep", control.sleep, ServerUser)
             _add_route(app, "leave", control.leave, ServerUser)
         await self._inner(scope, receive, send)
 

@@ -146,6 +146,17 @@ async def test_a_server_with_raw_logprobs_is_told_which_flag_it_needs(mock):
         await preflight(mock.url, 0)
 
 
+async def test_a_server_that_would_make_checks_wait_is_used_with_a_warning(mock):
+    async def status(_):
+        server = await control(Core()).status(CALLER)
+        return web.Response(body=msgspec.json.encode(msgspec.structs.replace(server, missing_flags=[])))
+
+    await mock.serve({f"{CONTROL}/status": status})
+    assert "no --scheduling-policy or --scheduler-cls" in (await mock.engine.status()).warning
+    with pytest.raises(ConfigError, match="cannot lend its GPU memory. Restart it"):
+        await mock.engine.sleep()
+
+
 @pytest.mark.parametrize("url", ["localhost:8000", "http://u:secret@h", "http://h:port"])
 def test_a_bad_url_is_refused_without_echoing_credentials(url):
     with pytest.raises(ConfigError) as caught:
@@ -162,12 +173,29 @@ class Core:
         logprobs_mode="raw_logprobs",
         max_logprobs=20,
         get_vocab_size=lambda: 99,
+        enable_sleep_mode=True,
     )
-    vllm_config = SimpleNamespace(cache_config=SimpleNamespace(block_size=16, enable_prefix_caching=True))
+    vllm_config = SimpleNamespace(
+        cache_config=SimpleNamespace(block_size=16, enable_prefix_caching=True),
+        scheduler_config=SimpleNamespace(policy="fcfs", scheduler_cls=None),
+        device_config=SimpleNamespace(device_type="cuda"),
+    )
 
     def __init__(self, fails=None):
         self.fails, self.label, self.paused, self.steps = fails, "default", False, []
         self.engine_core = self
+
+    async def sleep(self, level, mode):
+        self.steps.append("sleep")
+        self.paused = True
+        if self.fails == "sleep":
+            raise MemoryError("no room on the host")
+
+    async def wake_up(self):
+        if self.fails == "wake":
+            raise MemoryError("no room on the GPU")
+        self.steps.append("wake")
+        self.paused = False
 
     async def get_weight_version(self):
         return self.label
@@ -235,6 +263,28 @@ async def test_after_a_failure_on_any_rank_the_server_stays_paused_until_a_sync_
     assert WeightVersion.parse(status.label) is None and status.paused and "resume" not in core.steps
     core.fails = None
     assert (await server.sync(SYNC)).proved and not core.paused
+
+
+async def test_a_gpu_server_without_sleep_mode_does_not_claim_to_have_slept(monkeypatch):
+    monkeypatch.setattr(Core.model_config, "enable_sleep_mode", False)
+    assert "--enable-sleep-mode" in (await control(core := Core()).sleep(CALLER)).message
+    assert not core.steps
+
+
+async def test_a_server_left_paused_does_not_sleep_since_waking_would_resume_it():
+    server = control(core := Core(fails="read_back"))
+    await server.sync(SYNC)
+    assert "was left paused" in (await server.sleep(CALLER)).message and "sleep" not in core.steps
+
+
+@pytest.mark.parametrize(("step", "message"), [("sleep", "on the host"), ("wake", "on the GPU")])
+async def test_after_a_failure_to_sleep_or_to_wake_the_next_sync_wakes_the_server(step, message):
+    server = control(core := Core(fails=step))
+    refusal = await server.sleep(CALLER) or await server.sync(SYNC)
+    status = (await server.status(CALLER)).status
+    assert message in refusal.message and status.paused and not status.asleep
+    core.fails = None
+    assert (await server.sync(SYNC)).proved and core.steps[:2] == ["sleep", "wake"] and not core.paused
 
 
 async def test_status_answers_during_a_download_and_counts_it_as_progress(tmp_path, monkeypatch):
