@@ -3,7 +3,7 @@ PY := .venv/bin/python
 # In the order of their names. By default the files with the fewest tests go last, and those are the slowest.
 TWO_FILES_AT_A_TIME := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-vllm test-services soak bench lint setup setup-vllm setup-services
+.PHONY: demo test test-slow test-gpu test-vllm test-services soak bench lint setup setup-gpu setup-vllm setup-services
 
 demo: setup
 	$(PY) -m trainer.main
@@ -13,6 +13,9 @@ test: setup
 
 test-slow: setup
 	$(PY) -m pytest -n 2 --dist loadgroup -m slow
+
+test-gpu: setup setup-gpu
+	$(PY) -m tests.support.simulated_gpu -m pytest $(TWO_FILES_AT_A_TIME) -rs -m gpu tests/gpu
 
 test-vllm: setup setup-vllm
 	$(PY) -m pytest $(TWO_FILES_AT_A_TIME) -m 'vllm and not soak'
@@ -35,6 +38,9 @@ lint: setup
 
 setup:
 	@sh scripts/setup.sh
+
+setup-gpu:
+	@sh scripts/setup-gpu.sh
 
 setup-vllm:
 	@sh scripts/setup-vllm.sh

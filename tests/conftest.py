@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tests.support.reference_kernels  # noqa: F401
 from tests.support import tiny
 from tests.support.servers import Process, RedisServer, VllmServer
 

@@ -37,7 +37,8 @@ class Process:
 
     def __init__(self, command, log, cwd=None, **environment):
         self.log = Path(log)
-        variables = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
+        python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        variables = {**os.environ, "PYTHONPATH": python_path, "OMP_NUM_THREADS": "1", **environment}
         with self.log.open("wb") as output:
             self.popen = subprocess.Popen(
                 [str(part) for part in command],

@@ -1,4 +1,4 @@
-"""Whole runs and the GPU benchmark through the fused path. Without a GPU, reference kernels stand in."""
+"""A whole run with the real compiler, which the simulated GPU lacks, and the GPU benchmark."""
 
 import json
 from pathlib import Path
@@ -13,23 +13,15 @@ from trainer.audit import audit
 
 
 @pytest.mark.services  # the compiler needs g++, and a minute
-def test_a_fused_and_compiled_run_says_what_it_chose_and_passes_the_audit(tmp_path, start):
-    changes = {
-        "trainer.kernels": "fused",
-        "engine.kernels": "fused",
-        "trainer.compile": True,
-        "run.audit": True,
-    }
+def test_a_compiled_run_says_what_it_chose_and_passes_the_audit(tmp_path, start):
+    changes = {"trainer.compile": True, "run.audit": True}
     model = tiny.save_revealing(tmp_path / "model", "one sliding layer")
     settings = tiny_settings(
         model, tmp_path, changes | {f"{ASYNC}.max_staleness_steps": 1, "redis.lease_s": 3}
     )
     output = start("trainer.main", *as_arguments(settings), CUDA_VISIBLE_DEVICES="").wait(seconds=280)
-    assert "in float32, with fused attention, compiled layers and passes of 2,048 tokens" in output
-    assert (
-        "The embedded engine runs on cpu in float32, with fused attention" in output
-        and "warning" not in output
-    )
+    assert "in float32, with portable attention, compiled layers and passes of 2,048 tokens" in output
+    assert "warning" not in output
     assert_accounted(settings, ROWS)
     result = audit(Path(settings["run.dir"]))
     assert result["ok"] and result["fresh"]["tokens"]

@@ -35,16 +35,12 @@ def paged_attention(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """`query` and the result are [new tokens, heads, head size]. On a CPU, plain attention replaces the kernel."""
-    if query.is_cuda:
-        from rollout.engines.embedded.paged_kernel import launch
+    """`query` and the result are [new tokens, heads, head size]."""
+    if not query.is_cuda:
+        raise NotImplementedError("its kernel needs a GPU")
+    from rollout.engines.embedded.paged_kernel import launch
 
-        return launch(query, keys, values, table, blocks, block_queries, scale, window, softcap)
-    layer, output = Layer(0, scale, window, softcap), torch.empty_like(query)
-    for first, count, begin, length in blocks.tolist():
-        rows, slots = slice(first, first + count), table[begin : begin + length]
-        output[rows] = plain_attention(layer, query[rows], keys[slots], values[slots])
-    return output
+    return launch(query, keys, values, table, blocks, block_queries, scale, window, softcap)
 
 
 paged_attention.register_fake(lambda query, *_: torch.empty_like(query))

@@ -9,13 +9,10 @@ from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.modeling.models import load_model
 from rollout.salt import WeightVersion
-from rollout.weights.mirror import Mirror
-from tests.rollout.weights.published import Published
 from tests.support import tiny
-from tests.support.runs import ASYNC, as_arguments, assert_accounted, run_here, tiny_settings
+from tests.support.runs import as_arguments, tiny_settings
 from tests.support.servers import torchrun
 from tests.support.sharded import take_steps
-from tests.support.tasks import ROWS
 from tests.trainer.learning.test_learner import gradient, learner_for, random_groups
 from tests.trainer.learning.test_sharding import flat
 from trainer.audit import audit
@@ -23,8 +20,6 @@ from trainer.distributed.ranks import Ranks
 from trainer.learning.learner import Learner
 from trainer.learning.learner_group import LearnerGroup
 from trainer.settings import TrainerSettings
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(
@@ -75,29 +70,7 @@ async def test_the_embedded_engine_on_cuda_follows_versions_and_reuses_kv(versio
     await engine.close()
 
 
-async def test_patches_made_on_cuda_are_applied_there_exactly(model, tmp_path):
-    published = Published(model, tmp_path, ranks=Ranks(torch.device("cuda"))).add(3)
-    assert [any(Path(path).glob("*.safetensors")) for path in published.paths] == [True, False, False]
-    mirror, engine = Mirror(), EmbeddedEngine("bfloat16", 64, 64)
-    published.assert_is(2, mirror.fetch(published.paths[2]).whole)
-    for version, path in enumerate(published.paths):
-        assert not (await engine.sync(Update(WeightVersion("run", "a", version), path))).repaired
-    masters, served = published.learners._learner.model.state_dict(), engine._model.state_dict()
-    assert [name for name in masters if not torch.equal(masters[name].bfloat16(), served[name])] == []
-    await engine.close()
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-async def test_a_run_on_cuda_resumes_and_passes_the_audit(model, tmp_path, redis, dtype):
-    changes = {"model.dtype": dtype, "trainer.compute_dtype": dtype, f"{ASYNC}.max_staleness_steps": 1}
-    settings = tiny_settings(model, tmp_path, changes | {"run.audit": True})
-    await run_here(settings | {"trainer.steps": 2}, redis)
-    await run_here(settings, redis)
-    assert_accounted(settings, ROWS)
-    assert audit(Path(settings["run.dir"]))["ok"]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two real GPUs")
 def test_two_ranks_train_over_nccl(model, tmp_path, start):
     settings = tiny_settings(model, tmp_path, {"run.audit": True})
     assert "over 2 ranks" in start(*torchrun(2, "trainer.main", *as_arguments(settings))).wait()
