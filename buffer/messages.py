@@ -228,6 +228,9 @@ class WorkerReport(Struct, kw_only=True):
     task_warnings: list[str] = []  # all so far, since the trainer reads a report only once a step
     sync_warning: str = ""
     proof_seconds: float = 0.0  # the part of the pauses spent reading weights back
+    asleep_at: str = (
+        ""  # the path of the newest weights when its engine went to sleep. Empty while it is awake
+    )
 
 
 class WorkerState(Struct, frozen=True):

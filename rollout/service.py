@@ -33,7 +33,8 @@ EngineFactory = Callable[[WorkerSpec, RunView, Chat], Engine]
 
 
 class Worker:
-    def __init__(self, producer: Producer, make_engine: EngineFactory) -> None:
+    def __init__(self, producer: Producer, make_engine: EngineFactory, takes_turns: bool = False) -> None:
+        self._takes_turns = takes_turns
         self._producer = producer
         self._make_engine = make_engine
         self._changed = Signal()  # the run, the engine's version or the room for groups
@@ -111,7 +112,7 @@ class Worker:
 
     async def _generate(self, episodes: Episodes, engine: Engine) -> EngineUnavailable:
         """Runs until the engine is lost, and returns how."""
-        syncer = WeightSyncer(engine, self._producer, episodes.spec, self._changed)
+        syncer = WeightSyncer(engine, self._producer, episodes.spec, self._changed, self._takes_turns)
         try:
             async with agent_server(self._warn), in_background(syncer.run):
                 await Dispatcher(episodes, syncer, self._producer, self._changed).run()

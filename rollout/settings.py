@@ -67,7 +67,7 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
 
 class GeneratorSettings(Settings, frozen=True, kw_only=True):
     workers: Annotated[
-        Natural | None, "Workers that the trainer starts. Unset: one per vLLM server, else 1."
+        Natural | None, "Workers that the trainer starts. Unset: one per vLLM server or free GPU, else 1."
     ] = None
     max_restarts: Annotated[
         Natural, "Restarts of one such worker or server with no step completed in between."

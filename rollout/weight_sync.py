@@ -37,8 +37,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+class _Asleep(Exception):
+    """Another worker has put the engine to sleep, so it will not answer."""
+
+
 class WeightSyncer:
-    def __init__(self, engine: Engine, producer: Producer, spec: WorkerSpec, changed: Signal) -> None:
+    def __init__(
+        self, engine: Engine, producer: Producer, spec: WorkerSpec, changed: Signal, takes_turns: bool = False
+    ) -> None:
+        """With `takes_turns`, the engine sleeps whenever the trainer asks."""
+        self._takes_turns = takes_turns
         self.live: WeightVersion | None = None
         self.verified: WeightVersion | None = None
         self.dtype: str = spec.dtype
@@ -70,11 +78,16 @@ class WeightSyncer:
             try:
                 if time.monotonic() >= self._inspect_at:
                     await self._inspect()
-                if self._target(self._producer.view.weights) != self.verified and await self._sync():
+                view = self._producer.view
+                if self._takes_turns and view.sleep and view.weights:
+                    await self._sleep(view.weights)
+                elif self._target(view.weights) != self.verified and await self._sync():
                     continue
                 self._refused_since = math.inf
                 if not self._producer.held:  # a good time, since it delays nothing
                     await self._prepare_for_flush()
+            except _Asleep:
+                continue
             except (EngineTaken, WeightsUnreadable) as error:
                 await self._tolerate(error)
                 continue
@@ -119,6 +132,13 @@ class WeightSyncer:
             self._advance(None, None)
             self._cache = CacheProof(self._engine, self._spec, status.cache_block, self._warn)
 
+    async def _sleep(self, weights: Weights) -> None:
+        report = self._producer.report
+        if report.asleep_at != weights.path:
+            await self._wait_for(self._engine.sleep(), "give its GPU memory back", works_asleep=True)
+            report.asleep_at = weights.path
+            await self._producer.beat()
+
     async def _sync(self) -> bool:
         """Load the newest version and check it. False if the engine is already past that one."""
         producer, report = self._producer, self._producer.report
@@ -128,6 +148,7 @@ class WeightSyncer:
             target = self._target(view.weights)
             if view.weights is None or target is None or target == self.verified:
                 return False
+            report.asleep_at = ""
             synced = await self._load(
                 Update(target, view.weights.path, view.last_flush, self._spec.engine.prove_weights)
             )
@@ -159,7 +180,7 @@ class WeightSyncer:
     async def _load(self, update: Update) -> Synced:
         seconds = self._spec.engine.timeout_s
         loading = keep_trying(lambda: self._engine.sync(update), seconds, on=StoreUnavailable)
-        return await self._wait_for(loading, f"load version {update.label.version}")
+        return await self._wait_for(loading, f"load version {update.label.version}", works_asleep=True)
 
     async def _probe(self, weights: Weights, target: WeightVersion) -> bool:
         """False if another sync overlapped the probe, which must then be repeated."""
@@ -180,6 +201,8 @@ class WeightSyncer:
 
     async def _prepare_for_flush(self) -> None:
         """A run that flushed at its last sync will at its next."""
+        if self._producer.report.asleep_at:
+            return
         if self._cache and self.verified and self._producer.view.last_flush >= self.verified.version:
             # While groups run, the engine's cache turns over all the time.
             work_done = time.monotonic_ns() if self._producer.held else self._producer.report.groups
@@ -219,7 +242,7 @@ class WeightSyncer:
             self.live, self.verified = live, verified
             self._changed.notify()
 
-    async def _wait_for(self, call: Awaitable[T], what: str) -> T:
+    async def _wait_for(self, call: Awaitable[T], what: str, *, works_asleep: bool = False) -> T:
         """Wait for a call to the engine for any length of time, so long as the engine gets work of some kind done.
 
         Reading its status, which shows that, also renews this run's hold on a server.
@@ -233,6 +256,8 @@ class WeightSyncer:
             while not (await asyncio.wait([answer], timeout=interval))[0]:
                 remind(f"Waiting for the engine ({self._engine.name}) to {what}")
                 status = await self._read_status(what)
+                if status.asleep and self._producer.view.sleep and not works_asleep:
+                    raise _Asleep
                 if status.progress != progress:
                     progress, progressed_at = status.progress, time.monotonic()
                 elif time.monotonic() - progressed_at > seconds and not answer.done():

@@ -39,6 +39,11 @@ def _arguments() -> argparse.Namespace:
         type=float,
         help="the part of its GPU that the embedded engine may use (default: what is free)",
     )
+    add(
+        "--takes-turns",
+        action="store_true",
+        help="sleep while the trainer computes (the trainer gives this to its own workers where it has planned so)",
+    )
     arguments = parser.parse_args()
     if arguments.memory_share is not None and (arguments.engine or not 0 < arguments.memory_share <= 1):
         parser.error("--memory-share takes a fraction such as 0.3, and is for the embedded engine alone")
@@ -69,7 +74,7 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
                 await anyio.to_thread.run_sync(importlib.import_module, "rollout.engines.embedded.engine")
 
     await producer.connection.connect(arguments.wait)
-    await Worker(producer, make_engine).run(await producer.beat(), warm_up)
+    await Worker(producer, make_engine, arguments.takes_turns).run(await producer.beat(), warm_up)
 
 
 async def _main(arguments: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -33,6 +34,14 @@ from trainer.weights.publisher import Publisher
 TRIM_EVERY = 16  # steps
 
 
+class SharedGpu(Protocol):
+    """A GPU whose memory the trainer and the engines have by turns."""
+
+    async def take_gpu(self) -> None: ...
+
+    def return_gpu(self) -> None: ...
+
+
 @dataclass
 class Trainer:
     settings: TrainerSettings
@@ -47,6 +56,7 @@ class Trainer:
     pass_on: str | None = None  # eval.pass_on
     first_step: int = 0  # a branch begins at its parent's, and is evaluated there too
     teacher: RemoteTeacher | None = None
+    turns: SharedGpu | None = None
     _writing: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))  # taken for each checkpoint
 
     async def train(self) -> None:
@@ -56,10 +66,15 @@ class Trainer:
             last_step_done = _start(background, self._evaluate)
             ended = time.monotonic()
             async for batch, rank_batches in batches:
+                if self.turns:
+                    await last_step_done.wait()  # an evaluation still needs the engines
+                    await self.turns.take_gpu()
                 began = time.monotonic()
                 stats = await run_sync(self.learners.backward, rank_batches)
                 await last_step_done.wait()
                 metrics = await self._update(batch)
+                if self.turns:
+                    self.turns.return_gpu()
                 metrics |= step_metrics(batch, stats, waited_from=ended, began=began)
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)

@@ -143,7 +143,8 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
         Dtype | None, "Precision of the passes. Unset: bfloat16 on a GPU that has it, else float32."
     ] = None
     activation_checkpointing: Annotated[
-        bool | None, "Compute each block again in the backward pass. Unset: if memory is short."
+        bool | Natural | None,
+        "Layers to compute again in the backward pass: true for all, or a number. Unset: as few as memory allows.",
     ] = None
     kernels: Annotated[Kernels, "The trainer's attention. auto is fused on a GPU, else portable."] = "auto"
     compile: Annotated[

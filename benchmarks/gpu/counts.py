@@ -1,6 +1,6 @@
 """Counts what a GPU would be asked to do, by running the GPU's code on PyTorch's `meta` device.
 
-Tensors there have no values, so every read-back has to pass through the counter, which answers with zeros.
+Tensors there have no values, so every read-back has to pass through the counter, which makes its values up.
 Views count as operators. Compiled layers and CUDA graphs, which a GPU adds, only lower the numbers.
 """
 
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.common import scratch
 from benchmarks.gpu.shapes import SAMPLES, as_samples, random_model, random_tokens
 from rollout.engines.base import Request
 from rollout.engines.embedded.model_runner import ModelRunner
 from rollout.engines.embedded.scheduler import GPU_LIMITS, Job, Scheduler
 from rollout.modeling.models import ATTENTION, AttentionSurvey
 from trainer.distributed.ranks import Ranks
+from trainer.learning.changes import Changes
 from trainer.learning.learner import Learner, RankBatch
 from trainer.prefix_tree.packing import pack_trees
 from trainer.settings import TrainerSettings
@@ -24,8 +26,9 @@ META = torch.device("meta")
 
 
 class Counting(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, answer: int = 0) -> None:
         super().__init__()
+        self._answer = answer
         self.calls: Counter[str] = Counter()
         self.read_backs = 0
 
@@ -35,10 +38,10 @@ class Counting(TorchDispatchMode):
         if args and getattr(args[0], "is_meta", False):
             if name == "_local_scalar_dense":
                 self.read_backs += 1
-                return 0
+                return self._answer
             if name == "_to_copy" and options.get("device", META) != META:
                 self.read_backs += 1
-                return torch.zeros(args[0].shape, dtype=options.get("dtype", args[0].dtype))
+                return torch.full(args[0].shape, self._answer, dtype=options.get("dtype", args[0].dtype))
         return operator(
             *args, **options
         )  # one whose result's size depends on values, such as nonzero, raises
@@ -69,6 +72,20 @@ def count_training(
     with Counting() as counting:
         learner.backward(packed)
     return counting.summary(shape["num_hidden_layers"])
+
+
+def count_publishing(shape: dict[str, Any]) -> dict[str, float]:
+    """Finding and writing one version's patch."""
+    model = random_model(shape, META, torch.float32, ATTENTION)
+    learner = Learner(model, TrainerSettings(compute_dtype="bfloat16"), 1.0, ranks=Ranks(META))
+    changes = Changes(
+        lambda named: named, learner.weights, learner.ranks, learner.sharded_model.rounded_weights()
+    )
+    with scratch() as folder, Counting(answer=1) as counting:
+        changes.find()
+        written = changes.write_patch(folder)
+    assert written
+    return {"tensors": len(learner.weights), "read_backs": counting.read_backs}
 
 
 @torch.no_grad()

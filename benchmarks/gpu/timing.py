@@ -26,7 +26,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 from benchmarks.common import in_new_process, report, scratch
-from benchmarks.gpu.counts import count_decoding, count_training
+from benchmarks.gpu.counts import count_decoding, count_publishing, count_training
 from benchmarks.gpu.shapes import QWEN_1_5B, SAMPLES, TINY, as_samples, random_model, random_tokens
 from benchmarks.versus_trl import Match, coin, run_ours, run_trl
 from buffer.errors import ConfigError
@@ -37,7 +37,8 @@ from rollout.modeling.models import ATTENTION
 from rollout.salt import WeightVersion
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
-from trainer.launch.placement import find_gpus, place_on_cpu, place_on_gpus
+from trainer.launch.gpus import find_gpus
+from trainer.launch.placement import place_on_cpu, place_on_gpus
 from trainer.learning.learner import Learner, RankBatch
 from trainer.losses import LossInputs, ppo
 from trainer.model.footprint import footprint
@@ -248,11 +249,10 @@ def counts(shape: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
         "{}: {operators} operators, {attention_calls_per_layer:g} attention a layer, {read_backs} read-back"
     )
     first, *_, last = cases.values()
-    return [line.format(name, **case) for name, case in cases.items()], {
-        "train": first,
-        "decode": last,
-        "counts": cases,
-    }
+    publish = count_publishing(shape)
+    lines = [line.format(name, **case) for name, case in cases.items()]
+    lines.append("a patch of {tensors} tensors: {read_backs} read-backs".format(**publish))
+    return lines, {"train": first, "decode": last, "publish": publish, "counts": cases}
 
 
 def main() -> None:

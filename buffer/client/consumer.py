@@ -89,6 +89,7 @@ class Consumer:
         self._skipped: list[Skip] = []
         self._errors_after = ""
         self._last_error = ""
+        self._sleep = False
         self.keep_groups = True
         """Clear this before `start` to have every group that an earlier trainer left generated again."""
 
@@ -129,9 +130,16 @@ class Consumer:
 
     async def publish(self, weights: Weights) -> None:
         """Announce a version, and in the same instant a flush if the policy asks for one."""
-        self._weights = weights
+        self._weights, self._sleep = weights, False
         self._history[weights.lineage] = weights.version
         await self._do("publish", checkpoint=self._checkpoint, **self._current())
+
+    async def request_sleep(self) -> str:
+        """Ask engines that take turns with the trainer to sleep until the next version. Returns this one's path."""
+        assert self._weights is not None
+        self._sleep = True
+        await self._do("request_sleep")
+        return self._weights.path
 
     async def evaluate(self, prompts: Iterable[Prompt]) -> list[Score]:
         """Score prompts with negative tickets, on engines that have the version last published."""
@@ -171,6 +179,7 @@ class Consumer:
         return {
             "weights": msgspec.json.encode(self._weights).decode(),
             "last_flush": self._weights.version if flushes else -1,
+            "sleep": int(self._sleep),
         }
 
     def _open_more(self) -> range:

@@ -38,6 +38,9 @@ class RunView(Struct, frozen=True):
     spec: str = ""  # the workers' settings, as JSON
     weights: Weights | None = None
     last_flush: int = -1  # the newest version that came with a flush
+    sleep: bool = (
+        False  # until the next version, the trainer needs the memory of engines that take turns with it
+    )
     finished: str = ""  # id of the run_finished event
     trainer_live: bool = False
     lease_s: float = RedisSettings().lease_s

@@ -77,6 +77,9 @@ class Engine(Sampler, Protocol):
     async def sync(self, update: Update) -> Synced:
         """Load and prove new weights through `sync.sync_weights`. Running requests pause once, and then carry on."""
 
+    async def sleep(self) -> None:
+        """Give the GPU's memory back until the next sync. The weights wait on the host, and all KV is forgotten."""
+
     async def status(self) -> Status: ...
 
     async def close(self) -> None: ...

@@ -65,8 +65,8 @@ def build(values: Mapping[str, Any]) -> Config:
         if dotted.get(model) and os.path.isdir(_absolute(dotted[model])):
             dotted[model] = _absolute(dotted[model])
     servers = len(dotted.get("engine.urls", []) + dotted.get("engine.devices", []))
-    if dotted.get("generator.workers") is None:
-        dotted["generator.workers"] = servers or 1
+    if dotted.get("generator.workers") is None and servers:
+        dotted["generator.workers"] = servers
     if url := dotted.get("weights.url"):
         dotted["weights.url"] = (url if is_url(url) else f"file://{_absolute(url)}").rstrip("/")
     if dotted.get("trainer.compute_dtype") == "bfloat16" and dotted.get("model.dtype") == "float32":

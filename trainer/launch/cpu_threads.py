@@ -7,9 +7,9 @@ import torch
 from trainer.settings import Config
 
 
-def divide_cores(config: Config, cores: int) -> tuple[int, int]:
+def divide_cores(config: Config, workers: int, cores: int) -> tuple[int, int]:
     """Threads for the trainer, and for each of its workers."""
-    engines = config.generator.workers or 0
+    engines = workers
     # A vLLM server on this machine needs cores too, unless it has a GPU.
     if config.engine.urls or config.engine.devices:
         local = (urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in config.engine.urls)

@@ -17,6 +17,7 @@ from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
 from trainer.launch.preflight import Prepared
+from trainer.prefix_tree.recompute import recomputation
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def dry_run(run: Prepared) -> list[str]:
         + f"replying {REPLY!r} took {one.turns} turns, and earned {one.reward:g}"
         for task, one in played.items()
     ]
-    url = config.redis.url
+    url, recomputes = config.redis.url, config.trainer.activation_checkpointing
     found = {
         "model": f"{config.model.name}, with {run.spec.max_context_tokens} tokens of context (weights not loaded)",
         "data": f"{len(run.dataset)} prompts to train on{evaluation}",
@@ -89,10 +90,10 @@ def dry_run(run: Prepared) -> list[str]:
         "task": "; ".join(outcomes),
         "Redis": f"{without_password(url)} answers" if url else "a private one will start",
         "engines": "; ".join(engines)
-        or ("embedded" if config.generator.workers else "workers will bring their own"),
+        or ("embedded" if run.placement.workers else "workers will bring their own"),
         "placement": run.placement.summary,
         "training": f"{config.trainer.compute_dtype}, in passes of {config.trainer.micro_batch_tokens:,} tokens, "
-        f"{'with' if config.trainer.activation_checkpointing else 'without'} recomputation",
+        + (f"with {recomputation(recomputes)}" if recomputes else "without recomputation"),
         "weights": f"{config.weights.url} can be written" if config.weights.url else "in the run folder",
         "run folder": config.run.dir,
     }

@@ -27,7 +27,7 @@ from trainer.config.parse import to_toml
 from trainer.config.sources import routed_env
 from trainer.data.dataset import load_evaluation
 from trainer.launch.cpu_threads import divide_cores
-from trainer.launch.placement import find_gpus
+from trainer.launch.gpus import find_gpus
 from trainer.launch.preflight import Prepared, prepare
 from trainer.launch.redis_server import URL_FILE, find_server
 from trainer.launch.services import services, until_signal
@@ -98,7 +98,9 @@ def _without_training(config: Config, model: SavedModel) -> Config:
         run=replace(config.run, dir=f"{config.run.dir}-eval/{name}"),
         redis=replace(config.redis, url=None),
         model=replace(config.model, name=model.base),
-        generator=replace(config.generator, workers=config.generator.workers or len(config.engine.urls) or 1),
+        generator=replace(
+            config.generator, workers=config.generator.workers or len(config.engine.urls) or None
+        ),
         trainer=trainer,
         weights=replace(config.weights, url=config.weights.url if config.engine.urls else None),
         track=TrackSettings(),
@@ -116,7 +118,7 @@ def _refuse_gpus_in_use(config: Config) -> None:
 
 
 async def _play(run: Prepared, folder: RunFolder, run_id: str, model: SavedModel) -> dict[str, Any]:
-    config, (_, threads) = run.config, divide_cores(run.config, usable_cores())
+    config, (_, threads) = run.config, divide_cores(run.config, run.placement.workers, usable_cores())
     log.info(f"Evaluating {model.weights or model.base} on {len(run.dataset)} prompts, in {folder.path}")
     log.info(f"Placement: {run.placement.summary}")
     try:

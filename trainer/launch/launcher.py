@@ -104,7 +104,7 @@ class Launcher:
 
     def _services(self) -> AbstractAsyncContextManager[tuple[Consumer, OwnWorkers]]:
         config, folder = self._run.config, self._folder
-        own_threads, worker_threads = divide_cores(config, usable_cores())
+        own_threads, worker_threads = divide_cores(config, self._run.placement.workers, usable_cores())
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(own_threads)
         stored = read_identity(folder.path)
@@ -119,7 +119,8 @@ class Launcher:
         run, folder, learners, run_id = self._run, self._folder, self._learners, self._identity.run_id
         config, settings, position = run.config, run.config.trainer, self._state.position
         log.info(f"Placement: {run.placement.summary}")
-        await run_sync(learners.load, config, self._checkpoint, run.placement.trainer_shares)
+        shares, takes_turns = run.placement.trainer_shares, run.placement.takes_turns
+        await run_sync(learners.load, config, self._checkpoint, shares, takes_turns)
         workers.trainer_loaded.set()
         if not self._identity.model:  # only now is a model from the Hub sure to be on this host
             model = await run_sync(model_fingerprint, config.model.name)
@@ -169,6 +170,7 @@ class Launcher:
             pass_on=config.eval.pass_on,
             first_step=self._identity.first_step,
             teacher=RemoteTeacher(config, run.tokenizer) if config.teacher.url else None,
+            turns=workers.turns,
         )
 
         await self._trainer.train()

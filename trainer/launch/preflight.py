@@ -20,9 +20,9 @@ from trainer.config.parse import refuse_masked_secrets
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
+from trainer.launch.gpus import find_gpus
 from trainer.launch.placement import (
     Placement,
-    find_gpus,
     place_engines,
     place_on_cpu,
     place_on_gpus,
@@ -70,7 +70,7 @@ async def prepare(
     )
     check_installed(config)
     Objective(config.trainer)  # finds the user's functions
-    if config.generator.workers and not (config.engine.urls or config.engine.devices):
+    if config.generator.workers != 0 and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
     if config.trainer.lora.rank:
         empty_model(model_config, config.trainer.lora)  # tries the adapter's targets

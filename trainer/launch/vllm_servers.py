@@ -41,7 +41,7 @@ def physical(devices: str) -> str:
 def check_servers(config: Config) -> None:
     for devices in config.engine.devices:
         physical(str(devices))
-        flags = server_command(config, str(devices), 0)[4:]
+        flags = server_command(config, EnginePlace(str(devices)), 0)[4:]
         launch(config.model.name, flags, {}, cpu=devices == "cpu")  # refuses flags that would not work
     python = config.engine.vllm_python or sys.executable
     code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
@@ -53,13 +53,16 @@ def check_servers(config: Config) -> None:
         ) from None
 
 
-def server_command(config: Config, devices: str, port: int, share: float | None = None) -> list[str]:
+def server_command(config: Config, place: EnginePlace, port: int) -> list[str]:
     command = [config.engine.vllm_python or sys.executable, "-m", "rollout.vllm_server", config.model.name]
     command += ["--dtype", str(config.model.dtype)]
     command += ["--max-model-len", str(config.generator.max_context_tokens)]
-    command += ["--tensor-parallel-size", str(len(devices.split(",")))]
+    command += ["--tensor-parallel-size", str(len(place.devices.split(",")))]
     command += lora_flags(config.trainer.lora.rank) if config.trainer.lora.rank else []
-    command += ["--gpu-memory-utilization", f"{share:.3f}"] if share else []
+    command += ["--gpu-memory-utilization", f"{place.share:.3f}"] if place.share else []
+    # Left to itself, vLLM would measure the GPU's use, which a trainer beside it changes all the time.
+    command += ["--kv-cache-memory-bytes", str(place.cache_bytes)] if place.cache_bytes else []
+    command += ["--enable-sleep-mode"] if place.takes_turns else []
     return [*command, *config.engine.vllm_args, "--host", "127.0.0.1", "--port", str(port)]
 
 
@@ -73,7 +76,8 @@ class VllmServer(Service):
     ) -> None:
         port = free_port()
         self.name = f"The vLLM server on {place.devices}"
-        self.command = server_command(config, place.devices, port, place.share)
+        self.place = place
+        self.command = server_command(config, place, port)
         self.log = run_dir / "logs" / f"vllm-{index}.log"
         self.environment = python_environment(threads) | {"CUDA_VISIBLE_DEVICES": physical(place.devices)}
         self.url = f"http://127.0.0.1:{port}"

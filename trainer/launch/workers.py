@@ -12,6 +12,7 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.settings import REDIS_URL
 from trainer.launch.placement import Placement
 from trainer.launch.supervisor import Exit, Restarts, Service, python_environment
+from trainer.launch.turns import Turns
 from trainer.launch.vllm_servers import VllmServer, physical
 from trainer.settings import Config
 from trainer.storage.folder import RunFolder
@@ -50,9 +51,9 @@ class OwnWorkers:
         if placement.trainer_shares:  # vLLM must start later, or it counts the trainer's memory as its own
             for server in self.servers:
                 server.start_after = self.trainer_loaded
-        self.workers = [
-            self._worker(index, placement, url, threads) for index in range(config.generator.workers or 0)
-        ]
+        self.workers = [self._worker(index, placement, url, threads) for index in range(placement.workers)]
+        sleepers = [server for server in self.servers if server.place.takes_turns]
+        self.turns = Turns(consumer, self._taking_turns, sleepers) if placement.takes_turns else None
 
     async def watch(self) -> None:
         """Follow who has a heartbeat, and end the run when nobody is left to generate."""
@@ -64,6 +65,9 @@ class OwnWorkers:
                 raise self.errors[-1]
             await anyio.sleep(self.config.redis.lease_s / POLLS_A_LEASE)
 
+    def _taking_turns(self) -> list[str]:
+        return [worker.redis_name for worker in self.workers if worker.takes_turns and not worker.given_up]
+
     def _restarts(self) -> Restarts:
         return Restarts(self.config.generator.max_restarts, lambda: self._consumer.taken)
 
@@ -72,15 +76,19 @@ class OwnWorkers:
         worker.log = self._folder.path / "logs" / f"worker-{index}.log"
         worker.environment = environment = python_environment(threads) | {REDIS_URL: url}
         engines = [*self.servers, *self.config.engine.urls]
+        place = None
         if engines and isinstance(engine := engines[index % len(engines)], str):
             worker.command += ["--engine", engine]
         elif engines and isinstance(engine, VllmServer):
             worker.command += ["--engine", engine.url]
-            worker.start_after = engine.started
+            worker.start_after, place = engine.started, engine.place
         elif placement.engines:
             place = placement.engines[index]
             worker.command += ["--memory-share", str(place.share)] if place.share else []
             environment["CUDA_VISIBLE_DEVICES"] = physical(place.devices)
+        if place and place.takes_turns:
+            worker.takes_turns = True
+            worker.command.append("--takes-turns")
         return worker
 
 
@@ -90,15 +98,16 @@ class _Worker(Service):
         self.command = [sys.executable, "-m", "rollout.worker", f"--run={pool.config.run.name}"]
         self.command += ["--name", redis_name, "--wait", str(pool.config.redis.timeout_s)]
         self._pool = pool
-        self._redis_name = redis_name
+        self.redis_name = redis_name
         self._restarts = restarts
+        self.takes_turns = self.given_up = False
 
     async def until_frozen(self) -> None:
         pool = self._pool
         starting_until, last_seen = time.monotonic() + STARTUP_SECONDS, pool.polls
         earlier = set(pool.alive)  # its predecessor's heartbeat may not have expired yet
         while time.monotonic() < starting_until or pool.polls - last_seen <= POLLS_A_LEASE * FROZEN_LEASES:
-            if any(name.startswith(f"{self._redis_name}-") and name not in earlier for name in pool.alive):
+            if any(name.startswith(f"{self.redis_name}-") and name not in earlier for name in pool.alive):
                 starting_until, last_seen = 0, pool.polls
             await anyio.sleep(0.05)
 
@@ -109,6 +118,7 @@ class _Worker(Service):
         if not (bad_input or ended.permanent) and self._restarts.allow():
             log.warning(f"Restarting {self.name.lower()}. {ended.reason}")
             return True
+        self.given_up = True
         kind = ConfigError if bad_input else SaltstreamError
         self._pool.errors.append(kind(f"No worker is left. {self.name} ({self.log}) stopped: {ended.reason}"))
         if len(self._pool.errors) < len(self._pool.workers):

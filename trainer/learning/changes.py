@@ -5,7 +5,7 @@ The work has two parts. `find` belongs to the update, so on a GPU it runs before
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
@@ -23,7 +23,7 @@ from rollout.weights import samples
 from rollout.weights.layout import saved_layout
 from rollout.weights.patches import PatchWriter, Sparse
 from trainer.distributed.ranks import Ranks
-from trainer.model.original import Original
+from trainer.distributed.tensor_files import Tensors
 
 # A change takes over 3 bytes to send and a random access to apply, so beyond this share a patch gains little.
 MOST_CHANGED = 0.2
@@ -46,16 +46,21 @@ class _Chunk(NamedTuple):
 
 class Changes:
     def __init__(
-        self, original: Original, weights: dict[str, Tensor], ranks: Ranks, rounded: Mapping[Tensor, Tensor]
+        self,
+        rename: Callable[[Tensors], Tensors],
+        weights: Tensors,
+        ranks: Ranks,
+        rounded: Mapping[Tensor, Tensor],
     ) -> None:
         """The weights as they are now count as the last version.
 
+        `rename` puts them into the layout of the published files.
         `rounded` has the bfloat16 copies that the trainer keeps anyway. They hold the last version until the update
         refreshes them, so they cost no memory here. Any other weight gets a copy of its own, on its device.
         """
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self._ranks = ranks
-        self._layout = saved_layout(original.rename, trained)
+        self._layout = saved_layout(rename, trained)
         self._shares: dict[str, tuple[Tensor, int]] = {}
         self._chunks: list[_Chunk] = []
         size = CPU_CHUNK if ranks.device.type == "cpu" else GPU_CHUNK

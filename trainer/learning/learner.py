@@ -140,7 +140,8 @@ class Learner:
         if self.changes:
             return self.changes.write_patch(folder)
         assert self.original is not None
-        self.changes = Changes(self.original, self.weights, self.ranks, self.sharded_model.rounded_weights())
+        rounded = self.sharded_model.rounded_weights()
+        self.changes = Changes(self.original.rename, self.weights, self.ranks, rounded)
         return False
 
     @torch.no_grad()
@@ -218,7 +219,7 @@ class Learner:
         self.micro_batch_tokens = max(1, min(was, largest) // 2)
         if _largest(self._repack(failed)) < largest:
             change = f"trainer.micro_batch_tokens = {self.micro_batch_tokens}"
-        elif not self.sharded_model.recomputes:
+        elif self.sharded_model.recomputes is not True:
             # With recomputation the full size may fit again.
             self.micro_batch_tokens = self._settings.micro_batch_tokens or CPU_MICRO_BATCH
             self.sharded_model.recomputes = True

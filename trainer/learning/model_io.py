@@ -25,6 +25,7 @@ from trainer.learning.learner import Learner
 from trainer.model import lora
 from trainer.model.original import Original, refuse_quantised
 from trainer.model.tokenizer import loading
+from trainer.prefix_tree.recompute import recomputation
 from trainer.settings import Config, TrainerSettings
 from trainer.storage.checkpoints import MODEL
 
@@ -71,10 +72,11 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
 def _choices(learner: Learner, settings: TrainerSettings) -> str:
     model = learner.sharded_model
     attention = "fused" if model.fused else "portable" if model.shares_prefixes else "the model's own"
+    recomputes = f", {recomputation(model.recomputes)}" if model.recomputes else ""
     return (
         f"The trainer runs on {learner.ranks.device.type} in {settings.compute_dtype or 'float32'}, with {attention} "
         f"attention{', compiled layers' if model.compiled else ''}"
-        f"{', recomputation' if model.recomputes else ''} and passes of {learner.micro_batch_tokens:,} tokens"
+        f"{recomputes} and passes of {learner.micro_batch_tokens:,} tokens"
     )
 
 

@@ -9,6 +9,7 @@ from rollout.engines.embedded.kv_store import workspace_bytes
 from rollout.modeling.models import model_without_weights
 from trainer.model.lora import add_adapter
 from trainer.model.sharded_model import blocks_of
+from trainer.prefix_tree.fused_attention import STORED_KEYS
 from trainer.prefix_tree.head import FEW_LOGITS, MANY_LOGITS
 from trainer.settings import Config, LoraSettings
 
@@ -30,14 +31,23 @@ class Footprint:
     """All in bytes. Those of the trainer are for one rank."""
 
     trainer: int  # weights, gradients and optimizer
-    token: int  # the activations of one token of a pass
-    recomputed_token: int  # the same with activation checkpointing
-    head: int  # one chunk of logits
-    recomputed_head: int
+    gradients: int  # the part of that which is freed between steps
+    layers: int
+    layer_token: int  # what one layer stores of one token, for the backward pass
+    input_token: int  # what it stores instead if it is recomputed, which is only its input
     engine_weights: int
     engine_workspace: int
     largest_layer: int  # vLLM needs this much free memory to reload
     kv_token: int
+
+    def token(self, recomputed_layers: int) -> int:
+        """The activations of one token of a pass. The layer that the backward pass is in counts twice."""
+        stored_layers = max(self.layers - recomputed_layers, 1)
+        return (stored_layers + 1) * self.layer_token + recomputed_layers * self.input_token
+
+    def head(self, recomputed_layers: int) -> int:
+        """One chunk of logits."""
+        return (FEW_LOGITS if recomputed_layers else MANY_LOGITS) * LOGIT_BYTES
 
 
 def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Footprint:
@@ -54,6 +64,9 @@ def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Fo
         held += weights * computed
     if teacher:
         held += sum(weight.numel() for weight in teacher.parameters()) * computed
+    # Patches are found against the last version. The working copy is that, and without one another copy is kept.
+    if served < 4 and not settings.lora.rank and (ranks > 1 or computed == 4):
+        held += trained * served
     if ranks > 1:  # the root and two blocks are gathered at a time, each with its gradient
         held = held // ranks + 4 * largest * (computed + 4)
     elif computed < 4:  # the working copy, and the largest gradient on its way to the masters
@@ -66,14 +79,14 @@ def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Fo
     inner = _size(shape, "intermediate_size", 4 * hidden)
     if experts := _size(shape, "num_experts_per_tok", 0):
         inner = experts * (_size(shape, "moe_intermediate_size", inner) + hidden)
-    # Norms keep float32 copies. Branches repeat their prefix's keys and values, an estimated four times over.
-    block = (2 * hidden + queries + keys) * (4 + 2 * computed) + (queries + 8 * keys + 4 * inner) * computed
+    # Norms keep float32 copies, and branches repeat their prefix's keys and values.
+    norms, gathered = (2 * hidden + queries + keys) * (4 + 2 * computed), 2 * STORED_KEYS * keys
     return Footprint(
         trainer=held,
-        token=(layers + 1) * block,
-        recomputed_token=layers * hidden * computed + 2 * block,
-        head=MANY_LOGITS * LOGIT_BYTES,
-        recomputed_head=FEW_LOGITS * LOGIT_BYTES,
+        gradients=4 * trained // ranks,
+        layers=layers,
+        layer_token=norms + (queries + gathered + 4 * inner) * computed,
+        input_token=hidden * computed,
         engine_weights=weights * served,
         engine_workspace=workspace_bytes(hidden, shape.vocab_size),
         largest_layer=largest * served,

@@ -30,7 +30,7 @@ from trainer.prefix_tree.packing import Tree, tree_of
 from trainer.prefix_tree.recompute import recomputed
 from trainer.prefix_tree.recurrence import TreeRecurrence, check_recurrence
 from trainer.prefix_tree.tiled_attention import TiledTreeAttention
-from trainer.settings import TrainerSettings
+from trainer.settings import CPU_MICRO_BATCH, TrainerSettings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class ShardedModel:
     def __init__(self, model: Any, settings: TrainerSettings, temperature: float, ranks: Ranks) -> None:
         """Weights that train become float32 masters. Frozen ones are kept in the compute dtype."""
         self.shares_prefixes = model.config._attn_implementation == ATTENTION
-        self.recomputes = bool(settings.activation_checkpointing)
+        self.recomputes = settings.activation_checkpointing or False  # all layers, or a number of them
         self._ranks = ranks
         self._dtype = getattr(torch, settings.compute_dtype or "float32")
         self._placed: set[nn.Module] = set()
@@ -70,12 +70,9 @@ class ShardedModel:
 
         fused = uses_fused_kernels(settings.kernels, ranks.device)
         compiles = (fused and ranks.device.type == "cuda") if settings.compile is None else settings.compile
-        compiler = (
-            Compiler(ranks.device, self._dtype, model.config.get_text_config())
-            if compiles and self.shares_prefixes
-            else None
-        )
-        self._prepare_blocks(compiler)
+        self.fused = self.compiled = False
+        self._pick: Pick | None = pick if fused else None
+        self._prepare_blocks(compiles and self.shares_prefixes)
         if self.shares_prefixes and not self._packing_works(carries_state):
             self.shares_prefixes = False
             self._model.config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
@@ -83,9 +80,9 @@ class ShardedModel:
                 # An error in the check leaves its block's weights gathered, until a pass gets through it.
                 with torch.no_grad():
                     self.logprobs(tree_of([0, 0, 0]), temperature)
-        self._pick: Pick | None = compiler.compile_pick(temperature) if compiler else pick if fused else None
-        self.compiled = bool(compiler and not compiler.failed)
         self.fused = fused and self.shares_prefixes and self._fused_attention_works()
+        if compiles and self.shares_prefixes:
+            self._compile(settings.micro_batch_tokens or CPU_MICRO_BATCH, temperature)
 
     def logprobs(
         self, tree: Tree, temperature: float, *, adapter: bool = True, whole_vocabulary: bool = False
@@ -132,26 +129,36 @@ class ShardedModel:
             self._root.reshard()  # without a backward pass, FSDP would keep the gathered weights past the update
         return result
 
-    def _prepare_blocks(self, compiler: Compiler | None) -> None:
+    def _prepare_blocks(self, compiles: bool) -> None:
         sharding: dict[str, Any] = {}
         if self._ranks.size > 1:
             sharding["mesh"] = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
             sharding["mp_policy"] = fsdp.MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32)
-        language = set(self._model.get_decoder().modules())  # a vision tower never runs, and has other widths
+        language = set(self._model.get_decoder().modules())  # a vision tower never runs
+        layer = 0
         for unit in (*blocks_of(self._model), self._root):
             if not self._copy:
                 self._place(unit)
-            if self._dtype == torch.float32 and not compiler:
+            if self._dtype == torch.float32 and not compiles:
                 speed_up_training(unit)
             if unit is not self._root:
-                if compiler and unit in language:
-                    compiler.compile_block(unit)
-                unit.forward = partial(self._run_block, unit.forward)
+                unit.forward = partial(self._run_block, layer, unit.forward)
+                layer += unit in language
             if sharding:
                 fsdp.fully_shard(unit, **sharding)
 
-    def _run_block(self, forward: Callable[..., Any], *args: object, **options: object) -> Any:
-        return recomputed(forward, *args, **options) if self.recomputes else forward(*args, **options)
+    def _compile(self, pass_tokens: int, temperature: float) -> None:
+        vocabulary = self._model.config.get_text_config().vocab_size
+        compiler = Compiler(self._ranks.device, self._dtype, vocabulary, pass_tokens)
+        compiler.compile_blocks(blocks_of(self._model), partial(self.logprobs, temperature=temperature))
+        self._pick = compiler.compile_pick(temperature)
+        self.compiled = not compiler.failed
+
+    def _run_block(self, layer: int, forward: Callable[..., Any], /, *args: object, **options: object) -> Any:
+        """The first layers are the ones to recompute. By the time that happens, the later ones have been freed."""
+        if self.recomputes is True or layer < self.recomputes:
+            return recomputed(forward, *args, **options)
+        return forward(*args, **options)
 
     def _place(self, unit: nn.Module) -> None:
         device, alone = self._ranks.device, self._ranks.size == 1
@@ -182,8 +189,6 @@ class ShardedModel:
         return not failed
 
     def _fused_attention_works(self) -> bool:
-        if self._ranks.device.type == "cpu":
-            import trainer.prefix_tree.reference_kernel  # noqa: F401
         survey = AttentionSurvey()
         with torch.no_grad():
             self._run(partial(survey.run, self._model))

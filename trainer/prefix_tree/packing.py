@@ -112,18 +112,23 @@ def pack_for_ranks(samples: list[Sample], budget: int, ranks: int, *, share: boo
     return per_rank
 
 
-def _cut(members: list[Member], budget: int) -> list[list[Member]]:
-    """Split sorted samples into trees of at most `budget` nodes, or 1.25 times the first sample if that is more.
+def largest_tree(length: int) -> int:
+    """The nodes that a tree may have if its first sample is this long, whatever the budget.
 
-    Without that allowance, a prompt that fills the budget would be computed again for each short reply.
+    Without the extra quarter, a prompt that fills the budget would be computed again for each short reply.
     """
+    return length + length // 4
+
+
+def _cut(members: list[Member], budget: int) -> list[list[Member]]:
+    """Split sorted samples into trees of at most `budget` nodes, or `largest_tree` if that is more."""
     cuts: list[list[Member]] = []
     size = limit = 0
     for sample, shared in members:
         length = len(sample.inputs)
         if not cuts or size + length - shared > limit:
             cuts.append([])
-            size, shared, limit = 0, 0, max(budget, length + length // 4)
+            size, shared, limit = 0, 0, max(budget, largest_tree(length))
         cuts[-1].append((sample, shared))
         size += length - shared
     return cuts

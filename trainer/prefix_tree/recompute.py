@@ -12,3 +12,8 @@ def recomputed(function: Any, *args: object, **options: object) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **options)
     return checkpoint(partial(function, **options), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def recomputation(layers: bool | int) -> str:
+    """A value of `trainer.activation_checkpointing`, in words."""
+    return f"recomputation of {'every layer' if layers is True else f'{layers} of the layers'}"

@@ -19,7 +19,7 @@ end
 local function set_weights(a)
   local weights = cjson.decode(a.weights)
   set_run('weights', a.weights, 'lineage', weights.lineage, 'version', weights.version, 'path', weights.path,
-    'last_flush', a.last_flush, 'published_at', now)
+    'last_flush', a.last_flush, 'sleep', a.sleep, 'published_at', now)
   return weights
 end
 
@@ -254,6 +254,12 @@ function ops.publish(a)
   local weights = set_weights(a)
   if weights.version > tonumber(run.version) then announce(weights, a.last_flush == weights.version) end
   free_spent(a.checkpoint, weights.version)
+  return {}
+end
+
+function ops.request_sleep()
+  set_run('sleep', 1)
+  append('events', 'type', 'sleep_requested', 'version', run.version, 'lineage', run.lineage)
   return {}
 end
 

@@ -30,7 +30,7 @@ function ops.beat(a)
   set_loading(a.worker, a.loading == 'newest' and run.path or a.loading)
   return {
     format = tonumber(run.format), run_id = run.id, spec = run.spec, finished = run.finished,
-    weights = run.weights and cjson.decode(run.weights), last_flush = tonumber(run.last_flush),
+    weights = run.weights and cjson.decode(run.weights), last_flush = tonumber(run.last_flush), sleep = run.sleep == '1',
     trainer_live = tonumber(run.trainer_deadline or 0) > now and run.restored == run.term,
     lease_s = lease_ms / 1000, timeout_s = tonumber(run.timeout_s),
     leases = list(redis.call('HVALS', key('leases', a.worker))), cursors = cursors('events', 'prompts', 'evals'),

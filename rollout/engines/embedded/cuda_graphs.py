@@ -5,6 +5,7 @@ updated in place, and a step is padded to the next size that has a graph.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,15 @@ Capture = Callable[[Forward], Forward]
 """Records a step, and returns a function that replays it."""
 
 
+@cache
+def _recording_stream() -> Any:
+    """One for the whole process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream()
+
+
 def cuda_capture() -> Capture:
     # Only one graph runs at a time, so they can share memory. For that they must be recorded on one stream.
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    pool, stream = torch.cuda.graph_pool_handle(), _recording_stream()
 
     def capture(step: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()

@@ -79,6 +79,7 @@ class EmbeddedEngine:
         self._adapter = Attached({}, self._device)
         self._label = ""
         self._syncing, self._unpaused = asyncio.Lock(), asyncio.Event()
+        self._asleep = False
         self._passes = 0
         self._arrived: list[Job] = []
         self._replies: dict[Job, asyncio.Future[Completion]] = {}
@@ -106,7 +107,18 @@ class EmbeddedEngine:
 
     async def sync(self, update: Update) -> Synced:
         async with self._syncing:
+            if self._asleep:
+                self._asleep = False
+                await self._on_thread(self._wake)
+                await self.resume()
             return await sync_weights(self, self._label, update)
+
+    async def sleep(self) -> None:
+        async with self._syncing:
+            if self._unpaused.is_set():  # otherwise it sleeps already, or has no model
+                await self.pause()
+                await self._on_thread(self._sleep)
+                self._asleep = True
 
     async def stage(self, update: Update, *, whole: bool) -> Staged:
         return await anyio.to_thread.run_sync(self._stage, update, whole)
@@ -138,6 +150,7 @@ class EmbeddedEngine:
             max_context=self._max_context,
             progress=self._passes + self._mirror.progress,
             cache_block=1,
+            asleep=self._asleep,
             open_requests=len(self._replies),
             note=self._note,
             warning=self._runner.warning if self._runner else "",
@@ -196,6 +209,26 @@ class EmbeddedEngine:
     def _score(self, tokens: list[int]) -> tuple[list[float], str]:
         assert self._runner is not None
         return self._runner.score(tokens), self._label
+
+    def _sleep(self) -> None:
+        assert self._runner is not None
+        self._scheduler.flush()
+        self._runner.release()
+        self._move_weights(torch.device("cpu"))
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+    def _wake(self) -> None:
+        assert self._runner is not None
+        self._move_weights(self._device)
+        self._runner.use(self._model)
+
+    def _move_weights(self, device: torch.device) -> None:
+        """A non-blocking copy to the host lands in pinned memory, which is several times as fast both ways."""
+        adapter = [half for down, up, _ in self._adapter.layers.values() for half in (down, up)]
+        for tensor in (*self._model.parameters(), *self._model.buffers(), *adapter):
+            tensor.data = tensor.data.to(device, non_blocking=True)
 
     def _stage(self, update: Update, whole: bool) -> Staged:
         version = self._mirror.fetch(update.path, "" if whole else self._serving.id)

@@ -50,6 +50,10 @@ class ModelRunner:
         if self.fused and (capture := capture_for(model)):
             self._graphs = DecodeGraphs(model, self._store, self._slots, self._max_context, capture)
 
+    def release(self) -> None:
+        """Free the KV store and the graphs. Call `use` before the next step."""
+        self._store, self._graphs = KVStore(self._slots + 1), None
+
     def step(self, work: list[Work], sampling: list[Job]) -> list[Draw]:
         """The next token of each job in `sampling`."""
         hidden, rows = self._compute(work, self._store)

@@ -20,7 +20,7 @@ def test_the_defaults_are_synchronous_and_salted():
     settings = config.trainer.fully_async
     assert (settings.max_staleness_steps, settings.enabled, settings.on_stale) == (0, False, "wait")
     assert config.generator.use_cache_salt and not settings.clear_kv_cache_on_weight_sync
-    assert config.run.dir.endswith("runs/run") and config.generator.workers == 1
+    assert config.run.dir.endswith("runs/run") and config.generator.workers is None
     assert parse(f"{ASYNC}.max_staleness_steps=1").trainer.fully_async.enabled
     assert parse('engine.urls=["http://a", "http://b"]').generator.workers == 2
 

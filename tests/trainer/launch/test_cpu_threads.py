@@ -22,4 +22,4 @@ def test_a_container_uses_no_more_cores_than_its_quota(tmp_path, monkeypatch, qu
 @pytest.mark.parametrize(("bound", "workers", "shares"), [(0, 2, (16, 8)), (1, 2, (8, 4)), (1, 3, (10, 2))])
 def test_cores_are_divided_unless_the_two_sides_take_turns(bound, workers, shares):
     settings = {"generator.workers": workers, "trainer.fully_async.max_staleness_steps": bound}
-    assert cpu_threads.divide_cores(build({"model.name": "m"} | settings), 16) == shares
+    assert cpu_threads.divide_cores(build({"model.name": "m"} | settings), workers, 16) == shares

@@ -2,12 +2,15 @@
 
 import tomllib
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from benchmarks.gpu.shapes import QWEN_1_5B, TINY, as_samples, random_model, random_tokens
 from buffer.errors import ConfigError
@@ -19,32 +22,81 @@ from tests.support.runs import ASYNC, run_here, tiny_settings
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch import preflight, supervisor, workers
+from trainer.launch.budgets import PROCESS_BYTES
 from trainer.launch.dry_run import dry_run
-from trainer.launch.placement import PROCESS_BYTES, Gpus, place_on_gpus, with_precision
+from trainer.launch.gpus import Gpus
+from trainer.launch.placement import place_on_gpus, with_precision
 from trainer.launch.run import check
 from trainer.learning.learner import Learner
 from trainer.model.footprint import empty_model, footprint
-from trainer.prefix_tree.packing import pack_trees
+from trainer.prefix_tree.packing import largest_tree, pack_trees
 
 QWEN_7B = QWEN_1_5B | {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
 QWEN_7B |= {"num_key_value_heads": 4, "tie_word_embeddings": False}
 
+# Qwen3 by size: hidden size, intermediate size, layers and query heads.
+QWEN3 = {
+    "0.6B": (1024, 3072, 28, 16),
+    "1.7B": (2048, 6144, 28, 16),
+    "4B": (2560, 9728, 36, 32),
+    "8B": (4096, 12288, 36, 32),
+}
+BOUND, CONTEXT, LORA = f"{ASYNC}.max_staleness_steps", "generator.max_context_tokens", "trainer.lora.rank"
+
 
 def cards(count=1, gb=80, **changes):
+    free, total = int((gb - 1) * GB), int(gb * GB)
     return Gpus(
-        **{"count": count, "name": "card", "free": (gb - 1) * GB, "total": gb * GB, "has_bfloat16": True}
-        | changes
+        **{"count": count, "name": "card", "free": free, "total": total, "has_bfloat16": True} | changes
     )
+
+
+H100, RTX_4090, T4 = cards(gb=79.2), cards(gb=23.6), cards(gb=14.6, free=int(14.4 * GB), has_bfloat16=False)
+
+
+@cache
+def qwen3(size, rank):
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    shape = dict(
+        zip(names, QWEN3[size], strict=True), num_key_value_heads=8, tie_word_embeddings=size != "8B"
+    )
+    return empty_model(transformers.Qwen3Config(**shape), build({"model.name": "m", LORA: rank}).trainer.lora)
 
 
 def placed(gpus, shape=QWEN_1_5B, settings=None):
-    config = with_precision(
-        build({"model.name": "m", "generator.max_context_tokens": 4096} | (settings or {})), gpus
+    config = with_precision(build({"model.name": "m", CONTEXT: 4096} | (settings or {})), gpus)
+    lora = config.trainer.lora
+    model = (
+        qwen3(shape, lora.rank)
+        if shape in list(QWEN3)
+        else empty_model(transformers.Qwen2Config(**shape), lora)
     )
-    size = footprint(
-        empty_model(transformers.Qwen2Config(**shape), config.trainer.lora), config, gpus.local_ranks
-    )
+    size = footprint(model, config, gpus.local_ranks)
     return *place_on_gpus(config, gpus, size), size
+
+
+def pass_bytes(size, tokens, recomputed):
+    layers = size.layers if recomputed is True else int(recomputed)
+    return size.trainer + (size.head(layers) + tokens * size.token(layers)) / USABLE
+
+
+def assert_holds_the_longest_episode(gpus, config, placement, size):
+    """On one GPU, whoever's turn it is."""
+    context, chosen = config.generator.max_context_tokens, config.trainer
+    trainer, engines = (
+        placement.trainer_shares[0] * gpus.total,
+        [e.share * gpus.total for e in placement.engines],
+    )
+    room = gpus.free - len(engines) * PROCESS_BYTES + 1
+    if placement.takes_turns:
+        assert not chosen.fully_async.is_async
+        assert trainer <= room and size.trainer - size.gradients + sum(engines) <= room
+    else:
+        assert trainer + sum(engines) <= room
+    largest = max(chosen.micro_batch_tokens, largest_tree(context))
+    assert pass_bytes(size, largest, chosen.activation_checkpointing) <= trainer + 1
+    spare = USABLE * (engines[0] - size.engine_weights) - size.engine_workspace
+    assert spare >= placement.engines[0].cache_bytes >= context * size.kv_token
 
 
 @pytest.mark.parametrize(
@@ -68,25 +120,68 @@ def test_precision_follows_the_settings_then_the_resumed_run_then_the_device(
     assert (config.trainer.compute_dtype, config.model.dtype) == expected
 
 
-@pytest.mark.parametrize("engine", [{}, {"engine.devices": [0]}, {"generator.workers": 2}])
+@pytest.mark.parametrize("engine", [{}, {"engine.devices": [0]}], ids=["embedded", "vllm"])
 @pytest.mark.parametrize(
-    ("gb", "shape", "lora"), [(80, QWEN_1_5B, 0), (48, QWEN_1_5B, 0), (24, QWEN_1_5B, 16), (80, QWEN_7B, 16)]
+    ("gpus", "shape", "changes"),
+    [
+        (H100, "4B", {}),
+        (H100, "8B", {LORA: 16, CONTEXT: 32768}),
+        (H100, "8B", {LORA: 16, CONTEXT: 32768, BOUND: 1}),
+        (RTX_4090, "1.7B", {LORA: 16}),
+        (RTX_4090, "1.7B", {LORA: 16, BOUND: 1}),
+        (RTX_4090, "4B", {LORA: 16}),
+        (cards(gb=48), "1.7B", {"generator.workers": 2}),
+    ],
 )
-def test_on_one_gpu_the_budgets_add_up_and_each_side_fits_in_its_own(engine, gb, shape, lora):
+def test_the_likeliest_first_runs_are_accepted_and_hold_their_longest_episode(engine, gpus, shape, changes):
+    assert_holds_the_longest_episode(gpus, *placed(gpus, shape, engine | changes))
+
+
+def test_a_card_without_bfloat16_trains_in_float32():
+    config, placement, size = placed(T4, "0.6B")
+    assert config.trainer.compute_dtype == config.model.dtype == "float32"
+    assert_holds_the_longest_episode(T4, config, placement, size)
+
+
+@settings(max_examples=150)
+@given(
+    gb=st.floats(12, 140),
+    shape=st.sampled_from(list(QWEN3)),
+    changes=st.fixed_dictionaries(
+        {
+            LORA: st.sampled_from([0, 16]),
+            CONTEXT: st.integers(256, 40000),
+            BOUND: st.sampled_from([0, 2]),
+            "generator.workers": st.integers(1, 2),
+            "engine.devices": st.sampled_from([[], [0]]),
+        }
+    ),
+)
+def test_any_accepted_plan_holds_its_longest_episode_and_recomputes_no_more_than_it_must(gb, shape, changes):
     gpus = cards(gb=gb)
-    config, placement, size = placed(gpus, shape, engine | {"trainer.lora.rank": lora})
-    trainer, engines = (
-        placement.trainer_shares[0] * gpus.total,
-        [e.share * gpus.total for e in placement.engines],
-    )
-    assert {engine.devices for engine in placement.engines} == {"0"}
-    assert trainer + sum(engines) + len(engines) * PROCESS_BYTES <= gpus.free + 1
-    spare = USABLE * (engines[0] - size.engine_weights) - size.engine_workspace
-    assert slots_that_fit(spare, size.kv_token, 4096) >= 8000
-    recompute = config.trainer.activation_checkpointing
-    per_token, head = (size.recomputed_token, size.recomputed_head) if recompute else (size.token, size.head)
-    assert size.trainer + head + config.trainer.micro_batch_tokens * per_token < trainer
-    assert config.trainer.micro_batch_tokens >= 4096
+    try:
+        config, placement, size = placed(gpus, shape, changes)
+    except ConfigError as error:
+        assert "lower generator.max_context_tokens" in str(error)
+        return
+    assert_holds_the_longest_episode(gpus, config, placement, size)
+    if recomputed := config.trainer.activation_checkpointing:
+        fewer = (size.layers if recomputed is True else recomputed) - 1
+        useful = max(2048, largest_tree(changes[CONTEXT]))
+        assert pass_bytes(size, useful, fewer) > placement.trainer_shares[0] * gpus.total - 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "turns"),
+    [
+        ("4B", {}, True),
+        (TINY, {}, False),
+        ("1.7B", {BOUND: 1}, False),
+        ("1.7B", {"engine.memory_share": 0.2}, False),
+    ],
+)
+def test_only_synchronous_training_that_is_short_of_memory_takes_turns(shape, changes, turns):
+    assert placed(H100, shape, changes)[1].takes_turns == turns
 
 
 def test_a_tiny_models_engine_has_room_beside_what_cublas_allocates():
@@ -99,12 +194,13 @@ def test_a_tiny_models_engine_has_room_beside_what_cublas_allocates():
 def test_models_with_unusual_configs_have_a_footprint(name):
     config = with_precision(build({"model.name": "m"}), cards())
     size = footprint(empty_model(transformers.AutoConfig.for_model(name), config.trainer.lora), config, 1)
-    assert 0 < size.recomputed_token < size.token < size.engine_weights < size.trainer
+    assert 0 < size.token(size.layers) < size.token(0) < size.engine_weights < size.trainer
 
 
 def test_recomputation_is_chosen_only_when_memory_is_short():
-    roomy, cramped = (placed(cards(gb=gb))[0].trainer for gb in (80, 48))
-    assert (roomy.activation_checkpointing, cramped.activation_checkpointing) == (False, True)
+    cases = (("1.7B", {}), ("1.7B", {BOUND: 1}), ("4B", {}))
+    roomy, tight, cramped = (placed(H100, *case)[0].trainer.activation_checkpointing for case in cases)
+    assert roomy is False and tight is not True and 0 < tight < 14 < cramped < 36
     given = {"trainer.activation_checkpointing": False, "trainer.micro_batch_tokens": 777}
     chosen = placed(cards(gb=48), settings=given)[0].trainer
     assert (chosen.activation_checkpointing, chosen.micro_batch_tokens) == (False, 777)
@@ -113,6 +209,10 @@ def test_recomputation_is_chosen_only_when_memory_is_short():
 @pytest.mark.parametrize(
     ("gpus", "settings", "engines", "shared"),
     [
+        (cards(8, local_ranks=4), {}, [(gpu, None) for gpu in "4567"], []),
+        (cards(4, taken={1, 3}), {}, [("2", None)], []),
+        (cards(2, taken={1}), {"engine.memory_share": 0.3}, [("0", 0.3)], [0]),
+        (cards(2, local_ranks=2), {"engine.memory_share": 0.3}, [("0", 0.3), ("1", 0.3)], [0, 1]),
         (cards(4), {"generator.workers": 2}, [("1", None), ("2", None)], []),
         (cards(2), {"generator.workers": 2}, [("1", 0.425), ("1", 0.425)], []),
         (cards(4, local_ranks=2), {"engine.devices": ["2,3", "cpu"]}, [("2,3", None), ("cpu", None)], []),
@@ -131,13 +231,15 @@ def test_engines_take_free_gpus_and_share_only_when_they_must(gpus, settings, en
     assert [
         (engine.devices, engine.share and round(engine.share, 3)) for engine in placement.engines
     ] == engines
-    assert list(placement.trainer_shares) == shared
+    assert list(placement.trainer_shares) == shared and placement.workers == max(len(engines), 1)
 
 
 @pytest.mark.parametrize(
     ("shape", "settings", "message"),
     [
         (QWEN_7B, {}, r"needs 1\d\d\.\d GB.*beside.*trainer.lora.rank"),
+        ("4B", {BOUND: 1}, r"Synchronous training \(.*\) would fit"),
+        ("8B", {LORA: 16, CONTEXT: 131072}, "GB for an episode of 131,072 tokens"),
         (QWEN_1_5B, {"engine.memory_share": 0.9}, "lower engine.memory_share"),
         (QWEN_1_5B, {"engine.devices": [1]}, "has GPU 1, and 1 are visible"),
         (
@@ -152,13 +254,14 @@ def test_what_cannot_fit_is_refused_with_the_setting_to_change(shape, settings, 
         placed(cards(), shape, settings)
 
 
-def test_the_estimate_of_activations_is_a_little_over_what_a_pass_stores():
+@pytest.mark.parametrize("recomputed", [0, 3])
+def test_the_estimate_of_activations_is_a_little_over_what_a_pass_stores(recomputed):
     shape, meta, stored = QWEN_1_5B | {"num_hidden_layers": 8}, torch.device("meta"), {}
-    config, _, size = placed(cards(), shape)
+    config, _, size = placed(cards(), shape, {"trainer.activation_checkpointing": recomputed})
     learner = Learner(
         random_model(shape, meta, torch.float32, ATTENTION), config.trainer, 1.0, ranks=Ranks(meta)
     )
-    (tree,) = pack_trees(as_samples(random_tokens(1, 512, 256, 1000), 1, 1000), 10**9)
+    (tree,) = pack_trees(as_samples(random_tokens(1, 512, 512, 1000), 1, 1000), 10**9)
 
     def keep(tensor):
         if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
@@ -167,7 +270,11 @@ def test_the_estimate_of_activations_is_a_little_over_what_a_pass_stores():
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         learner.sharded_model.logprobs(tree, 1.0)
-    assert 1 < size.token * len(tree.tokens) / sum(storage.nbytes() for storage in stored.values()) < 1.4
+    assert (
+        1
+        < size.token(recomputed) * len(tree.tokens) / sum(storage.nbytes() for storage in stored.values())
+        < 1.4
+    )
 
 
 def test_check_prints_the_placement_and_the_budgets(model, tmp_path, monkeypatch):
@@ -198,6 +305,17 @@ async def test_an_engine_is_started_on_its_gpu_with_its_share(tmp_path, monkeypa
     with pytest.raises(Started) as started:
         await supervisor.supervise([*own.servers, *own.workers][0], folder)
     assert started.value.args == ("5", 0.25)
+
+
+def test_vllm_beside_the_trainer_is_told_its_cache_size_and_that_it_will_sleep(tmp_path):
+    config, placement, _ = placed(cards(2), "4B", {"engine.devices": [0, 1]})
+    own = workers.OwnWorkers(
+        config, placement, SimpleNamespace(path=tmp_path), "", SimpleNamespace(taken=0), 1
+    )
+    beside, apart = (" ".join(server.command) for server in own.servers)
+    assert f"--kv-cache-memory-bytes {placement.engines[0].cache_bytes} --enable-sleep-mode" in beside
+    assert "--kv-cache" not in apart and "sleep" not in apart
+    assert ["--takes-turns" in worker.command for worker in own.workers] == [True, False]
 
 
 async def test_a_resumed_run_keeps_its_precision(model, tmp_path, redis):

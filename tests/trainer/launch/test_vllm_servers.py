@@ -25,7 +25,7 @@ def test_a_server_gets_the_runs_model_and_a_rank_for_each_of_its_devices():
         settings | {"engine.devices": [1, "2,3"], "trainer.lora.rank": 24, "engine.vllm_args": ["--x"]}
     )
     assert config.generator.workers == 2
-    assert " ".join(server_command(config, "2,3", 8123)[1:]) == (
+    assert " ".join(server_command(config, EnginePlace("2,3"), 8123)[1:]) == (
         "-m rollout.vllm_server a/b --dtype bfloat16 --max-model-len 99 --tensor-parallel-size 2 "
         "--enable-lora --max-lora-rank 32 --x --host 127.0.0.1 --port 8123"
     )

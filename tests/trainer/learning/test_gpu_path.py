@@ -1,6 +1,7 @@
 """The code that a GPU runs, on a CPU with a reference kernel in place of flash attention."""
 
 import logging
+from collections import Counter
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.gpu.counts import count_decoding, count_training
+from benchmarks.gpu.counts import count_decoding, count_publishing, count_training
 from benchmarks.gpu.shapes import TINY
 from buffer.errors import SaltstreamError
 from tests.support import tiny
@@ -32,7 +33,7 @@ def revealing(tmp_path_factory):
     longest=st.sampled_from([10, 300]),
     budget=st.sampled_from([60, 4096]),
     stored_keys=st.sampled_from([0, 8]),
-    recompute=st.booleans(),
+    recompute=st.sampled_from([False, 1, True]),
 )
 def test_random_trees_give_the_plain_logprobs_and_gradient(
     revealing, name, seed, longest, budget, stored_keys, recompute
@@ -88,26 +89,41 @@ def test_rounding_in_bfloat16_raises_no_false_alarm(revealing):
 def test_a_wrong_compiler_is_caught_aloud(revealing, monkeypatch, caplog):
     monkeypatch.setattr(compiled, "_compile", lambda function: lambda *args: 1.01 * function(*args))
     learner = assert_same_as_plain(revealing["tied head"], random_groups(0), kernels="fused", compile=True)
-    assert not learner.sharded_model.compiled and "The compiled Qwen2MLP failed its self-check" in caplog.text
+    assert (
+        not learner.sharded_model.compiled
+        and "The compiled Qwen2RMSNorm failed its self-check" in caplog.text
+    )
 
 
-def test_layers_are_compiled_once_for_all_lengths(revealing, monkeypatch):
-    """Inductor itself needs a C++ compiler and a minute, so the acceptance run in tests/system has that."""
-    graphs, real = [], torch.compile
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "diffllama"])
+def test_all_compiled_code_is_checked_at_a_real_length_and_then_serves_every_pass(
+    tmp_path, monkeypatch, name
+):
+    """These have norms for each head, on transposed inputs, and with no weight.
 
-    def backend(graph, _inputs, **_):
-        graphs.append(graph)
-        return graph
+    Inductor itself needs a C++ compiler and a minute, so the acceptance run in tests/system has that.
+    """
+    lengths, calls, real = [], Counter(), torch.compile
+
+    def backend(graph, inputs, **_):
+        number = len(lengths)
+        lengths.append(max(max(each.shape, default=0) for each in inputs if isinstance(each, torch.Tensor)))
+        return lambda *inputs: calls.update([number]) or graph(*inputs)
 
     torch.compiler.reset()
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: real(function, backend=backend, **options)
     )
-    learner = assert_same_as_plain(revealing["untied head"], random_groups(0), kernels="fused", compile=True)
-    first = len(graphs)
-    for seed in range(1, 6):
+    path, changes = tiny.save_quirky(tmp_path, name), {"kernels": "fused", "micro_batch_tokens": 1000}
+    learner = learner_for(path, compile=True, **changes)
+    checked = len(lengths)
+    calls.clear()
+    for seed in range(1, 4):
         learner.backward(learner.pack_for_ranks(random_groups(seed, longest=40 * seed))[0])
-    assert learner.sharded_model.compiled and 3 <= first == len(graphs)
+    learner.probe([3, 4, 5, 6])
+    assert learner.sharded_model.compiled and min(lengths) >= 1000
+    assert 8 <= checked == len(lengths) == len(calls)
+    assert_same_as_plain(path, random_groups(0), compile=True, **changes)
 
 
 class Casts(TorchDispatchMode):
@@ -213,3 +229,8 @@ def test_a_decode_step_costs_the_same_for_any_number_of_requests():
     few, many = count_decoding(TINY, 8), count_decoding(TINY, 256)
     assert few == many and (many["attention_calls_per_layer"], many["read_backs"]) == (1, 1)
     assert count_decoding(TINY, 256, "portable")["operators"] > 2 * many["operators"]
+
+
+def test_a_patch_takes_a_few_read_backs_for_any_number_of_tensors():
+    few, many = (count_publishing(TINY | {"num_hidden_layers": layers}) for layers in (1, 12))
+    assert many["tensors"] > 100 and 0 < few["read_backs"] == many["read_backs"] <= 16
