@@ -92,7 +92,9 @@ def test_float32_on_a_gpu_multiplies_in_full_precision():
 
 
 def test_lora_in_float32_is_refused_on_a_gpu_only():
-    with pytest.raises(ConfigError, match="Set model.dtype = bfloat16"):
+    with pytest.raises(
+        ConfigError, match="Set model.dtype = bfloat16.* without bfloat16, use the embedded engine"
+    ):
         launch("--dtype float32 --enable_lora --max-lora-rank 8")
     launch("--dtype float32 --enable-lora", cpu=True)
     launch("--dtype bfloat16 --enable-lora")
@@ -120,6 +122,24 @@ def test_asking_for_the_one_api_server_that_there_is_works():
 
 def test_a_second_model_is_refused(start):
     assert "'c/d' is not one" in start("rollout.vllm_server", "a/b", "c/d").wait(code=2)
+
+
+@pytest.mark.parametrize(
+    ("version", "allowed"), [("0.33.0+cu130", True), ("0.34.0", False), ("0.31.0", False)]
+)
+def test_only_a_listed_version_of_vllm_is_started(start, tmp_path, version, allowed):
+    """The installed package is a stand-in, whose server only says that it has started."""
+    entry = tmp_path / f"{vllm_server.ENTRY.replace('.', '/')}.py"
+    entry.parent.mkdir(parents=True)
+    entry.write_text("import os; print('started, for', os.environ['VLLM_MAX_STOP_STRINGS'], 'stop strings')")
+    (tmp_path / "vllm/__init__.py").touch()
+    (record := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    output = start("rollout.vllm_server", "a/b").wait(code=0 if allowed else 2)
+    if allowed:
+        assert "started, for 1024 stop strings" in output
+    else:
+        assert f"has vLLM {version}" in output and "-m pip install vllm==0.32.0" in output
 
 
 ASK_A_CHILD = """
@@ -156,3 +176,6 @@ def test_the_pins_the_image_and_the_tested_build_name_one_release_within_our_ran
     wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"]["vllm"])
     ranges = {requirement.name: requirement.specifier for requirement in wanted}
     assert all(version in ranges[name] for name, version in pins.items())
+    assert pins["vllm"] in vllm_server.VERSIONS
+    releases = [f"0.{minor}.0" for minor in range(100)]
+    assert tuple(ranges["vllm"].filter(releases)) == vllm_server.VERSIONS

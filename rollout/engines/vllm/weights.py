@@ -86,8 +86,8 @@ class ModelWeights:
             for layer in self._unpacked:
                 if isinstance(getattr(layer, "quant_method", None), QuantizeMethodBase):
                     self._pack(layer)
-            for layer in filter(is_deferred_attention_layer, self._unpacked):
-                layer.process_weights_after_loading(self._config.model_config.dtype)
+            for attention in filter(is_deferred_attention_layer, self._unpacked):
+                attention.process_weights_after_loading(self._config.model_config.dtype)
         self._knows_packed = True
 
     def _pack(self, layer: Any) -> None:
