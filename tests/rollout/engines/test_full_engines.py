@@ -121,7 +121,7 @@ EPISODES = 32  # in a batch
 
 
 class Crowded:
-    """An engine whose first check of the cache is held back until a whole batch of episodes has been sent."""
+    """An engine whose first check of the cache is held back until a batch of episodes has had time to fill it."""
 
     sent = ended = 0
     most_ended_during_a_check = 0
@@ -133,7 +133,7 @@ class Crowded:
             reply = await super().generate(request)
             self.ended += 1
             return reply
-        while self.sent < EPISODES:
+        while self.sent < EPISODES or self.ended < SEATS:
             await anyio.sleep(0.01)
         before = self.ended
         reply = await super().generate(request)

@@ -30,6 +30,7 @@ from tests.support.runs import (
 )
 from tests.support.servers import VllmServer
 from tests.support.tasks import ROWS
+from tests.support.tiny import gaps
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -110,6 +111,23 @@ async def test_a_stale_adapter_is_caught_at_once(driver, model, tmp_path):
     with pytest.raises(WrongWeights, match=r"version 2, .*layers\.0\.self_attn.*lora_"):
         await driver.sync(adapters, 2)
     await driver.assert_stopped_until_sound(adapters, 2)
+
+
+KINDS_OF_VERSION = {"adapter": {"trainer.lora.rank": 4}, "whole, then patches": {}}
+BFLOAT16_NOISE = 0.5  # in one token's logprob
+
+
+async def assert_versions_load(engine, run_id, model, folder, kind):
+    for version, path in enumerate(Published(model, folder, KINDS_OF_VERSION[kind]).add(3).paths):
+        synced = await engine.sync(Update(WeightVersion(run_id, "a", version), path))
+        assert synced.proved and not synced.repaired
+        # These updates are far too small to move a logprob away from the first version's.
+        assert gaps(model, REQUEST.tokens, await engine.generate(REQUEST)).max() < BFLOAT16_NOISE
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_VERSION)
+async def test_sound_versions_load_and_are_read_back(driver, model, tmp_path, kind):
+    await assert_versions_load(driver.engine, driver.run_id, model, tmp_path, kind)
 
 
 @pytest.mark.parametrize(

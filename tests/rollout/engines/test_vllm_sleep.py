@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -12,6 +13,16 @@ from tests.rollout.engines.test_engines import NOISE, PROMPT, Driver
 from tests.support.tiny import gaps
 
 pytestmark = pytest.mark.vllm
+
+
+@asynccontextmanager
+async def driving(server, versions):
+    run_id = secrets.token_hex(4)
+    driver = Driver(VllmEngine(server.url, ServerUser(run_id, "sleep", "w", 5)), run_id, versions)
+    try:
+        yield driver
+    finally:
+        await driver.engine.close()
 
 
 async def assert_sleeps_and_wakes(driver, version, while_asleep=lambda: None, noise=NOISE):
@@ -37,10 +48,6 @@ async def assert_sleeps_and_wakes(driver, version, while_asleep=lambda: None, no
 
 @pytest.mark.parametrize("version", [0, 1], ids=["same version", "next version"])
 async def test_a_sync_wakes_a_sleeping_server_with_the_right_weights(vllm, versions, version):
-    run_id = secrets.token_hex(4)
-    driver = Driver(VllmEngine(vllm.url, ServerUser(run_id, "sleep", "w", 5)), run_id, versions)
-    try:
+    async with driving(vllm, versions) as driver:
         await driver.sync(0)
         await assert_sleeps_and_wakes(driver, version)
-    finally:
-        await driver.engine.close()
