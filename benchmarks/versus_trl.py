@@ -17,6 +17,7 @@ from pathlib import Path
 from benchmarks.common import CORES, MODEL, alternate, in_new_process, report, scratch
 from rollout.modeling.allocator import keep_freed_memory
 from rollout.tasks.stock import Stock
+from tests.support.servers import ROOT
 
 SAMPLES, TIMED_STEPS, GOAL = 8, 10, 0.6
 
@@ -93,7 +94,10 @@ def run_trl(
     return history
 
 
-def run_ours(folder: Path, data: Path, steps: int, seed: int, match: Match) -> list[tuple[float, float]]:
+def run_ours(
+    folder: Path, data: Path, steps: int, seed: int, match: Match, source: Path = ROOT
+) -> list[tuple[float, float]]:
+    """`source` is the checkout whose code runs."""
     from tests.support.runs import as_arguments, lines
     from tests.support.servers import Process
 
@@ -111,9 +115,13 @@ def run_ours(folder: Path, data: Path, steps: int, seed: int, match: Match) -> l
         "trainer.lr": match.lr,
         "trainer.compute_dtype": "bfloat16" if match.bfloat16 else "float32",
     }
-    Process.module("trainer.main", *as_arguments(settings), log=folder / "log", OMP_NUM_THREADS=CORES).wait(
-        seconds=3600
-    )
+    Process.module(
+        "trainer.main",
+        *as_arguments(settings),
+        log=folder / "log",
+        OMP_NUM_THREADS=CORES,
+        PYTHONPATH=str(source),
+    ).wait(seconds=3600)
     return [(line["step_seconds"], line["reward_mean"]) for line in lines(settings, "metrics")]
 
 
