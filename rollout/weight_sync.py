@@ -204,6 +204,8 @@ class WeightSyncer:
         if self._producer.report.asleep_at:
             return
         if self._cache and self.verified and self._producer.view.last_flush >= self.verified.version:
+            if not (await self._read_status("report its status")).evicts:
+                return
             # While groups run, the engine's cache turns over all the time.
             work_done = time.monotonic_ns() if self._producer.held else self._producer.report.groups
             with suppress(BadSample):

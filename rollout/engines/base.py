@@ -56,6 +56,7 @@ class Status(Struct, frozen=True, kw_only=True):
     max_context: int
     progress: int  # grows as long as the engine gets work done, fetching weights included
     cache_block: int | None = None  # tokens in a block of the prefix cache. 0: no such cache. None: unknown
+    evicts: bool = True  # False if it is known to have evicted no KV since its last flush
     paused: bool = False  # it was left paused, with no sync under way
     asleep: bool = False  # it has given its GPU memory back, and serves nothing until the next sync
     open_requests: int = 0  # of this worker

@@ -23,11 +23,6 @@ def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return result
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right. oneDNN must transpose its operands first, so it is faster only with AVX-512."""
-    return _multiply(left, right.T) if torch.backends.cpu.get_cpu_capability() == "AVX512" else left @ right
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,8 +35,8 @@ class _Linear(torch.autograd.Function):
         gradient = gradients[0].reshape(-1, len(weight))
         for_rows, for_weight, for_bias = context.needs_input_grad
         return (
-            _product(gradient, weight).view_as(rows) if for_rows else None,
-            _product(gradient.T, rows.reshape(len(gradient), -1)) if for_weight else None,
+            _multiply(gradient, weight.T).view_as(rows) if for_rows else None,
+            _multiply(gradient.T, rows.reshape(len(gradient), -1).T) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
 
@@ -60,7 +55,8 @@ def _layers(model: nn.Module) -> list[nn.Linear]:
 
 
 def speed_up_training(model: nn.Module) -> None:
-    for layer in _layers(model):
+    """For many rows oneDNN is faster only with AVX-512."""
+    for layer in _layers(model) if torch.backends.cpu.get_cpu_capability() == "AVX512" else ():
         layer.forward = partial(_trainable, layer)  # type: ignore[method-assign]
 
 

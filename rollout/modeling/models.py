@@ -166,9 +166,11 @@ def attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: 
         return _with_sinks(layer, query, key, value, visible)
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     sharing = query.shape[1] // key.shape[1]
-    if layer.softcap or query.is_cuda:  # CUDA's masked kernel needs as many key heads as query heads
+    # CUDA's masked kernel needs as many key heads as query heads.
+    if sharing > 1 and (layer.softcap or query.is_cuda):
         key, value = (tensor.repeat_interleave(sharing, 1) for tensor in (key, value))
-    elif torch.is_grad_enabled():  # or the CPU's backward pass would use only one thread for each key head
+    elif sharing > 1 and torch.is_grad_enabled():
+        # Otherwise the CPU's backward pass would use only one thread for each key head.
         query = query[0].unflatten(0, (-1, sharing))
         key, value = (tensor.transpose(0, 1).expand(-1, sharing, -1, -1) for tensor in (key, value))
     if layer.softcap:
@@ -216,7 +218,7 @@ def attention_weights(layer: Layer, query: Tensor, key: Tensor) -> Tensor:
 def plain_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attention of one sequence's last tokens, step by step in float32. Tensors are [tokens, heads, head size].
 
-    Fused kernels are checked against this, and it stands in for them on a CPU.
+    Fused kernels are checked against this.
     """
     key, value = (t.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for t in (key, value))
     return torch.einsum("hqk,khd->qhd", attention_weights(layer, query.float(), key), value).to(query)

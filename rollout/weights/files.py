@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,11 +14,13 @@ from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
 from rollout.errors import WeightsUnreadable
+from rollout.modeling.cores import usable_cores
 from rollout.weights.store import is_url
 
 MANIFEST = "manifest.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+MOST_THREADS = 8
 
 # A relative path without "..", so that a manifest cannot point outside its folder.
 Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
@@ -39,9 +42,15 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
+def checksums(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as threads:
+        yield from threads.map(lambda name: (name, checksum(folder / name)), names)
+
+
 def write_manifest(folder: Path, **further_fields: object) -> None:
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST)
-    files = {str(path.relative_to(folder)): Entry(checksum(path)) for path in paths}
+    names = (str(path.relative_to(folder)) for path in paths)
+    files = {name: Entry(digest) for name, digest in checksums(folder, names)}
     (folder / MANIFEST).write_bytes(msgspec.json.encode({"files": files, "previous": None, **further_fields}))
 
 
@@ -58,8 +67,9 @@ def parse_manifest(text: bytes) -> Manifest:
 
 
 def verify_manifest(folder: Path) -> None:
-    for name, entry in read_manifest(folder).files.items():
-        if checksum(folder / name) != entry.checksum:
+    files = read_manifest(folder).files
+    for name, digest in checksums(folder, files):
+        if digest != files[name].checksum:
             raise ValueError(f"{name} does not match its checksum")
 
 

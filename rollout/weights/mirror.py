@@ -23,7 +23,7 @@ from buffer.errors import ConfigError
 from rollout.errors import WeightsUnreadable
 from rollout.weights import patches, store
 from rollout.weights.deltas import apply_delta
-from rollout.weights.files import MANIFEST, Manifest, checksum, parse_manifest, reading
+from rollout.weights.files import MANIFEST, Manifest, checksums, parse_manifest, reading
 
 PREFIX = "saltstream-weights-"
 LONGEST_CHAIN = 256
@@ -134,8 +134,8 @@ class Mirror:
             delta.unlink()
 
     def _verified(self, version: _Version, names: Iterable[str], copy: Path | None = None) -> str:
-        for name in names:
-            if checksum(Path(copy or version.location, name)) != version.manifest.files[name].checksum:
+        for name, digest in checksums(Path(copy or version.location), names):
+            if digest != version.manifest.files[name].checksum:
                 raise ValueError(f"{name} does not match its checksum")
             self._advance()
         return version.location

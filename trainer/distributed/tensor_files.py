@@ -1,11 +1,12 @@
 """Tensors to and from safetensors files of bounded size.
 
 The files do not depend on the number of ranks. Ranks take turns to gather one and write it, so none
-holds more than a file at a time, and any number of ranks can read them back.
+holds more than a few files at a time, and any number of ranks can read them back.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainer.distributed.ranks import Ranks
 
 FILE_BYTES = 2**28
+FILES_AT_ONCE = 3  # one thread fills the page cache far more slowly than memory allows
 COPY_CHUNK = 2**24  # values that are cast at once on their way to the host
 
 Tensors = dict[str, Tensor]
@@ -63,19 +65,26 @@ def write_tensors(
     """
     files = _split(tensors, dtype.itemsize, most or FILE_BYTES, together or {})
     written: dict[str, str] = {}
-    for first in range(0, len(files), ranks.size):
-        own = {}
-        for writer, names in enumerate(files[first : first + ranks.size]):
-            for name in names:
-                share = tensors[name]
-                whole = _gather(share, dtype if share.trained else share.values.dtype, writer, ranks)
-                if whole is not None:
-                    own[name] = whole
-        if own:
-            number = f"-{first + ranks.rank + 1:05d}-of-{len(files):05d}" if len(files) > 1 else ""
-            own = {name: tensor.contiguous() for name, tensor in rename(own).items()}
-            save_file(own, folder / (file := f"{stem}{number}.safetensors"), {"format": "pt"})
-            written |= dict.fromkeys(own, file)
+    saving: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        for first in range(0, len(files), ranks.size):
+            if len(saving) == FILES_AT_ONCE:
+                saving.popleft().result()
+            own = {}
+            for writer, names in enumerate(files[first : first + ranks.size]):
+                for name in names:
+                    share = tensors[name]
+                    whole = _gather(share, dtype if share.trained else share.values.dtype, writer, ranks)
+                    if whole is not None:
+                        own[name] = whole
+            if own:
+                number = f"-{first + ranks.rank + 1:05d}-of-{len(files):05d}" if len(files) > 1 else ""
+                own = {name: tensor.contiguous() for name, tensor in rename(own).items()}
+                file = f"{stem}{number}.safetensors"
+                saving.append(threads.submit(save_file, own, folder / file, {"format": "pt"}))
+                written |= dict.fromkeys(own, file)
+        for save in saving:
+            save.result()
     return written
 
 

@@ -66,14 +66,21 @@ class Publisher:
     async def publish(self, version: int) -> dict[str, float]:
         """Write and announce a version, and delete the unused ones. Returns the metrics of publishing."""
         began = time.monotonic()
+        # Making room first lowers the peak on disk, and the new files reuse the memory that cached the old ones.
+        await self._prune(versions.KEEP - 1)
         weights, size = await self._put(version)
         await self._consumer.publish(weights)
         metrics = {"publish_bytes": size, "publish_seconds": time.monotonic() - began}
-        in_use = {worker.loading for worker in (await self._consumer.overview()).workers}
-        if not self._config.run.audit:
-            await run_sync(versions.prune, self._folder, in_use)
+        in_use = await self._prune(versions.KEEP)
         await self._in_store(lambda uploads: uploads.prune(in_use))
         return metrics
+
+    async def _prune(self, keep: int) -> set[str]:
+        """Delete unused versions from the run folder. Returns the locations of those that workers are loading."""
+        in_use = {worker.loading for worker in (await self._consumer.overview()).workers}
+        if not self._config.run.audit:
+            await run_sync(versions.prune, self._folder, in_use, keep)
+        return in_use
 
     async def _put(self, version: int) -> tuple[Weights, int]:
         """Write and upload a version. Also returns the bytes that an engine on the version before must read."""

@@ -43,12 +43,12 @@ def is_whole(path: Path) -> bool:
     return any(path.glob("*.safetensors"))
 
 
-def prune(folder: RunFolder, in_use: Collection[str]) -> None:
+def prune(folder: RunFolder, in_use: Collection[str], keep: int = KEEP) -> None:
     """Keep the newest versions and the one that each live worker is loading, with all that they are built from."""
     needed = False
     for age, (lineage, version) in enumerate(reversed(published(folder.path))):
         path = version_path(folder.path, lineage, version)
-        if needed or age < KEEP or str(path) in in_use:
+        if needed or age < keep or str(path) in in_use:
             needed = not is_whole(path)
         else:
             folder.discard(path)

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-import anyio
 import torch
 
 from buffer.errors import SaltstreamError
@@ -121,7 +120,16 @@ class EmbeddedEngine:
                 self._asleep = True
 
     async def stage(self, update: Update, *, whole: bool) -> Staged:
-        return await anyio.to_thread.run_sync(self._stage, update, whole)
+        """On a thread that then ends, and takes its OpenMP threads with it.
+
+        While a process has more of those than cores, they sleep between operators instead of spinning, and
+        must be woken for each of a decode step's small products.
+        """
+        thread = ThreadPoolExecutor(1, "staging")
+        try:
+            return await asyncio.wrap_future(thread.submit(self._stage, update, whole))
+        finally:
+            thread.shutdown(wait=False)
 
     async def pause(self) -> None:
         self._unpaused.clear()
@@ -150,6 +158,7 @@ class EmbeddedEngine:
             max_context=self._max_context,
             progress=self._passes + self._mirror.progress,
             cache_block=1,
+            evicts=self._scheduler.evictions > 0,
             asleep=self._asleep,
             open_requests=len(self._replies),
             note=self._note,
@@ -189,6 +198,7 @@ class EmbeddedEngine:
                 if job in self._replies and not self._replies[job].done():
                     self._replies[job].set_result(completion)
 
+    @torch.inference_mode()
     def _forward_pass(self, arrived: list[Job]) -> list[tuple[Job, Completion]]:
         work, sampling = self._scheduler.schedule(arrived)
         if not work:
@@ -206,6 +216,7 @@ class EmbeddedEngine:
         ]
         return [(job, reply) for job, reply in zip(sampling, replies, strict=True) if reply]
 
+    @torch.inference_mode()
     def _score(self, tokens: list[int]) -> tuple[list[float], str]:
         assert self._runner is not None
         return self._runner.score(tokens), self._label

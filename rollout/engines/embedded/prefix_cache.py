@@ -24,6 +24,7 @@ class PrefixCache:
     def __init__(self, slots: int) -> None:
         self._top = Node(None, None, -1)
         self._top.pins = 1
+        self.evictions = 0
         self._unused = iter(range(slots))
         self._evictable: OrderedDict[Node, None] = OrderedDict()  # unpinned leaves, next victim first
 
@@ -68,6 +69,7 @@ class PrefixCache:
         """Returns the slot that it freed."""
         if not self._evictable:
             return None
+        self.evictions += 1
         node, _ = self._evictable.popitem(last=False)
         assert node.parent is not None
         del node.parent.children[node.key]

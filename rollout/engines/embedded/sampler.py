@@ -11,6 +11,9 @@ from rollout.engines.embedded.scheduler import Job
 from rollout.modeling.devices import to_device
 from rollout.modeling.models import head_logits
 
+BLOCK = 128  # tokens
+ALMOST_ONE = 1 - 2**-50  # at 1, a draw would fall past the last token that has any probability
+
 Draw = tuple[int, float, list[int]]
 """A token, its logprob, and the tokens that it was drawn from, unless that was all of them."""
 
@@ -39,9 +42,7 @@ def sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) ->
     logits = head_logits(model, hidden.index_select(0, to_device(sources, device))) / divisors
     kept = _truncate(logits, top_k, top_p) if top_k.any() else None
     logprobs = logits.log_softmax(-1)  # [distributions, vocabulary]
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, to_device(uniform, device) * cumulative[:, -1:], right=True)
-    tokens.clamp_(max=logprobs.shape[1] - 1)
+    tokens = _draw(logprobs.exp(), to_device(uniform, device))
     if greedy.any():
         tokens = logprobs.argmax(-1, keepdim=True).where(to_device(greedy, device)[:, None], tokens)
     # Stacked, so that a single copy brings both back from the device.
@@ -49,6 +50,27 @@ def sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) ->
     sets = [[] for _ in shared] if kept is None else [ids[ids >= 0].tolist() for ids in kept.cpu().numpy()]
     choices = [sets[row] for row, _ in places]
     return list(zip(chosen[at].astype(int).tolist(), their_logprobs[at].tolist(), choices, strict=True))
+
+
+def _draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """[distributions, draws]: the token at which each distribution's running sum passes each uniform number.
+
+    It finds a block of tokens and then the token in it, since a running sum of the whole vocabulary is slow.
+    """
+    if padding := -probabilities.shape[1] % BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, padding))
+    blocks = probabilities.unflatten(1, (-1, BLOCK))
+    block, within = _find(blocks.sum(-1), uniform)
+    chosen = blocks.gather(1, block[..., None].expand(-1, -1, BLOCK))
+    return block * BLOCK + _find(chosen, within[..., None])[0][..., 0]
+
+
+def _find(weights: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor]:
+    """The item that lies at each fraction of the weights' sum, and the fraction of that item which comes before it."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    targets = fractions.clamp(0, ALMOST_ONE) * ends[..., -1:]
+    found = torch.searchsorted(ends, targets, right=True).clamp_(max=weights.shape[-1] - 1)
+    return found, 1 - (ends.gather(-1, found) - targets) / weights.gather(-1, found)
 
 
 def _truncate(logits: Tensor, top_k: np.ndarray[Any, Any], top_p: np.ndarray[Any, Any]) -> Tensor:

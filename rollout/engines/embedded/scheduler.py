@@ -87,6 +87,11 @@ class Scheduler:
         self._cache = PrefixCache(slots)
         self._jobs: list[Job] = []
 
+    @property
+    def evictions(self) -> int:
+        """Since the last flush."""
+        return self._cache.evictions
+
     def flush(self) -> None:
         """Forget all KV, that of running requests included."""
         self._cache = PrefixCache(self._slots)

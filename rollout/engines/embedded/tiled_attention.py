@@ -17,6 +17,7 @@ class _Tile:
     """Neighbouring requests that attend together, so that their shared prefix is read once."""
 
     def __init__(self, work: list[Work], device: torch.device) -> None:
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
         paths = [np.array(item.job.slots) for item in work]
         slots, columns = np.unique(np.concatenate(paths), return_inverse=True)
         self.size = sum(item.count for item in work)
@@ -32,11 +33,14 @@ class _Tile:
             to_device(array, device) for array in (slots, key_at, query_at, visible)
         )
 
-    def visible(self, window: int | None) -> Tensor:
-        """The mask, [queries, slots]."""
-        if window is None:
-            return self._visible
-        return self._visible & (self._key_at > self._query_at[:, None] - window)
+    def visible(self, window: int | None, repeats: int) -> Tensor:
+        """The mask, [queries x repeats, slots]. All layers share it."""
+        if (window, repeats) not in self._masks:
+            mask = (
+                self._visible & (self._key_at > self._query_at[:, None] - window) if window else self._visible
+            )
+            self._masks[window, repeats] = mask.repeat_interleave(repeats, 0) if repeats > 1 else mask
+        return self._masks[window, repeats]
 
 
 def _tiles(work: list[Work]) -> list[list[Work]]:
@@ -63,11 +67,17 @@ class TiledCacheAttention:
         self._tiles = [_Tile(tile, slots.device) for tile in _tiles(work)]
         self._slots = slots
         self._store = store
+        self._decoding = all(item.count == 1 for item in work)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._store.write(layer.index, self._slots, key, value)
-        queries = query.split([tile.size for tile in self._tiles])
-        return torch.cat([
-            attention(layer, q, keys.index_select(0, t.slots), values.index_select(0, t.slots), t.visible(layer.window))
-            for t, q in zip(self._tiles, queries, strict=True)
-        ])  # fmt: skip
+        # In decoding, the query heads that share a key head go in as more rows of one head, so keys are read once.
+        fold = query.shape[1] // key.shape[1] if self._decoding and layer.sinks is None else 1
+        rows = query.unflatten(1, (-1, fold)).transpose(1, 2).flatten(0, 1)
+        outputs = []
+        for tile, own in zip(
+            self._tiles, rows.split([tile.size * fold for tile in self._tiles]), strict=True
+        ):
+            seen = keys.index_select(0, tile.slots), values.index_select(0, tile.slots)
+            outputs.append(attention(layer, own, *seen, tile.visible(layer.window, fold)))
+        return torch.unflatten(torch.cat(outputs), 0, (-1, fold)).transpose(1, 2).flatten(1, 2)
