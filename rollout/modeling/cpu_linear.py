@@ -7,6 +7,7 @@ out again on every call. Decoding multiplies few rows at a time, so that second 
 import os
 import platform
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,9 +56,12 @@ def _layers(model: nn.Module) -> list[nn.Linear]:
 
 
 def speed_up_training(model: nn.Module) -> None:
-    """For many rows oneDNN is faster only with AVX-512."""
-    for layer in _layers(model) if torch.backends.cpu.get_cpu_capability() == "AVX512" else ():
-        layer.forward = partial(_trainable, layer)  # type: ignore[method-assign]
+    """For many rows oneDNN is faster only where MKL leaves AVX-512 unused, which is on AMD processors."""
+    cpuinfo = Path("/proc/cpuinfo")
+    amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+    if amd and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        for layer in _layers(model):
+            layer.forward = partial(_trainable, layer)  # type: ignore[method-assign]
 
 
 def speed_up_inference(model: nn.Module) -> None:
