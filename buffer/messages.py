@@ -30,6 +30,7 @@ class Prompt(Struct, frozen=True):
     prompt_id: str
     epoch: int
     row: str  # JSON
+    task: str = ""  # the name of its source or route. Only the trainer has it
 
     @property
     def is_evaluation(self) -> bool:

@@ -130,3 +130,5 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     engine: EngineSettings
     generator: GeneratorSettings
     eval: EvalSettings = EvalSettings()
+    steps: int = 0
+    task_code: str = ""  # a hash of the task's files, so that workers import them again when they have changed

@@ -101,7 +101,7 @@ class Dataset:
 
     def _prompt(self, ticket: int, rows: SourceRows, entry: Entry, epoch: int) -> Prompt:
         prompt_id = f"{rows.source.name}/{entry.id}" if len(self._sources) > 1 else entry.id
-        return Prompt(ticket, prompt_id, epoch, entry.row.decode())
+        return Prompt(ticket, prompt_id, epoch, entry.row.decode(), entry.task)
 
 
 def load_datasets(config: Config, tasks: Tasks) -> tuple[Dataset, Dataset | None]:

@@ -130,6 +130,7 @@ async def prepare(
         engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),
         generator=replace(generator, workers=None),
         eval=config.eval,
+        steps=config.trainer.steps,
     )
     return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
 
