@@ -2,19 +2,21 @@
 
 import argparse
 import atexit
+import errno
 import functools
 import json
 import logging
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from buffer.errors import SaltstreamError, first_error
 from buffer.settings import REDIS_URL
@@ -22,6 +24,11 @@ from buffer.settings import REDIS_URL
 PACKAGES = ("buffer", "rollout", "trainer")
 # This environment variable names a file, in which a child process tells the trainer why it failed.
 ERROR_FILE = "SALTSTREAM_ERROR_FILE"
+# These variables hold our credentials. `task_environment` moves them from the environment to `_hidden`.
+OWN_VARIABLES = (REDIS_URL, "VLLM_API_KEY")
+_hidden: dict[str, str] = {}
+# With OPENAI_API_KEY set, the openai-agents SDK would otherwise upload every episode.
+_TASK_DEFAULTS = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
@@ -39,6 +46,40 @@ def without_password(url: str) -> str:
 def shortened(text: str, most: int) -> str:
     """Cut from the middle: tracebacks and prompts say most at their two ends."""
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+@contextmanager
+def task_environment() -> Iterator[None]:
+    """Make this process's environment fit for a task's code, and for the programs that such code starts."""
+    taken = {name: os.environ[name] for name in OWN_VARIABLES if name in os.environ}
+    added = {name: value for name, value in _TASK_DEFAULTS.items() if name not in os.environ}
+    _hidden.update(taken)
+    for name in taken:
+        del os.environ[name]
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        os.environ.update(taken)
+        for name in taken:
+            del _hidden[name]
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def own_variable(name: str) -> str:
+    """One of `OWN_VARIABLES`, also inside `task_environment`. Empty if it is not set."""
+    return os.environ.get(name) or _hidden.get(name, "")
+
+
+def stop_signals() -> list[signal.Signals]:
+    """SIGHUP comes when the terminal closes. `nohup` ignores it, so that the command goes on."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def python_path(*, same_python: bool = False) -> str:
@@ -108,21 +149,50 @@ def start_logging() -> None:
 
 def run_command(command: Callable[[], int | None]) -> NoReturn:
     """Run a command line's body, and turn a known failure into one message and an exit code."""
+    _replace_closed_streams()
     start_logging()
     error_file = os.environ.pop(ERROR_FILE, None)
     try:
         code = command()
+        _flush(sys.stdout)
     except BaseException as caught:
         error = first_error(caught)
         if isinstance(error, KeyboardInterrupt):
             sys.exit(130)
         if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
             os._exit(141)
+        if is_disk_full(error):
+            error = SaltstreamError(
+                f"The disk is full ({error}). Free some space, then run the same command again."
+            )
         if not isinstance(error, SaltstreamError):
             raise
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with suppress(OSError):
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         if error_file:
             with suppress(OSError):
                 Path(error_file).write_text(json.dumps([printable(str(error)), error.permanent]))
         code = error.exit_code
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                _flush(stream)
     sys.exit(code or 0)
+
+
+def _replace_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would get the descriptor, and with it whatever a library prints."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it takes the lowest free descriptor
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+
+
+def _flush(stream: TextIO) -> None:
+    """Drop what cannot be written. Python would try again as it exits, and then fail with code 120."""
+    try:
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if is_disk_full(error):  # otherwise the reader or the terminal has gone, which is no failure
+            raise

@@ -5,13 +5,12 @@ import importlib
 import os
 import resource
 import secrets
-import signal
 import socket
 from contextlib import suppress
 
 import anyio
 
-from buffer.cli import add_run_arguments, command_parser, run_command
+from buffer.cli import add_run_arguments, command_parser, run_command, stop_signals, task_environment
 from buffer.client.producer import Producer, RunView
 from buffer.settings import CONNECT_SECONDS
 from rollout.chat.template import Chat
@@ -82,7 +81,7 @@ async def _main(arguments: argparse.Namespace) -> None:
     producer = Producer(arguments.redis, arguments.run, f"{arguments.name}-{secrets.token_hex(2)}")
 
     async def stop_on_signal(scope: anyio.CancelScope) -> None:
-        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        with anyio.open_signal_receiver(*stop_signals()) as signals:
             await anext(signals)
         scope.cancel()
         await producer.leave()  # at once: environments may take a while to close
@@ -111,7 +110,8 @@ def main() -> None:
     if not arguments.engine:
         keep_freed_memory()
     raise_open_file_limit()
-    anyio.run(_main, arguments)
+    with task_environment():
+        anyio.run(_main, arguments)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
         steps = {}
         for path in (run_dir / AUDIT).glob("step-*.msgpack"):
             steps[int(path.stem.removeprefix("step-"))] = unpack_groups(path.read_bytes())
-    except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, KeyError, RecursionError, msgspec.DecodeError) as error:
         raise ConfigError(f"{path} is missing or damaged ({error}). Restore it.") from None
     if not steps:
         raise ConfigError(f"{run_dir} has kept no groups to audit. Train a run with run.audit=true.")

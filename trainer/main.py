@@ -5,7 +5,7 @@ With no arguments it runs the demo. A value is read as TOML, or else as plain te
 
 import argparse
 
-from buffer.cli import command_parser, run_command
+from buffer.cli import command_parser, run_command, task_environment
 from rollout.modeling.allocator import importing_model_libraries, keep_freed_memory
 from trainer.config.parse import from_arguments
 from trainer.config.schema import SETTINGS
@@ -33,7 +33,8 @@ def main() -> None:
             from trainer.launch.dry_run import dry_run
             from trainer.launch.run import check
 
-        print(*dry_run(check(config)), sep="\n")
+        with task_environment():
+            print(*dry_run(check(config)), sep="\n")
     else:
         from trainer.launch.run import run
 

@@ -109,7 +109,7 @@ def _text(path: Path) -> str | None:
 def _config(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(_text(path) or "")
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is damaged ({error}). Give --redis and --run.") from None
 
 

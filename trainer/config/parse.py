@@ -6,29 +6,30 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import tomli_w
 
-from buffer.cli import without_password
+from buffer.cli import own_variable, without_password
 from buffer.errors import ConfigError
 from buffer.policy import flushes_on_sync
 from buffer.settings import REDIS_URL, RUN_NAME
 from rollout.weights.store import is_url
 from trainer.config.schema import SETTINGS, unknown_setting
-from trainer.config.sources import check_sources, routed_env, unused_env_settings
+from trainer.config.sources import check_sources, unused_env_settings
+from trainer.config.stored import refuse_masked_secrets as refuse_masked_secrets
+from trainer.config.stored import stored_settings, with_private_text
 from trainer.config.text import text_lines
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parents[1] / "demo.toml"
-_MASK = "<secret>"
-_SECRET = re.compile(r"(^|[_-])(key|apikey|token|secret|password|authorization)$", re.IGNORECASE)
+MOST_LEVELS = 24  # of tables and lists inside each other
+# Falling back to the default of one of these would delete what the run has kept.
+_KEPT_UNTIL_SET = (("trainer", "keep_checkpoints"), ("run", "episodes_mb"))
 
 
 def from_arguments(arguments: Sequence[str]) -> Config:
@@ -51,16 +52,22 @@ def from_arguments(arguments: Sequence[str]) -> Config:
 
 def build(values: Mapping[str, Any]) -> Config:
     """Check settings given by dotted name or as nested tables, and fill in those that follow."""
+    _check_depth(values)
     dotted = dict(_flatten(values))
     for name, value in dotted.items():
         SETTINGS[name].check(value)
-    dotted.setdefault("redis.url", os.environ.get(REDIS_URL) or None)
+    dotted.setdefault("redis.url", own_variable(REDIS_URL) or None)
     name = dotted.setdefault("run.name", "run")
     if not re.match(RUN_NAME, name):
         raise ConfigError(f"run.name = {name!r} is not valid. Use up to 64 letters, digits, '_', '.' or '-'.")
     if not dotted.get("model.name"):
         raise ConfigError("model.name is required. Give a Hugging Face Hub id or a folder.")
     dotted["run.dir"] = _absolute(dotted.get("run.dir") or f"runs/{name}")
+    stored = stored_settings(Path(dotted["run.dir"]))
+    for table, key in _KEPT_UNTIL_SET:
+        if f"{table}.{key}" not in dotted and isinstance(stored.get(table), dict) and key in stored[table]:
+            SETTINGS[f"{table}.{key}"].check(stored[table][key])
+            dotted[f"{table}.{key}"] = stored[table][key]
     for model in ("model.name", "teacher.name"):
         if dotted.get(model) and os.path.isdir(_absolute(dotted[model])):
             dotted[model] = _absolute(dotted[model])
@@ -97,6 +104,7 @@ def build(values: Mapping[str, Any]) -> Config:
     for name, value in dotted.items():
         _put(nested, name, value)
     config = msgspec.convert(nested, Config)
+    refuse_masked_secrets(config)
     check_sources(config)
     _check_teacher(config)
     return config
@@ -119,13 +127,6 @@ def warn_of_risks(config: Config) -> None:
             "With neither salt nor flush the age of cached KV is unbounded: a shared prefix can be served from "
             "step 0 for ever. Set generator.use_cache_salt or trainer.fully_async.clear_kv_cache_on_weight_sync."
         )
-    env = routed_env(config)
-    for args in [env.args] if env.name else [args for args in env.args.values() if isinstance(args, dict)]:
-        for name in filter(_SECRET.search, args):
-            log.warning(
-                f"{'env.args.' if env.name else 'The task argument '}{name} will be stored in Redis. "
-                "Have the task read a secret from the environment."
-            )
     if unused := unused_env_settings(config):
         log.warning(f"Every source in data names another task, so nothing uses {' or '.join(unused)}.")
     if config.engine.urls and (config.generator.workers or 0) < len(config.engine.urls):
@@ -141,49 +142,6 @@ def value_of(config: Config, name: str) -> Any:
     return value
 
 
-def to_toml(config: Config) -> str:
-    """The config without its secrets."""
-    return tomli_w.dumps(_public("", msgspec.to_builtins(config)))
-
-
-def refuse_masked_secrets(config: Config) -> None:
-    """For a config that `to_toml` wrote. Text that only mentions the mask, as a prompt may, is no secret."""
-
-    def is_masked(value: Any) -> bool:
-        if isinstance(value, dict | list | tuple):
-            return any(map(is_masked, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, str) and (value == _MASK or value.endswith(f"={_MASK}"))
-
-    for name in SETTINGS:
-        if is_masked(msgspec.to_builtins(value_of(config, name))):
-            raise ConfigError(
-                f"{name} holds {_MASK}, since a run's config.toml leaves secrets out. Set it again."
-            )
-
-
-def _public(key: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {k: _public(k, v) for k, v in value.items() if v is not None}
-    if isinstance(value, list):
-        return [
-            _public(before if _is_secret_flag(before) else key, item)
-            for before, item in pairwise(["", *value])
-        ]
-    if not isinstance(value, str):
-        return value
-    flag, equals, _ = value.partition("=")
-    if equals and _is_secret_flag(flag):
-        return f"{flag}={_MASK}"
-    if _SECRET.search(key):
-        return _MASK
-    return without_password(value) if "://" in value else value
-
-
-def _is_secret_flag(item: Any) -> bool:
-    """As in `--api-key VALUE` or `--api-key=VALUE`."""
-    return isinstance(item, str) and item.startswith("-") and bool(_SECRET.search(item))
-
-
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
@@ -193,6 +151,10 @@ def read_file(path: Path) -> dict[str, Any]:
         values = tomllib.loads("".join(text_lines(path, "The config file")))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}. Correct it there.") from None
+    except RecursionError:
+        raise _too_deep(str(path)) from None
+    _check_depth(values)
+    values = with_private_text(values, path.parent)
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-.")[:64]
     return {"run.name": stem or "run"} | dict(_flatten(values))
 
@@ -202,7 +164,25 @@ def _parse(name: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text
+    except RecursionError:
+        raise _too_deep(name) from None
     return text if name in SETTINGS and SETTINGS[name].reads_as_text(value) else value
+
+
+def _check_depth(values: Mapping[str, Any]) -> None:
+    """It uses no recursion, so that all the code after it may."""
+    pending = [(name, value, name.count(".")) for name, value in values.items()]
+    while pending:
+        name, value, level = pending.pop()
+        if level > MOST_LEVELS:
+            raise _too_deep(f"The setting {name:.80}")
+        if isinstance(value, Mapping | list):
+            inside = value.values() if isinstance(value, Mapping) else value
+            pending += [(name, inner, level + 1) for inner in inside]
+
+
+def _too_deep(what: str) -> ConfigError:
+    return ConfigError(f"{what} has tables or lists nested more than {MOST_LEVELS} deep. Flatten it.")
 
 
 def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

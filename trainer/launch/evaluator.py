@@ -16,6 +16,7 @@ import msgspec
 from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
+from buffer.cli import task_environment
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Position, new_lineage
@@ -23,7 +24,6 @@ from rollout.envs.registry import Tasks
 from rollout.modeling.cores import usable_cores
 from rollout.weights import store
 from trainer import evaluation
-from trainer.config.parse import to_toml
 from trainer.config.sources import routed_env
 from trainer.data.dataset import load_evaluation
 from trainer.launch.cpu_threads import divide_cores
@@ -36,7 +36,7 @@ from trainer.monitoring.progress import Progress
 from trainer.settings import Config, TrackSettings, TrainerSettings
 from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import CONFIG, EVAL, new_identity, warn_of_other_hold_out, write_identity
+from trainer.storage.identity import EVAL, new_identity, warn_of_other_hold_out, write_config, write_identity
 from trainer.storage.saved_model import SavedModel, find_model
 from trainer.weights import versions
 from trainer.weights.publisher import Publisher
@@ -44,6 +44,7 @@ from trainer.weights.publisher import Publisher
 log = logging.getLogger(__name__)
 
 
+@task_environment()
 def evaluate_model(given: Config) -> dict[str, Any]:
     """Returns a line of eval.jsonl, with what was evaluated and how."""
     find_server(otherwise="since an evaluation starts its own")
@@ -71,7 +72,7 @@ def evaluate_model(given: Config) -> dict[str, Any]:
     }
     with folder.owned(config.redis.lease_s):
         write_identity(folder, identity)
-        folder.write_text(CONFIG, to_toml(given))
+        write_config(folder, given)
         try:
             result = anyio.run(_play, run, folder, identity.run_id, model) | about
             folder.write_text(EVAL, msgspec.json.encode(result).decode() + "\n")

@@ -12,7 +12,7 @@ from anyio.to_thread import run_sync
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
 from rollout.modeling.cores import usable_cores
-from trainer.config.parse import to_toml
+from trainer.config.stored import stored_settings
 from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.preflight import Prepared
 from trainer.launch.redis_server import URL_FILE
@@ -34,12 +34,11 @@ from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
 from trainer.storage.identity import (
-    CONFIG,
     FINAL,
     REPORT,
     Identity,
     read_identity,
-    stored_settings,
+    write_config,
     write_identity,
 )
 from trainer.storage.records import Records
@@ -127,7 +126,7 @@ class Launcher:
             self._identity = msgspec.structs.replace(self._identity, model=model)
             self._write_identity()
         self._warn_of_new_schedule()
-        folder.write_text(CONFIG, to_toml(config))
+        write_config(folder, config)
         checkpoints.prune(folder, position.step, settings.keep_checkpoints)
         records = Records(folder, position.step, self._state.records, audit=config.run.audit)
         files.enter_context(closing(records))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec.structs import replace
 
+from buffer.cli import task_environment
 from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
 from rollout.modeling.allocator import importing_model_libraries
@@ -105,6 +106,7 @@ def _has_trained(run_dir: Path, after: int = 0) -> bool:
     return bool(own) or (run_dir / FINAL).exists()
 
 
+@task_environment()
 def check(config: Config) -> "Prepared":
     """Everything that `run` checks before it starts."""
     inputs = _Inputs(config)
@@ -117,6 +119,7 @@ def check(config: Config) -> "Prepared":
     return inputs.prepare()
 
 
+@task_environment()
 def run(config: Config) -> bool:
     """False if a signal stopped it. Under torchrun every rank calls this, and all but rank 0 follow."""
     learners = _join() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None

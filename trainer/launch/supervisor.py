@@ -18,7 +18,7 @@ from pathlib import Path
 
 import anyio
 
-from buffer.cli import ERROR_FILE, python_path
+from buffer.cli import ERROR_FILE, OWN_VARIABLES, own_variable, python_path
 from buffer.waiting import in_background
 from trainer.storage.folder import RunFolder
 
@@ -131,6 +131,7 @@ class _Child:
         self._log = path = service.log
         self._error_file = path.with_suffix(f".{secrets.token_hex(3)}.error")
         inherited = {name: value for name, value in os.environ.items() if not _FROM_TORCHRUN.fullmatch(name)}
+        inherited |= {name: own_variable(name) for name in OWN_VARIABLES if own_variable(name)}
         path.parent.mkdir(exist_ok=True)
         with path.open("ab" if path.exists() and path.stat().st_size < LOG_BYTES else "wb") as output:
             self._log_start = output.tell()

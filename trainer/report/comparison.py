@@ -19,7 +19,7 @@ def compare(run_dirs: Sequence[Path]) -> str:
         "comparison.html",
         runs=runs,
         notices=[f"{label}: {notice}" for label, run in runs.items() for notice in notices(run)],
-        differences=differences([run.settings for run in runs.values()]),
+        differences=differences([run.folder for run in runs.values()]),
         sections=curves.of_runs(runs),
     )
 

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import SETTINGS
+from trainer.config.stored import public, stored_settings, with_private_text
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,11 +23,16 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield prefix + key, value
 
 
-def differences(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """Each run's value, for the settings that differ. A run whose config.toml is lost has no settings."""
-    known = [settings for settings in runs if settings]
+def differences(folders: Sequence[Path]) -> dict[str, list[str]]:
+    """Each run's value, for the settings that differ. A run whose config.toml is lost has no settings.
+
+    Private text is compared, where it can be read, and is shown as its mask.
+    """
+    stored = [with_private_text(stored_settings(folder), folder) for folder in folders]
+    known = [with_defaults(tables) for tables in stored if tables]
+    shown = [with_defaults(public(tables)) if tables else None for tables in stored]
     return {
-        name: [_shown(settings.get(name)) if settings else "unknown" for settings in runs]
+        name: [_shown(settings.get(name)) if settings else "unknown" for settings in shown]
         for name in sorted({name for settings in known for name in settings})
         if any(settings.get(name) != known[0].get(name) for settings in known)
     }

@@ -3,11 +3,9 @@
 import hashlib
 import logging
 import secrets
-import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +14,8 @@ from msgspec.structs import replace
 from buffer.errors import ConfigError
 from rollout.settings import Dtype
 from trainer.config.parse import value_of
+from trainer.config.stored import CONFIG as CONFIG
+from trainer.config.stored import PRIVATE, private_toml, stored_settings, to_toml
 from trainer.settings import Config
 from trainer.storage.fingerprint import Fingerprint
 from trainer.storage.folder import RunFolder
@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 """Version of the run folder's layout and of every file in it."""
 
-FILE, CONFIG, FINAL, REPORT, AUDIT = "run.json", "config.toml", "final", "report.html", "audit"
+FILE, FINAL, REPORT, AUDIT = "run.json", "final", "report.html", "audit"
 METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
 _FOLDERS = (FINAL, AUDIT, "weights", "checkpoints", "episodes", "redis")
-_OURS = (CONFIG, REPORT, METRICS, LEDGER, SAMPLES, EVAL, *_FOLDERS)
+_OURS = (CONFIG, PRIVATE, REPORT, METRICS, LEDGER, SAMPLES, EVAL, *_FOLDERS)
 
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
 # `resumed_identity` has the two exceptions: a copy may have another run.name, and a model another path.
@@ -135,12 +135,12 @@ def existing_run(folder: Path) -> Identity:
     return identity
 
 
-def stored_settings(folder: Path) -> dict[str, Any]:
-    """The tables of the config that the run last had. Empty if that is missing or damaged."""
-    try:
-        return tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return {}
+def write_config(folder: RunFolder, config: Config) -> None:
+    if private := private_toml(config):
+        folder.write_text(PRIVATE, private, 0o600)
+    elif (folder.path / PRIVATE).exists():
+        folder.discard(folder.path / PRIVATE)
+    folder.write_text(CONFIG, to_toml(config))
 
 
 def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:

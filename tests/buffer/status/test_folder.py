@@ -13,7 +13,8 @@ from buffer.settings import REDIS_URL
 from buffer.status.__main__ import main
 from tests.support.runs import as_arguments, lines, tiny_settings
 from tests.support.servers import wait_until
-from trainer.config.parse import build, to_toml
+from trainer.config.parse import build
+from trainer.config.stored import to_toml
 from trainer.storage.episodes import kept_steps, read_episodes
 from trainer.storage.folder import RunFolder
 

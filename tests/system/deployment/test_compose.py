@@ -12,7 +12,8 @@ from tests.support.runs import assert_accounted, lines, tiny_settings
 from tests.support.servers import ROOT, Process, free_port, wait_until
 from tests.support.services import PROGRAMS
 from tests.support.tasks import ROWS
-from trainer.config.parse import build, to_toml
+from trainer.config.parse import build
+from trainer.config.stored import to_toml
 
 pytestmark = pytest.mark.services
 

@@ -201,7 +201,7 @@ def test_the_base_model_and_a_checkpoint_are_evaluated_on_vllm(parent, model, vl
         ("eval.pass_on=odd", "names no reward .* Choose from even, letters"),
         ("data.eval=", "nothing to evaluate on"),
         ("model.name={run}/checkpoints/step-000003", "has kept step-000002, step-000004, step-000006"),
-        ("env.args.api_key=<secret>", "env.args holds <secret>"),
+        ("env.args.api_key=<secret>", "env.args.api_key holds <secret>"),
     ],
 )
 def test_an_evaluation_that_cannot_work_is_refused(parent, evaluate_here, tmp_path, change, message):

@@ -1,12 +1,11 @@
 import json
-import tomllib
 
 import pytest
 
 from buffer.errors import ConfigError
 from rollout.envs.registry import Tasks
 from tests.support.runs import ASYNC, tiny_settings
-from trainer.config.parse import build, from_arguments, to_toml
+from trainer.config.parse import build, from_arguments
 from trainer.data.dataset import load_datasets
 from trainer.launch.run import run
 
@@ -71,11 +70,20 @@ def test_no_setting_is_suggested_unless_it_is_close(name):
     assert "Did you mean" not in str(error.value)
 
 
-def test_the_stored_config_reads_back_without_secrets():
-    config = parse("redis.url=redis://u:hunter2@h:1", "env.args.api_key=hunter2", "env.args.turns=3")
-    assert "hunter2" not in to_toml(config)
-    again = build(tomllib.loads(to_toml(config)))
-    assert (again.trainer, again.env.args["turns"]) == (config.trainer, 3)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "env.args.a = " + "[" * 5000 + "]" * 5000,
+        "env.args.a = " + "[" * 200 + "]" * 200,
+        "env.args" + ".a" * 500 + " = 1",
+    ],
+    ids=["too deep to parse", "lists", "dotted key"],
+)
+def test_settings_that_are_nested_too_deeply_are_refused(tmp_path, line):
+    (tmp_path / "deep.toml").write_text(line)
+    for arguments in ([str(tmp_path / "deep.toml")], [line]):
+        with pytest.raises(ConfigError, match="nested more than 24 deep"):
+            from_arguments(arguments)
 
 
 def test_each_epoch_is_a_new_order_of_all_rows(tmp_path):

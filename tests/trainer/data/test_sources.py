@@ -1,7 +1,6 @@
 """Mixing sources, and what `data` does to their rows."""
 
 import re
-import tomllib
 from collections import Counter
 
 import pytest
@@ -12,7 +11,7 @@ from buffer.errors import ConfigError
 from rollout import Step
 from tests.support.data import datasets, rows_of, write_rows
 from tests.support.runs import tiny_settings
-from trainer.config.parse import build, from_arguments, refuse_masked_secrets, to_toml, warn_of_risks
+from trainer.config.parse import build, from_arguments
 from trainer.data.order import mixed
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
@@ -212,17 +211,11 @@ def test_a_mistake_in_data_is_named(data, message):
         load(**data)
 
 
-def test_sources_are_read_from_the_command_line_and_stored_without_secrets(caplog):
-    train = 'data.train=["easy.jsonl", {path="hard.jsonl", task="gsm8k", args={api_key="hunter2"}}]'
-    system = "data.system_prompt=Cite https://example.org, or write to help@example.org."
-    config = from_arguments(["model.name=m", train, system, "data.weights.easy=3", "data.weights.hard=1"])
-    warn_of_risks(config)
-    assert "api_key will be stored in Redis" in caplog.text
-    stored = build(tomllib.loads(to_toml(config).replace("<secret>", "hunter2")))
-    assert stored.data == config.data and "hunter2" not in to_toml(config)
-    with pytest.raises(ConfigError, match="data.train holds <secret>"):
-        refuse_masked_secrets(build(tomllib.loads(to_toml(config))))
-    refuse_masked_secrets(build({"model.name": "m", "env.args.hint": "Put it in <secret> tags."}))
+def test_sources_are_read_from_the_command_line():
+    train = 'data.train=["easy.jsonl", {path="hard.jsonl", task="gsm8k", args={level="high"}}]'
+    data = from_arguments(["model.name=m", train, "data.weights.easy=3", "data.weights.hard=1"]).data
+    assert data.train[0] == "easy.jsonl" and data.train[1].args == {"level": "high"}
+    assert data.weights == {"easy": 3, "hard": 1}
 
 
 def test_check_plays_each_source_with_its_own_task_and_arguments(model, tmp_path):

@@ -14,7 +14,7 @@ from buffer.errors import ConfigError
 from tests.support.runs import as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import free_port, wait_until
 from tests.support.tasks import ROWS
-from trainer.config.parse import build, to_toml
+from trainer.config.parse import build
 from trainer.monitoring import trackers
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -92,12 +92,6 @@ async def test_trackers_that_fail_or_hang_do_not_stop_training(model, tmp_path, 
     assert_accounted(settings, ROWS)
     for message in ("tensorboard has failed", "prometheus_client has failed", "wandb did not finish"):
         assert message in caplog.text
-
-
-def test_flags_that_hold_secrets_are_masked_in_the_config_that_trackers_get():
-    flags = ["--api-key", "hunter2", "--hf-token=hunter2", "--seed", "7"]
-    text = to_toml(build({"model.name": "a/b", "engine.vllm_args": flags}))
-    assert "hunter2" not in text and '"--seed",\n    "7"' in text
 
 
 def test_a_tracker_that_is_not_installed_is_named_at_start(monkeypatch):

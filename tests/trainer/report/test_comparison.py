@@ -20,7 +20,7 @@ def test_only_settings_that_differ_are_listed_and_a_missing_one_is_its_default(t
     }
     runs = [run_folder(tmp_path / name, {1: {}}, config) for name, config in configs.items()]
     (runs[2] / "config.toml").unlink()
-    assert differences([History(run).settings for run in runs]) == {
+    assert differences(runs) == {
         "env.args.turns": ["2", "unset", "unknown"],
         "run.from": ["unset", '"step-2"', "unknown"],
         "trainer.lr": ["1e-06", "1e-05", "unknown"],
