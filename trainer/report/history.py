@@ -9,10 +9,12 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 import msgspec
+import tomli_w
 from msgspec import Struct
 
 from buffer.errors import ConfigError
 from buffer.status.folder import holds_evaluation
+from trainer.config.stored import public
 from trainer.report.charts import Point
 from trainer.report.settings import with_defaults
 from trainer.storage.identity import CONFIG, EVAL, METRICS, existing_run
@@ -69,11 +71,12 @@ class History:
         if not self.steps:
             raise ConfigError(f"{run_dir / METRICS} has no step to report on. Let the run complete one.")
         self.evaluations = self._read_series(EVAL, Evaluation, "eval/")
-        self.config = b"".join(self._raw_lines(CONFIG)).decode("utf-8-sig", "replace")
+        text = b"".join(self._raw_lines(CONFIG)).decode("utf-8-sig", "replace")
         try:
-            stored = tomllib.loads(self.config)
-        except tomllib.TOMLDecodeError:
-            stored, self.unreadable[CONFIG] = {}, len(self.config.splitlines())
+            stored = public(tomllib.loads(text))  # earlier releases left private text in the file
+        except (tomllib.TOMLDecodeError, RecursionError):
+            stored, self.unreadable[CONFIG] = {}, len(text.splitlines())
+        self.config = tomli_w.dumps(stored)
         self.settings = with_defaults(stored) if stored else {}
         self.name = str(self.settings.get("run.name", self.folder.name))
 

@@ -1,12 +1,11 @@
 """What every client of a vLLM server needs: its address, its API key, and a session."""
 
-import os
 from urllib.parse import urlsplit
 
 import aiohttp
 from msgspec import Struct
 
-from buffer.cli import without_password
+from buffer.cli import own_variable, without_password
 from buffer.errors import ConfigError
 
 API_KEY = "VLLM_API_KEY"
@@ -51,4 +50,4 @@ def excerpt(reply: bytes) -> str:
 
 
 def _api_key() -> str:
-    return os.environ.get(API_KEY, "").strip()
+    return own_variable(API_KEY).strip()
