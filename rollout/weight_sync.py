@@ -79,7 +79,9 @@ class WeightSyncer:
                 if time.monotonic() >= self._inspect_at:
                     await self._inspect()
                 view = self._producer.view
-                if self._takes_turns and view.sleep and view.weights:
+                # An engine that a failed sync left paused cannot sleep until another has repaired it.
+                broken = self._status is not None and self._status.paused and not self.verified
+                if self._takes_turns and view.sleep and view.weights and not broken:
                     await self._sleep(view.weights)
                 elif self._target(view.weights) != self.verified and await self._sync():
                     continue

@@ -46,6 +46,7 @@ class Planner:
         self._useful_pass = max(settings.micro_batch_tokens or SHORTEST_PASS, self._longest_pass)
         given = settings.activation_checkpointing
         self._given_layers = needs.layers if given is True else given and min(given, needs.layers)
+        self._most_layers = needs.layers if self._given_layers is None else self._given_layers  # to recompute
 
         # vLLM reloads a layer at a time, in memory outside its budget. Asleep, it keeps its CUDA graphs.
         self._available = gpus.free - sharers * (PROCESS_BYTES + (needs.largest_layer if vllm else 0))
@@ -64,7 +65,13 @@ class Planner:
             chosen = Budgets(self._gpus.free)
         elif share := self._given_share():
             engine = share * self._gpus.total
-            cache = max(USABLE * (engine - self._engine_fixed), self._least_cache)
+            cache = USABLE * (engine - self._engine_fixed)
+            if cache < self._least_cache:
+                least = self._sharers * (self._engine_fixed + self._least_cache / USABLE) / self._gpus.total
+                raise ConfigError(
+                    f"The engine's share of the GPU is {engine / GB:.1f} GB, which cannot hold its weights and an "
+                    f"episode. Raise engine.memory_share to {least + 0.005:.2f}, or leave the share unset."
+                )
             chosen = Budgets(self._available - self._sharers * engine, engine, cache)
         else:
             chosen, by_turns = self._side_by_side(), self._by_turns()
@@ -92,8 +99,7 @@ class Planner:
 
     def _side_by_side(self) -> Budgets:
         """The KV cache may have half of what is left over."""
-        layers = self._needs.layers if self._given_layers is None else self._given_layers
-        for_engines = self._available - self._trainer_bytes(self._useful_pass, layers)
+        for_engines = self._available - self._trainer_bytes(self._useful_pass, self._most_layers)
         left_over = USABLE * (for_engines / self._sharers - self._engine_fixed) - self._least_cache
         cache = min(self._least_cache + max(left_over, 0) / 2, self._full_cache)
         engine = self._engine_fixed + cache / USABLE
@@ -109,7 +115,7 @@ class Planner:
 
     def _fits(self, budgets: Budgets) -> bool:
         engine_fits = not self._sharers or budgets.cache >= self._least_cache
-        return engine_fits and budgets.trainer >= self._trainer_bytes(self._longest_pass, self._needs.layers)
+        return engine_fits and budgets.trainer >= self._trainer_bytes(self._longest_pass, self._most_layers)
 
     def _trainer_bytes(self, tokens: int, recomputed_layers: int) -> float:
         needs = self._needs
@@ -133,7 +139,7 @@ class Planner:
 
     def _why_not(self, budgets: Budgets) -> str:
         needs, gpus = self._needs, self._gpus
-        episode = self._trainer_bytes(self._longest_pass, needs.layers) - needs.trainer
+        episode = self._trainer_bytes(self._longest_pass, self._most_layers) - needs.trainer
         beside = (
             f", beside {(gpus.free - budgets.trainer) / GB:.1f} GB for generation" if self._sharers else ""
         )
@@ -147,5 +153,12 @@ class Planner:
                 if by_turns
                 else ""
             )
-            + f"Free some memory, lower generator.max_context_tokens, {MORE_MEMORY}"
+            + (
+                "Unsetting trainer.activation_checkpointing would save some. "
+                if self._most_layers < needs.layers
+                else ""
+            )
+            + "Free some memory, choose other cards in CUDA_VISIBLE_DEVICES, "
+            + ("lower generator.max_context_tokens, " if needs.trainer < gpus.free else "")
+            + MORE_MEMORY
         )

@@ -82,7 +82,9 @@ def place_on_gpus(config: Config, gpus: Gpus, needs: Footprint) -> tuple[Config,
     summary = f"{gpus.count} x {gpus.name} of {gpus.total / GB:.0f} GB: {'; '.join(parts)}"
     shares = {int(gpu): budgets.trainer / gpus.total for gpu in own if engines_on[gpu]}
     placement = Placement(_workers(config, len(places)), places, shares, summary)
-    return _with_passes(config, *planner.passes(budgets.trainer)), placement
+    tokens, recomputed = planner.passes(budgets.trainer)
+    config = replace(config, trainer=replace(config.trainer, activation_checkpointing=recomputed))
+    return _with_passes(config, tokens, recomputed), placement
 
 
 def place_engines(config: Config, gpus: Gpus) -> Placement:

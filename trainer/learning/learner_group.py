@@ -246,6 +246,8 @@ class LearnerGroup:
                 if self.ranks.device.type == "cuda":
                     share = memory_shares.get(self.ranks.device.index or 0, 1.0)
                     torch.cuda.set_per_process_memory_fraction(share)
+                    if takes_turns:  # or Adam's moments would pin the segments that activations have left
+                        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
                 path = Path(checkpoint) if checkpoint else None
                 self._learner = model_io.load_learner(config, path, self.ranks)
                 self._learner.interrupted, self._takes_turns = self.interrupted, takes_turns

@@ -116,7 +116,7 @@ def why_not_fused(layer: Layer, query: Tensor) -> str | None:
     if layer.sinks is not None:
         return "flash attention has no sinks"
     if query.is_cuda and query.dtype == torch.float32:
-        return "flash attention needs trainer.compute_dtype = bfloat16"
+        return "flash attention needs trainer.compute_dtype = bfloat16, on a card that has it"
     return None
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+import anyio
 import torch
 
 from buffer.errors import SaltstreamError
@@ -115,9 +116,10 @@ class EmbeddedEngine:
     async def sleep(self) -> None:
         async with self._syncing:
             if self._unpaused.is_set():  # otherwise it sleeps already, or has no model
-                await self.pause()
-                await self._on_thread(self._sleep)
-                self._asleep = True
+                with anyio.CancelScope(shield=True):  # or it could fall asleep, and never be woken
+                    await self.pause()
+                    await self._on_thread(self._sleep)
+                    self._asleep = True
 
     async def stage(self, update: Update, *, whole: bool) -> Staged:
         """On a thread that then ends, and takes its OpenMP threads with it.

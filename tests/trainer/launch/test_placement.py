@@ -202,7 +202,7 @@ def test_recomputation_is_chosen_only_when_memory_is_short():
     roomy, tight, cramped = (placed(H100, *case)[0].trainer.activation_checkpointing for case in cases)
     assert roomy is False and tight is not True and 0 < tight < 14 < cramped < 36
     given = {"trainer.activation_checkpointing": False, "trainer.micro_batch_tokens": 777}
-    chosen = placed(cards(gb=48), settings=given)[0].trainer
+    chosen = placed(cards(gb=64), settings=given)[0].trainer
     assert (chosen.activation_checkpointing, chosen.micro_batch_tokens) == (False, 777)
 
 
@@ -241,6 +241,12 @@ def test_engines_take_free_gpus_and_share_only_when_they_must(gpus, settings, en
         ("4B", {BOUND: 1}, r"Synchronous training \(.*\) would fit"),
         ("8B", {LORA: 16, CONTEXT: 131072}, "GB for an episode of 131,072 tokens"),
         (QWEN_1_5B, {"engine.memory_share": 0.9}, "lower engine.memory_share"),
+        ("8B", {LORA: 8, "engine.memory_share": 0.1}, "Raise engine.memory_share to 0.2"),
+        (
+            "8B",
+            {LORA: 8, CONTEXT: 8192, "trainer.activation_checkpointing": False},
+            "Unsetting trainer.activ",
+        ),
         (QWEN_1_5B, {"engine.devices": [1]}, "has GPU 1, and 1 are visible"),
         (
             QWEN_1_5B,
