@@ -22,6 +22,10 @@ class RedisUnavailable(Unavailable):
     """Redis is unreachable, still loading, or refusing writes."""
 
 
+class GroupTooLarge(SaltstreamError):
+    """Redis cannot take a group. It counts as a failure of its prompt."""
+
+
 class Replaced(SaltstreamError):
     """Another trainer has taken the run over, so this one may write nothing more."""
 

@@ -121,12 +121,15 @@ class Transition(Struct, frozen=True, array_like=True):
     reward: float = 0.0
 
 
+Finish = Literal["done", "max_turns", "length"]
+
+
 class Trajectory(Struct, frozen=True, kw_only=True):
     """One episode. A history that only ever grows is a single sequence."""
 
     sequences: list[TokenSequence]
     reward: float
-    finish: Literal["done", "max_turns", "length"] = "done"
+    finish: Finish = "done"
     turns: int = 1
     cut_turns: int = 0  # turns that ran out of tokens
     prompt_tokens: int = 0  # summed over the turns' requests
@@ -136,6 +139,12 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     rewards: dict[str, float] = {}  # the parts of `reward` by name, before weighting
     metrics: dict[str, float] = {}
     env_seconds: float = 0.0  # the part of the episode that was not spent waiting for the engine
+    scored: bool = True  # whether `reward` is the task's, or else the user's `env.unfinished_reward`
+    error: str = ""  # why the task failed on it
+
+    @property
+    def unfinished(self) -> bool:
+        return self.finish != "done"
 
     @property
     def truncated(self) -> bool:
@@ -158,6 +167,12 @@ class Group(Struct, frozen=True, kw_only=True):
     seconds: float = 0.0
     weights_proved: bool = False  # each version that sampled it was first read back from the engine
     cache_proved: bool = False  # cached-token counts showed that it began on no KV of earlier versions
+    # Episodes that failed, or on which the task abstained. Their `reward` means nothing, and they are not trained on.
+    unscored: list[Trajectory] = []
+
+    @property
+    def played(self) -> list[Trajectory]:
+        return [*self.trajectories, *self.unscored]
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -174,7 +189,8 @@ class Group(Struct, frozen=True, kw_only=True):
 
     @property
     def end_version(self) -> int:
-        return max(sequence.spans[-1].version for sequence in self.sequences)
+        versions = (sequence.spans[-1].version for one in self.played for sequence in one.sequences)
+        return max(versions, default=self.start_version)
 
 
 SkipReason = Literal["error", "stale", "zero_variance"]

@@ -1,11 +1,13 @@
 """The trainer's decisions, as pure functions: staleness, flushing and the choice of a batch."""
 
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Callable, Container, Iterable
+from itertools import accumulate, takewhile
 
 from msgspec import Struct
 
 from buffer.settings import BufferConfig, FullyAsyncSettings
+
+FAILURES_IN_A_ROW = 16
 
 
 class Cohort(Struct, frozen=True, array_like=True):
@@ -95,11 +97,13 @@ def prompts_wanted(step: int, rules: BufferConfig) -> int:
     return min(rules.steps - step, rules.fully_async.max_staleness_steps + 2) * rules.batch_size
 
 
-def too_many_errors(errors: int, rules: BufferConfig) -> bool:
-    """Whether `errors` failed prompts since the last batch mean that nearly everything fails.
+def keeps_failing(ticket: int, failed: Container[int], issued: int, task_of: Callable[[int], str]) -> bool:
+    """Whether `ticket` is one of `FAILURES_IN_A_ROW` prompts of one source that have all failed.
 
-    The limit is nine failures for each group of a batch. Failures can come back long before the first
-    success, so it is also at least three for each slot that admission opens, and never under 20.
+    They are counted in the order of their tickets, since failures can come back long before the first success.
     """
-    slots = (rules.fully_async.max_staleness_steps + 1) * rules.batch_size
-    return errors >= max(20, 9 * rules.batch_size, 3 * min(slots, rules.steps * rules.batch_size))
+    task, count = task_of(ticket), 1
+    for neighbours in (range(ticket - 1, -1, -1), range(ticket + 1, issued)):
+        alike = (other for other in neighbours if task_of(other) == task)
+        count += sum(1 for _ in takewhile(failed.__contains__, alike))
+    return count >= FAILURES_IN_A_ROW

@@ -3,7 +3,7 @@
 import anyio
 
 from buffer.client.producer import Producer
-from buffer.errors import SaltstreamError
+from buffer.errors import GroupTooLarge, SaltstreamError
 from buffer.messages import Lease
 from buffer.waiting import Signal
 from rollout.episodes import Episodes
@@ -53,9 +53,11 @@ class Dispatcher:
                 lease, group, self._episodes.preview(group)
             ):
                 producer.report.groups += 1
-                producer.report.sampled_tokens += sum(len(sequence.logprobs) for sequence in group.sequences)
+                producer.report.sampled_tokens += sum(
+                    len(s.logprobs) for one in group.played for s in one.sequences
+                )
                 self._void_rounds, self._voided = 0, set()
-        except EpisodeError as error:
+        except (EpisodeError, GroupTooLarge) as error:
             await producer.give_back(lease.id, "failed", str(error))
         except (HeldUp, Interrupted) as error:
             await producer.give_back(lease.id, "interrupted", str(error))

@@ -1,30 +1,36 @@
-"""Plays the episodes of one group, all on one engine and under one salt."""
+"""Plays and scores the episodes of one group, all on one engine and under one salt."""
 
 import logging
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 import msgspec
 from msgspec.structs import replace
 
 from buffer.errors import SaltstreamError, first_error
-from buffer.messages import Group, Lease, Trajectory
+from buffer.messages import Group, Lease, Prompt
 from rollout.chat.conversation import Conversation
-from rollout.chat.messages import as_reward
 from rollout.chat.template import Chat
 from rollout.engines.base import Sampler
-from rollout.envs.adapters.rewards import require_a_reward
-from rollout.envs.base import Environment, judging, play_episode, record
+from rollout.engines.dictated import Dictated
+from rollout.envs.base import Environment, closing, judging, record_verdict
 from rollout.envs.registry import TaskPlayer
-from rollout.envs.step import LARGEST_METRIC
-from rollout.errors import EpisodeError
+from rollout.envs.step import Submission
+from rollout.errors import EpisodeError, TaskRaised
+from rollout.limits import LARGEST_METRIC
+from rollout.outages import OutageWatch, pause
 from rollout.salt import WeightVersion, salt_for
+from rollout.scores import settle
 from rollout.settings import WorkerSpec
 
 log = logging.getLogger(__name__)
+
+NO_SCORE = "The task gave no episode of this prompt a score. A reward must be a number, not None"
 
 
 @dataclass(frozen=True)
@@ -35,35 +41,43 @@ class Episodes:
     tasks: TaskPlayer
     engine: Sampler
     warn: Callable[[str], None] = log.warning
+    _watches: dict[str, OutageWatch] = field(default_factory=dict)  # by the rows' `env_class`
 
     async def play_group(self, lease: Lease, worker: str, dtype: str) -> Group:
-        """If one episode fails, the others are cancelled and its error is raised."""
-        settings, prompt, started_at = self.spec.generator, lease.prompt, time.time()
+        """A failure of the task costs only its episode.
+
+        If no episode of a training prompt is left, this raises EpisodeError, and the prompt is tried again with new
+        replies. An evaluation's group is returned as it is, since a second draw would raise its figures.
+        """
+        prompt, started_at = lease.prompt, time.time()
         start = WeightVersion(self.run_id, lease.lineage, lease.start_version)
-        salt = salt_for(self.spec.run_name, start) if settings.use_cache_salt else None
+        salt = salt_for(self.spec.run_name, start) if self.spec.generator.use_cache_salt else None
+        settings = self.spec.generator
         samples = (prompt.is_evaluation and settings.eval_samples) or settings.n_samples_per_prompt
-        spec = self.spec
-        if prompt.is_evaluation and spec.eval.temperature is not None:
-            spec = replace(spec, generator=replace(settings, temperature=spec.eval.temperature))
-        conversations = [
-            Conversation(
-                self.engine, self.chat, spec, start, salt, (spec.seed, prompt.ticket, lease.attempt, sample)
-            )
-            for sample in range(samples)
-        ]
-        try:
-            trajectories = await self._play(lease, conversations)
-        except Exception as errors:
-            if isinstance(error := first_error(errors), SaltstreamError):
-                raise error from None
-            # Even a fault of ours, which some reply or row has brought out, costs only this prompt.
-            details = "".join(traceback.format_exception(error))
-            raise EpisodeError(f"The worker could not play this prompt: {error!r:.200}\n{details}") from None
+        route = str(msgspec.json.decode(prompt.row).get("env_class"))
+        watch = self._watches.setdefault(route, OutageWatch(self.spec.env.outage_s))
+        conversations: list[Conversation] = []
+
+        async def attempt() -> None:
+            conversations[:] = self._conversations(lease, [self.engine] * samples, salt)
+            await self._play(lease, conversations, watch)
+            if all(one.error for one in conversations):
+                raise EpisodeError(conversations[0].error)
+
+        with suppress(EpisodeError):  # each conversation has its own error
+            await watch.persist(attempt, EpisodeError, 0, partial(self._replay, lease))
+        rewarded, unscored = settle(
+            [one.trajectory() for one in conversations], self.spec.env.unfinished_reward
+        )
+        if not (rewarded or prompt.is_evaluation):
+            if lease.attempt < self.spec.env.retries:
+                await pause(lease.attempt)
+            raise EpisodeError(next((one.error for one in unscored if one.error), NO_SCORE))
         for name in {name for conversation in conversations for name in conversation.log.unusable}:
             self.warn(
                 f"The metric {name!r} is not always a finite number under {LARGEST_METRIC:g}. Only those are logged"
             )
-        return Group(
+        group = Group(
             ticket=prompt.ticket,
             prompt_id=prompt.prompt_id,
             epoch=prompt.epoch,
@@ -71,54 +85,105 @@ class Episodes:
             start_version=lease.start_version,
             salt=salt,
             worker=worker,
-            trajectories=trajectories,
+            trajectories=rewarded,
+            unscored=unscored,
             dtype=dtype,
             started_at=started_at,
             seconds=time.time() - started_at,
         )
+        watch.note(prompt, group)
+        return group
 
-    async def _play(self, lease: Lease, conversations: list[Conversation]) -> list[Trajectory]:
-        played: dict[Conversation, Trajectory] = {}
+    def preview(self, group: Group) -> str:
+        """The end of the first trajectory's prompt, and its first reply."""
+        if not group.sequences:
+            return ""
+        sequence = group.sequences[0]
+        tokens, reply = sequence.tokens, sequence.spans[0]
+        asked = self.chat.plain_text(tokens[max(0, reply.start - 48) : reply.start].tolist())
+        return f"...{asked[-100:]} => {self.chat.plain_text(tokens[reply.start : reply.end][:64].tolist())}"
+
+    def _conversations(self, lease: Lease, engines: list[Sampler], salt: str | None) -> list[Conversation]:
+        spec, prompt = self.spec, lease.prompt
+        if prompt.is_evaluation and spec.eval.temperature is not None:
+            spec = replace(spec, generator=replace(spec.generator, temperature=spec.eval.temperature))
+        start = WeightVersion(self.run_id, lease.lineage, lease.start_version)
+        return [
+            Conversation(
+                engine, self.chat, spec, start, salt, (spec.seed, prompt.ticket, lease.attempt, sample)
+            )
+            for sample, engine in enumerate(engines)
+        ]
+
+    async def _play(self, lease: Lease, conversations: list[Conversation], watch: OutageWatch | None) -> None:
+        """Leaves each episode's score or failure in its conversation. With a `watch`, scoring is tried again."""
+        submitted: dict[Conversation, Submission] = {}
 
         async def environment() -> Environment:
             row = msgspec.json.decode(lease.prompt.row)  # each may change its own copy
             return await self.tasks.environment(row, lease, self.spec.generator.max_turns)
 
+        async def score(scorer: Environment, episodes: list[Conversation], *, together: bool) -> None:
+            attempt = partial(scorer.score, [submitted[one] for one in episodes], together)
+            if watch:
+                replay = partial(self._replay, lease)
+                attempt = partial(watch.persist, attempt, TaskRaised, self.spec.env.retries, replay)
+            with _costing(episodes):
+                for conversation, verdict in zip(episodes, await attempt(), strict=True):
+                    with _costing([conversation]):
+                        record_verdict(verdict, conversation)
+
         async def play(conversation: Conversation) -> None:
-            played[conversation] = conversation.trajectory(
-                await play_episode(await environment(), conversation)
+            with _costing([conversation]):
+                async with closing(await environment()) as own:
+                    await own.play(conversation)
+                    conversation.require_a_reply()
+                    if own.scores_episodes or own.scores_groups:
+                        submitted[conversation] = own.completion.submission(
+                            conversation.finish == "done", lease.start_version, self.spec.steps
+                        )
+                    if own.scores_episodes:
+                        await score(own, [conversation], together=False)
+            conversation.stop_clock()
+
+        with _costing(conversations):
+            async with judging(await environment()) as judge:
+                async with anyio.create_task_group() as episodes:
+                    for conversation in conversations:
+                        episodes.start_soon(play, conversation)
+                if judge.scores_groups and (left := [one for one in conversations if not one.error]):
+                    began = time.monotonic()
+                    await score(judge, left, together=True)
+                    for conversation in left:
+                        conversation.env_seconds += time.monotonic() - began
+
+    async def _replay(self, lease: Lease, prompt: Prompt, group: Group) -> bool:
+        """It runs under the lease that asks for it, and so needs no process but the one which that already has."""
+        label = str(WeightVersion(self.run_id, lease.lineage, lease.start_version))
+        engines: list[Sampler] = [
+            Dictated(
+                [one.sequences[t.sequence].tokens[t.start : t.end].tolist() for t in one.transitions], label
             )
+            for one in group.trajectories
+        ]
+        lease = replace(lease, prompt=prompt)
+        await self._play(lease, conversations := self._conversations(lease, engines, None), None)
+        return not all(one.error for one in conversations)
 
-        judge = await environment()
-        async with judging(judge):
-            async with anyio.create_task_group() as episodes:
-                for conversation in conversations:
-                    episodes.start_soon(play, conversation)
-            if judge.scores_groups:
-                await self._add_group_rewards(judge, conversations, played)
-        return [played[conversation] for conversation in conversations]
 
-    async def _add_group_rewards(
-        self, judge: Environment, conversations: list[Conversation], played: dict[Conversation, Trajectory]
-    ) -> None:
-        """An episode that a limit ended has no answer to score."""
-        answers = {one: one.answer for one in conversations if one.answer}
-        if not answers:
-            return
-        began = time.monotonic()
-        scores = await judge.score_group(list(answers.values()))
-        seconds = time.monotonic() - began
-        for warning in scores.warnings:
-            self.warn(warning)
-        for conversation, step in zip(answers, scores.steps, strict=True):
-            before = played[conversation]
-            trajectory = conversation.trajectory(as_reward(before.reward + record(step, conversation)))
-            require_a_reward(trajectory.rewards)
-            played[conversation] = replace(trajectory, env_seconds=before.env_seconds + seconds)
-
-    def preview(self, group: Group) -> str:
-        """The end of the first trajectory's prompt, and its first reply."""
-        sequence = group.sequences[0]
-        tokens, reply = sequence.tokens, sequence.spans[0]
-        asked = self.chat.plain_text(tokens[max(0, reply.start - 48) : reply.start].tolist())
-        return f"...{asked[-100:]} => {self.chat.plain_text(tokens[reply.start : reply.end][:64].tolist())}"
+@contextmanager
+def _costing(conversations: list[Conversation]) -> Iterator[None]:
+    """A failure of the task ends these episodes. So does a fault of ours that some reply or row has brought out."""
+    try:
+        yield
+        return
+    except Exception as errors:
+        error = first_error(errors)
+        if isinstance(error, SaltstreamError) and not isinstance(error, EpisodeError):
+            raise error from None
+        text = str(error)
+        if not isinstance(error, EpisodeError):
+            details = "".join(traceback.format_exception(error))
+            text = f"The worker could not play this prompt: {error!r:.200}\n{details}"
+    for conversation in conversations:
+        conversation.fail(text)

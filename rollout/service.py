@@ -28,6 +28,7 @@ from rollout.weights.mirror import Mirror
 log = logging.getLogger(__name__)
 
 FRUITLESS_OUTAGES = 3  # in a row, with no group committed between them
+MOST_WARNINGS = 20  # about the task. Every heartbeat carries them all
 
 EngineFactory = Callable[[WorkerSpec, RunView, Chat], Engine]
 
@@ -85,9 +86,12 @@ class Worker:
             await self._ride_out_outages(view, spec, chat, tasks)
 
     def _warn(self, text: str) -> None:
-        if text not in self._producer.report.task_warnings:
-            log.warning(text)
-            self._producer.report.task_warnings.append(text)
+        warnings = self._producer.report.task_warnings
+        if text not in warnings and len(warnings) <= MOST_WARNINGS:
+            warnings.append(
+                text if len(warnings) < MOST_WARNINGS else "Further warnings about the task are left out"
+            )
+            log.warning(warnings[-1])
 
     async def _ride_out_outages(self, view: RunView, spec: WorkerSpec, chat: Chat, tasks: TaskPlayer) -> None:
         engine = self._make_engine(spec, view, chat)

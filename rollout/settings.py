@@ -23,7 +23,17 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
     routes: Annotated[dict[str, str], "The task for each value of env_class."] = {}
     args: Annotated[dict[str, Any], "Keyword arguments for the task."] = {}
     timeout_s: Annotated[Seconds, "Longest that one call into the task may take."] = 60.0
-    retries: Annotated[Natural, "Further attempts at a prompt whose task failed."] = 2
+    retries: Annotated[
+        Natural,
+        "Further attempts at a reward function that raised, and at a prompt that got no score at all.",
+    ] = 2
+    outage_s: Annotated[Seconds, "Longest wait for a task that has worked, and now fails on everything."] = (
+        600.0
+    )
+    unfinished_reward: Annotated[
+        _Weight | None,
+        "For an episode that a limit ended and the task did not score. Unset: its group's lowest, at most 0.",
+    ] = None
     processes: Annotated[
         Natural | None, "Most processes for a worker's task code. 0: threads in the worker. Unset: as needed."
     ] = None
@@ -78,7 +88,7 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
     max_new_tokens: Annotated[Positive, "Most tokens in one reply."] = 256
     max_context_tokens: Annotated[
         Annotated[int, Meta(ge=2)] | None,
-        "Most tokens in an episode. Unset: what the model allows, up to 4096.",
+        "Most tokens in an episode. Unset: 3840 more than a reply may have, at least 4096, if the model allows.",
     ] = None
     temperature: Annotated[float, Meta(ge=0.01, le=2), "Sampling temperature."] = 1.0
     top_p: Annotated[
@@ -92,6 +102,9 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
     stop: Annotated[
         list[Annotated[str, Meta(min_length=1)]], "Strings that end a reply, and stay in it."
     ] = []
+    chat_template: Annotated[
+        str | None, "A chat template's file, or none to send text prompts as written. Unset: the model's."
+    ] = None
     chat_template_kwargs: Annotated[
         dict[str, Any], "Arguments for the chat template, such as enable_thinking."
     ] = {}
@@ -131,4 +144,6 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     generator: GeneratorSettings
     eval: EvalSettings = EvalSettings()
     steps: int = 0
-    task_code: str = ""  # a hash of the task's files, so that workers import them again when they have changed
+    task_code: str = (
+        ""  # a hash of the task's files, so that workers import them again when they have changed
+    )

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tests.support.reference_kernels  # noqa: F401
+from rollout import outages
 from tests.support import tiny
 from tests.support.servers import Process, RedisServer, VllmServer
 
@@ -21,6 +22,9 @@ torch.set_num_threads(1)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+outages.FIRST_PAUSE = 0.01  # many tests have tasks that fail on purpose
 
 
 def pytest_collection_finish():

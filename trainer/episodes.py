@@ -27,9 +27,10 @@ log = logging.getLogger(__name__)
 def as_text(episode: Episode) -> str:
     """Each line of a message follows a `|`, so that its text cannot be mistaken for ours."""
     task = f", task {episode.task}" if episode.task else ""
+    reward = "No score" if episode.reward is None else f"Reward {episode.reward:g}"
     lines = [
         f"== Step {episode.step}, prompt {episode.prompt_id}, sample {episode.sample}{task}",
-        f"Reward {episode.reward:g}{_named(' (', episode.rewards, ')')}. Finish: {episode.finish}"
+        f"{reward}{_named(' (', episode.rewards, ')')}. Finish: {episode.finish}"
         + _named(". Metrics: ", episode.metrics),
     ]
     replies = [index for index, message in enumerate(episode.messages) if message.get("role") == "assistant"]
@@ -41,6 +42,7 @@ def as_text(episode: Episode) -> str:
                 lines.append(f"{'' if number else label:>11} | {line}")
         if len(episode.turn_rewards) > 1 and index in rewards:
             lines.append(f"{'':>11} = reward {rewards[index]:g}")
+    lines += [f"{'' if n else 'error':>11} | {line}" for n, line in enumerate(episode.error.splitlines())]
     return "".join(printable(line).replace("\n", "\\n") + "\n" for line in lines)
 
 
@@ -100,7 +102,7 @@ def _choose(reader: _Reader, arguments: argparse.Namespace) -> Iterable[Episode]
         return next(filter(None, reader.all_steps(newest_first=True)), [])
     episodes = (episode for step in steps for episode in step)
     if arguments.worst:
-        return heapq.nsmallest(arguments.worst, episodes, key=lambda episode: episode.reward)
+        return heapq.nsmallest(arguments.worst, episodes, key=lambda episode: episode.rank)
     return episodes
 
 

@@ -18,6 +18,7 @@ from trainer.evaluation import STDERR
 
 def table(result: dict[str, Any]) -> str:
     kinds = ["reward_mean", "reward", "pass", "task", "metric"]
+    kinds += [f"{name}_fraction" for name in ("truncated", "unfinished", "unscored")]
     keys = [key for key in result if STDERR + key in result]
     keys.sort(key=lambda key: kinds.index(key.partition("/")[0].partition("@")[0]))
     width = max(map(len, keys))
@@ -25,13 +26,15 @@ def table(result: dict[str, Any]) -> str:
     for key in keys:
         error = result[STDERR + key]
         rows.append(f"{key:{width}} {result[key]:10.4f} {'none' if error is None else f'{error:.4f}':>10}")
-    failed = f", and {result['failed_prompts']} more that failed" if result["failed_prompts"] else ""
+    failed = f", of which {result['failed_prompts']} failed" if result["failed_prompts"] else ""
     sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
+    by_name = any(key.startswith("pass@1/") for key in keys)
+    followed = result["pass_on"] or ("the reward that the figure names" if by_name else "its total reward")
     lines = [
         f"Model: {result['model']}",
         f"Prompts: {result['prompts']}{failed}. Samples of each: {result['samples_per_prompt']}, {sampling}",
         *rows,
-        f"A sample passes if {result['pass_on'] or 'its total reward'} is at least {result['pass_reward']:g}.",
+        f"A sample passes if {followed} is at least {result['pass_reward']:g}.",
         f"The results and episodes are in {result['dir']}",
     ]
     return printable("\n".join(lines))

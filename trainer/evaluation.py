@@ -15,6 +15,7 @@ from buffer.client.evaluation import Score
 from buffer.episodes import Episode
 from buffer.errors import ConfigError, SaltstreamError
 from trainer.data.dataset import Dataset
+from trainer.figures import figures
 from trainer.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
@@ -60,39 +61,67 @@ def check_pass_on(pass_on: str | None, names: Collection[str]) -> None:
 
 
 def summary(scores: list[Score], pass_reward: float, pass_on: str | None = None) -> dict[str, Any]:
-    """One line of eval.jsonl. A prompt whose task failed is counted, and left out of every mean."""
-    scored = [score for score in scores if not score.error]
-    if not scored:
-        raise SaltstreamError(f"Every evaluation prompt failed. The last error was: {scores[-1].error}")
-    figures = defaultdict(list)
-    for score in scored:
-        for key, values in _values(score, pass_reward, pass_on).items():
-            figures[key].append(values)
-    estimates = {key: mean_and_error(by_prompt) for key, by_prompt in figures.items()}
+    """One line of eval.jsonl. Every prompt counts, and an episode that has no score has not passed."""
+    episodes = [episode for score in scores for episode in score.episodes]
+    if all(episode.reward is None for episode in episodes):
+        why = next(
+            (f"The last error was: {e.error}" for e in reversed(episodes) if e.error), "The task gave None."
+        )
+        raise SaltstreamError(f"Every evaluation prompt failed. {why}")
+    counted = iter(figures(episodes))
+    names: dict[str, set[str]] = defaultdict(set)  # of each task's rewards
+    for episode in episodes:
+        names[episode.task].update(episode.rewards)
+    by_prompt = defaultdict(list)
+    for score in scores:
+        values = defaultdict(list)
+        for episode in score.episodes:
+            for key, value in (next(counted) | {"truncated_fraction": float(episode.truncated)}).items():
+                values[key].append(value)
+        for suffix, name in _followed(pass_on, names[score.episodes[0].task], values).items():
+            samples, passed = len(score.episodes), sum(_passes(e, name, pass_reward) for e in score.episodes)
+            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+                values[f"pass@{k}{suffix}"] = [pass_at_k(samples, passed, k)]
+        for key, own in values.items():
+            by_prompt[key].append(own)
+    estimates = {key: mean_and_error(values) for key, values in by_prompt.items()}
+    played = [score for score in scores if not score.error]
     return {
         **{key: mean for key, (mean, _) in estimates.items()},
         **{STDERR + key: error for key, (_, error) in estimates.items()},
-        "prompts": len(scored),
-        "failed_prompts": len(scores) - len(scored),
-        "samples_per_prompt": len(scored[0].rewards),
-        "versions": sorted({v for score in scored for v in (score.start_version, score.end_version)}),
+        "prompts": len(scores),
+        "failed_prompts": sum(all(episode.error for episode in score.episodes) for score in scores),
+        "samples_per_prompt": len(played[0].episodes),
+        "versions": sorted({v for score in played for v in (score.start_version, score.end_version)}),
     }
 
 
-def _values(score: Score, pass_reward: float, pass_on: str | None) -> dict[str, list[float]]:
-    """What one prompt adds to each figure. It adds nothing to that of a reward function which abstained."""
-    values = defaultdict(list, reward_mean=score.rewards)
-    for episode in score.episodes:
-        for name, reward in episode.rewards.items():
-            values[f"reward/{name}"].append(reward)
-        for name, value in episode.metrics.items():
-            values[f"metric/{name}"].append(value)
-        values[f"task/{episode.task}/reward_mean"].append(episode.reward)
-    if judged := values.get("reward_mean" if pass_on is None else f"reward/{pass_on}"):
-        samples, passed = len(score.rewards), sum(reward >= pass_reward - 1e-9 for reward in judged)
-        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-            values[f"pass@{k}"] = [pass_at_k(samples, passed, k)]
-    return values
+def _followed(pass_on: str | None, names: set[str], counted: Collection[str]) -> dict[str, str | None]:
+    """The rewards that one prompt's pass@k follows, by the ending of their keys. None is the total.
+
+    A total of several rewards could pass on a bonus, so each gets a figure of its own. A prompt is left out of the
+    figure of a reward that abstains on all of its episodes, as one for another task does.
+    """
+    if pass_on is None and len(names) <= 1:
+        return {"": None} if "reward_mean" in counted else {}
+    wanted = {"": pass_on} if pass_on else {f"/{name}": name for name in sorted(names)}
+    return {suffix: name for suffix, name in wanted.items() if f"reward/{name}" in counted}
+
+
+def _passes(episode: Episode, name: str | None, pass_reward: float) -> bool:
+    reward = episode.rewards.get(name) if name else episode.reward if episode.scored else None
+    return reward is not None and reward >= pass_reward - 1e-9
+
+
+def _with_episodes(score: Score, samples: int, step: int, dataset: Dataset) -> Score:
+    """A prompt that no worker could play has only an error, which stands for each of its samples."""
+    prompt = dataset.prompt_at(score.ticket)
+    lost = Episode(
+        step=step, prompt_id=prompt.prompt_id, task="", messages=[], reward=None, rewards={}, turn_rewards=[],
+        metrics={}, finish="done", scored=False, error=score.error,
+    )  # fmt: skip
+    episodes = score.episodes or [replace(lost, sample=sample) for sample in range(samples)]
+    return replace(score, episodes=[replace(episode, step=step, task=prompt.task) for episode in episodes])
 
 
 async def evaluate(
@@ -100,19 +129,16 @@ async def evaluate(
 ) -> tuple[dict[str, Any], list[Episode]]:
     """One line of eval.jsonl, and the episodes behind it."""
     began = time.monotonic()
-    scores = [
-        replace(
-            score,
-            episodes=[replace(e, step=step, task=dataset.task_of(score.ticket)) for e in score.episodes],
-        )
-        for score in await consumer.evaluate(map(dataset.evaluation_prompt, range(len(dataset))))
-    ]
+    scores = await consumer.evaluate(map(dataset.evaluation_prompt, range(len(dataset))))
+    samples = max(1, *(len(score.episodes) for score in scores))
+    scores = [_with_episodes(score, samples, step, dataset) for score in scores]
+    episodes = [episode for score in scores for episode in score.episodes]
     result = {
         "step": step,
         **summary(scores, settings.pass_reward, pass_on),
         "seconds": time.monotonic() - began,
     }
-    names = {name for score in scores for episode in score.episodes for name in episode.rewards}
+    names = {name for episode in episodes for name in episode.rewards}
     # After step 0, the reward may be missing only because its prompts failed, which must not end a run.
     if step == 0:
         check_pass_on(pass_on, names)
@@ -121,9 +147,10 @@ async def evaluate(
             f"No episode of this evaluation has the reward in eval.pass_on = {pass_on!r}, so it has no pass@k. "
             f"Their rewards are: {', '.join(sorted(names)) or 'none with a name'}"
         )
-    if failed := [score for score in scores if score.error]:
-        first, reason = dataset.evaluation_prompt(-1 - failed[0].ticket), failed[0].error.partition("\n")[0]
+    if failed := [episode for episode in episodes if episode.error]:
+        reason = failed[0].error.partition("\n")[0]
         log.warning(
-            f"{len(failed)} evaluation prompts failed. The first was prompt {first.prompt_id}: {reason}"
+            f"The task failed on {len(failed)} episodes of the evaluation, which have not passed. The first was of "
+            f"prompt {failed[0].prompt_id}: {reason}"
         )
-    return result, [episode for score in scores for episode in score.episodes]
+    return result, episodes

@@ -27,7 +27,8 @@ def centred(rewards: Rewards) -> Rewards:
 
 def grpo(rewards: Rewards) -> Rewards:
     """Each reward less its group's mean, in units of the group's standard deviation."""
-    return np.asarray(centred(rewards) / (rewards.std(ddof=1) + 1e-6))
+    spread = rewards.std(ddof=1) if len(rewards) > 1 else 0.0
+    return np.asarray(centred(rewards) / (spread + 1e-6))
 
 
 def no_advantage(rewards: Rewards) -> Rewards:

@@ -8,7 +8,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import resources
 from typing import Any
 from urllib.parse import unquote_plus
@@ -122,6 +122,14 @@ class RedisConnection:
         """Where the server keeps its files."""
         with self._translated():
             return str((await self._redis.config_get("dir")).get("dir", ""))
+
+    async def largest_value(self) -> int:
+        """In bytes. Redis closes the connection on a larger one. Its default, if this user may not ask."""
+        with self._translated(), suppress(exceptions.ResponseError):
+            return int(
+                (await self._redis.config_get("proto-max-bulk-len")).get("proto-max-bulk-len") or 2**29
+            )
+        return 2**29
 
     async def call(self, op: str, args: dict[str, Any], blobs: dict[str, bytes] | None = None) -> bytes:
         """Run one operation of the script. `blobs` are keys to write first, in the same round trip."""

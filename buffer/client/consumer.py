@@ -87,6 +87,7 @@ class Consumer:
         self.taken = self._checkpoint = self._next_ticket = 0
         self._open: set[int] = set()
         self._skipped: list[Skip] = []
+        self._failed: set[int] = set()
         self._errors_after = ""
         self._last_error = ""
         self._sleep = False
@@ -265,14 +266,20 @@ class Consumer:
             prompt = self._prompt_at(ticket)
             self._open.discard(ticket)
             self._skipped.append(Skip(ticket, prompt.prompt_id, prompt.epoch, reason, error))
-        failures = [skip for skip in self._skipped if skip.reason == "error"] if survey.skipped else []
-        if policy.too_many_errors(len(failures), self._rules):
-            raise SaltstreamError(
-                f"Nearly every episode fails: {len(failures)} prompts were skipped while waiting for one "
-                f"batch. The last was prompt {failures[-1].prompt_id}: {failures[-1].error}"
-            )
+            if reason == "error":
+                self._note_failure(prompt, error)
         if survey.pending + _total(survey.running) + _total(survey.ready) != len(self._open):
             raise RedisOutOfSync("Redis has lost some of the run's prompts.")
         if survey.leases_lost:
             raise RedisOutOfSync("Redis has lost the leases of groups in flight.")
         return survey
+
+    def _note_failure(self, prompt: Prompt, error: str) -> None:
+        self._failed.add(prompt.ticket)
+        if policy.keeps_failing(
+            prompt.ticket, self._failed, self._next_ticket, lambda t: self._prompt_at(t).task
+        ):
+            raise SaltstreamError(
+                f"Nearly every episode fails{prompt.task and f' in {prompt.task}'}: {policy.FAILURES_IN_A_ROW} of its "
+                f"prompts in a row got no score. The last was prompt {prompt.prompt_id}: {error}"
+            )

@@ -14,7 +14,7 @@ from buffer.client.activity import Activity
 from buffer.client.connection import RedisConnection, check_format
 from buffer.client.evaluation import Score
 from buffer.episodes import episodes_of
-from buffer.errors import SaltstreamError
+from buffer.errors import GroupTooLarge, SaltstreamError
 from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, pack_groups
 from buffer.settings import RedisSettings
 from buffer.waiting import keep_trying
@@ -24,6 +24,7 @@ T = TypeVar("T")
 PREVIEW_CHARS = 240
 ERROR_CHARS = 4000
 COMMITS_AT_ONCE = 16
+ALWAYS_FITS = 2**20  # bytes. No Redis can be set to take less in one value
 
 
 class RunView(Struct, frozen=True):
@@ -135,6 +136,7 @@ class Producer:
             score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
             names["summary"] = msgspec.json.encode(score).decode()
             whole = msgspec.json.encode(replace(score, episodes=episodes_of(group))).decode()
+            await self._check_size(len(msgspec.json.encode(names | {"score": whole})))
             async with self._writers:
                 accepted = await self._call("score", bool, score=whole, **names)
         else:
@@ -144,9 +146,19 @@ class Producer:
                 "flat": min(rewards) == max(rewards),
                 "fields": [str(part) for field in _entry(group, preview).items() for part in field],
             }
-            accepted = await self._deliver(_Commit(f"tokens:{lease.id}", pack_groups([group]), args))
+            await self._check_size(len(tokens := pack_groups([group])))
+            accepted = await self._deliver(_Commit(f"tokens:{lease.id}", tokens, args))
         self.held.pop(lease.id, None)
         return accepted
+
+    async def _check_size(self, size: int) -> None:
+        if size > ALWAYS_FITS and size > (
+            most := await keep_trying(self.connection.largest_value, self.view.timeout_s)
+        ):
+            raise GroupTooLarge(
+                f"The group takes {size / 1e6:.1f} MB, and Redis's proto-max-bulk-len is {most / 1e6:.1f} MB. "
+                "Raise that, or lower generator.top_k, generator.n_samples_per_prompt or generator.max_new_tokens"
+            )
 
     async def _deliver(self, commit: _Commit) -> bool:
         """Send a commit. Those that queue up during one round trip are sent together in the next."""
@@ -200,6 +212,7 @@ def _entry(group: Group, preview: str) -> dict[str, object]:
         "start_version": group.start_version,
         "end_version": group.end_version,
         "rewards": "[" + ", ".join(f"{t.reward:.6g}" for t in trajectories) + "]",
+        "unscored": len(group.unscored),
         "turns": [t.turns for t in trajectories],
         "tokens": sum(len(sequence.tokens) for sequence in group.sequences),
         "prompt_tokens": sum(t.prompt_tokens for t in trajectories),

@@ -6,22 +6,22 @@ import time
 from array import array
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from buffer.messages import Kept, Span, TokenSequence, Trajectory, Transition
+from buffer.cli import printable, shortened
+from buffer.messages import Finish, Kept, Span, TokenSequence, Trajectory, Transition
 from rollout.chat.episode_log import EpisodeLog
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply
 from rollout.engines.base import Completion, Request, Sampler
 from rollout.errors import BadSample, EpisodeError
+from rollout.limits import ERROR_CHARS
 from rollout.salt import WeightVersion
 from rollout.settings import WorkerSpec
-
-Finish = Literal["done", "max_turns", "length"]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,11 @@ class Conversation:
         self.chat = chat
         self.max_turns = spec.generator.max_turns
         self.log = EpisodeLog()
-        self.answer: Reply | None = None  # the reply on which the task ended the episode
+        self.finish: Finish = "done"
+        self.reward: float | None = None  # the sum so far. None until the task gives any
+        self.partly_scored = False  # a reward function that scores only finished episodes was left out
+        self.error = ""
+        self.env_seconds = 0.0  # the time with no request open is the task's
         self._engine = engine
         self._settings = spec.generator
         self._top_k = spec.generator.most_kept if spec.generator.temperature else 0  # greedy needs no cut
@@ -79,13 +83,9 @@ class Conversation:
         self._seed = seed
         self._histories: list[_History] = []
         self._transitions: list[Transition] = []
-        self._finish: Finish = "done"
         self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
         self._open_requests = 0
-        self._env_seconds, self._answered_at = (
-            0.0,
-            time.monotonic(),
-        )  # the time with no request open is the task's
+        self._answered_at = time.monotonic()
 
     def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> "array[int]":
         return array("i", self.chat.opening(messages, tools))
@@ -109,15 +109,25 @@ class Conversation:
     def has_room(self, context: "array[int]") -> bool:
         return len(context) < self._limit
 
-    def end(self, finish: Finish, reward: float) -> float:
-        """Note that a limit, and not the task, ended the episode."""
-        self._finish = finish
-        return reward
-
     def reward_last_turn(self, reward: float) -> None:
+        self.reward = (self.reward or 0.0) + reward
         if self._transitions:
             last = self._transitions[-1]
             self._transitions[-1] = replace(last, reward=last.reward + reward)
+
+    def fail(self, error: str) -> None:
+        """Whatever the task has given the episode so far is void."""
+        self.error = self.error or printable(shortened(error, ERROR_CHARS))
+        self.reward = None
+        self.log.forget_figures()
+        self._transitions = [replace(turn, reward=0.0) for turn in self._transitions]
+
+    def require_a_reply(self) -> None:
+        if not self._histories:
+            raise EpisodeError("The episode ended without a single reply from the model")
+
+    def stop_clock(self) -> None:
+        self.env_seconds += time.monotonic() - self._answered_at
 
     async def ask(
         self,
@@ -145,7 +155,7 @@ class Conversation:
             top_p=self._settings.top_p if self._top_k else 1.0,
         )
         self._turns += 1
-        self._env_seconds += 0 if self._open_requests else time.monotonic() - self._answered_at
+        self.env_seconds += 0 if self._open_requests else time.monotonic() - self._answered_at
         self._open_requests += 1
         try:
             completion = await self._engine.generate(request)
@@ -158,13 +168,13 @@ class Conversation:
         self._cut_turns += not stopped
         return Reply(context, completion.tokens, text, stopped)
 
-    def trajectory(self, reward: float) -> Trajectory:
-        if not self._histories:
-            raise EpisodeError("The episode ended without a single reply from the model")
+    def trajectory(self) -> Trajectory:
         return Trajectory(
             sequences=[history.sequence() for history in self._histories],
-            reward=reward,
-            finish=self._finish,
+            reward=self.reward or 0.0,
+            scored=self.reward is not None and not self.partly_scored,
+            error=self.error,
+            finish=self.finish if self._histories else "done",
             turns=self._turns,
             cut_turns=self._cut_turns,
             prompt_tokens=self._prompt_tokens,
@@ -173,7 +183,7 @@ class Conversation:
             messages=self.log.messages,
             rewards=self.log.rewards,
             metrics=self.log.metrics,
-            env_seconds=self._env_seconds + time.monotonic() - self._answered_at,
+            env_seconds=self.env_seconds,
         )
 
     def _with_tool_names(self, reply: Reply, observations: list[Message]) -> list[Message]:

@@ -7,8 +7,7 @@ from statistics import fmean
 
 from buffer.cli import printable
 from rollout.chat.messages import Message
-
-NAME_CHARS = 100
+from rollout.limits import check_names
 
 
 class EpisodeLog:
@@ -22,6 +21,11 @@ class EpisodeLog:
         self._messages += [*shown, {"role": "assistant", "content": reply}]
 
     def add_figures(self, rewards: Mapping[str, float], metrics: Mapping[str, float | None]) -> None:
+        if rewards or metrics:
+            check_names(
+                {*self.rewards, *self._metrics, *self.unusable, *map(_name, (*rewards, *metrics))},
+                "The episode",
+            )
         for name, reward in rewards.items():
             self.rewards[_name(name)] = self.rewards.get(_name(name), 0.0) + reward
         for name, value in metrics.items():
@@ -29,6 +33,10 @@ class EpisodeLog:
                 self.unusable.add(_name(name))
             else:
                 self._metrics[_name(name)].append(value)
+
+    def forget_figures(self) -> None:
+        self.rewards.clear()
+        self._metrics.clear()
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -47,4 +55,4 @@ class EpisodeLog:
 
 
 def _name(name: str) -> str:
-    return printable(" ".join(name.split()))[:NAME_CHARS]
+    return printable(name).replace("\n", "\\n")

@@ -1,9 +1,9 @@
 """Checks and normalises the messages and rewards that come from rows and from users' code."""
 
-import math
 from typing import Any
 
 from rollout.errors import EpisodeError
+from rollout.limits import check_size
 
 Message = dict[str, Any]
 Row = dict[str, Any]
@@ -12,9 +12,7 @@ ToolSchemas = list[dict[str, Any]] | None
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The names that chat templates and response templates have for a message's reasoning."""
 
-MAX_TEXT = 2**20
-"""The most characters in a row, or in the messages of one step."""
-
+_MEDIA = ("image", "images", "video", "videos", "audio")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
 
@@ -22,22 +20,35 @@ def as_messages(value: object, what: str) -> list[Message]:
     """Text is one user message. Null fields, which Parquet adds, are dropped."""
     if isinstance(value, str):
         value = [{"role": "user", "content": value}]
+    check_size(value, what)
     if not isinstance(value, list | tuple) or not all(isinstance(message, dict) for message in value):
         raise _not_messages(value, what)
     messages = [{key: item for key, item in message.items() if item is not None} for message in value]
     for message in messages:
         content = message.get("content", "" if "tool_calls" in message else None)
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            content = "".join(_text_of(part, what) for part in content)
+        if media := media_in(message):
+            raise EpisodeError(f"{what} has a message with {media!r}, and only text is supported. Remove it")
         if not isinstance(message.get("role"), str) or not isinstance(content, str):
             raise _not_messages(value, what)
         role = message["role"].strip().lower()
         message["role"], message["content"] = _ROLES.get(role, role), content
-    if (size := sum(len(message["content"]) for message in messages)) > MAX_TEXT:
-        raise EpisodeError(f"{what} has {size} characters, and the limit is {MAX_TEXT}. Shorten it")
     return messages
+
+
+def media_in(fields: dict[str, Any]) -> str | None:
+    """The name of a field that holds something other than text for the model."""
+    return next((name for name in _MEDIA if fields.get(name)), None)
+
+
+def _text_of(part: dict[str, Any], what: str) -> str:
+    kind = media_in(part) or part.get("type") or "text"
+    if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
+        raise EpisodeError(
+            f"{what} has a part of the type {kind!r:.40}, and only parts with text are supported. Remove it"
+        )
+    return str(part["text"])
 
 
 def _not_messages(value: object, what: str) -> EpisodeError:
@@ -58,12 +69,3 @@ def row_messages(row: Row) -> list[Message]:
     if messages[-1]["role"] == "assistant":
         raise EpisodeError("The prompt ends with the assistant's reply. Remove that message")
     return messages
-
-
-def as_reward(value: Any) -> float:
-    try:
-        if not isinstance(value, str | bytes) and math.isfinite(value):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise EpisodeError(f"A reward must be a finite number, not {value!r:.80}")

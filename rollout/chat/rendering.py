@@ -46,8 +46,9 @@ def _compile(template: str) -> jinja2.Template:
 
 
 class Renderer:
-    def __init__(self, template: str, variables: dict[str, Any]) -> None:
+    def __init__(self, template: str, variables: dict[str, Any], tool_template: str | None = None) -> None:
         self._template = _compile(template)
+        self._tool_template = _compile(tool_template) if tool_template else self._template
         self._variables = {"documents": None} | variables
         self._first_roles: set[str] = set()  # known to be shown in a first message, so not checked again
 
@@ -138,8 +139,9 @@ class Renderer:
         self._first_roles.update(message["role"] for message in messages[:1])
 
     def _render(self, messages: list[Message], tools: ToolSchemas = None, next_reply: bool = True) -> str:
+        template = self._tool_template if tools or _has_calls(messages) else self._template
         try:
-            return self._template.render(
+            return template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=next_reply
             )
         except Exception as error:  # a template is a program, and can fail in any way

@@ -1,16 +1,18 @@
 """Splits a reply into reasoning, answer and tool calls, with transformers' response parser."""
 
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import Struct
 
 from rollout.chat.arguments import typed
-from rollout.chat.messages import REASONING_KEYS, ToolSchemas
+from rollout.chat.messages import REASONING_KEYS, Message, ToolSchemas
 from rollout.chat.response_templates import Template
 from rollout.chat.time_limit import cpu_time_limit
 from rollout.chat.tool_calls import ParsedReply, ToolCall, as_calls, loose_json_calls
+from rollout.limits import check_size
 
 PARSE_SECONDS = 1.0  # a response template from a model or a user may have patterns that blow up
 _CUT = "\uffff"  # no character, so it can mark the place where a reply was cut off
@@ -31,6 +33,17 @@ class ReplyText:
     text: str
     stop_token: str = ""
     cut_off: bool = False
+
+
+def parse_message(template: Template, prompt_end: str, text: str, tools: Any) -> Message | None:
+    """A reply exactly as transformers reads it, or None if that fails."""
+    from transformers.utils.chat_parsing import parse_response
+
+    with suppress(Exception), cpu_time_limit(PARSE_SECONDS):
+        message: Message = parse_response(text, deepcopy(template), prefix=prompt_end, tools=tools)
+        check_size(message, "The reply")
+        return message
+    return None
 
 
 class ReplyReader:

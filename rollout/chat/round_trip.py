@@ -21,8 +21,8 @@ from rollout.errors import EpisodeError
 log = logging.getLogger(__name__)
 
 NO_TOOLS = (
-    "The model's chat template has no place for tools. Use a model that was trained with them, or put a "
-    "template that shows them in the model's chat_template.jinja"
+    "The model's chat template has no place for tools. Use a model that was trained with them, or give a "
+    "template that shows them in generator.chat_template"
 )
 NO_CALLS = (
     "The model's chat template shows tools but writes no tool calls, so their form is unknown. Describe it in "

@@ -18,13 +18,17 @@ from tokenizers import Tokenizer
 
 from rollout.chat.messages import Message, ToolSchemas
 from rollout.chat.rendering import QUESTION, REPLY, RESULT, THOUGHT, Renderer, calling
-from rollout.chat.replies import ReplyFormat, ReplyReader, ReplyText
+from rollout.chat.replies import ReplyFormat, ReplyReader, ReplyText, parse_message
 from rollout.chat.response_templates import Template
 from rollout.chat.round_trip import NO_TOOLS, choose_format, results_of
 from rollout.chat.tool_calls import ParsedReply
 from rollout.errors import EpisodeError, WeightsUnreadable
 
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}\n{% endfor %}"
+AS_WRITTEN = (
+    "{{ bos_token if not messages[0].content.startswith(bos_token) }}"
+    "{% for message in messages %}{{ message.content }}{% endfor %}"
+)
 PROMPT_END_TOKENS = 64  # enough to hold the header of a reply, and whatever the template writes after it
 
 
@@ -33,6 +37,8 @@ class ChatFormat(Struct, frozen=True):
     variables: dict[str, Any]  # the special tokens by name, and `generator.chat_template_kwargs`
     eos_tokens: list[int]
     replies: ReplyFormat | None = None  # None: not chosen yet
+    response_template: Template | None = None  # the tokenizer's own
+    tool_template: str | None = None  # takes the place of `template` where there are tools
 
 
 class Chat:
@@ -47,13 +53,17 @@ class Chat:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._added = set(tokenizer.get_added_tokens_decoder())
-        self._renderer = Renderer(form.template, form.variables)
+        added = tokenizer.get_added_tokens_decoder()
+        self._added = {number for number, token in added.items() if token.content.strip()}
+        self._special = {number: token.content for number, token in added.items() if token.special}
+        self._renderer = Renderer(form.template, form.variables, form.tool_template)
         self._encode = lru_cache(64)(self.encode)  # the episodes of a group have the same opening
         self.stop_tokens = self._find_stop_tokens(form.eos_tokens)
         self._stops = [self.decode([token]) for token in self.stop_tokens]
         replies = form.replies or choose_format(self._renderer, self._stops, response_template, models_own)
-        self._form = msgspec.structs.replace(form, replies=replies)
+        self._form = msgspec.structs.replace(
+            form, replies=replies, response_template=models_own or form.response_template
+        )
         self._reader = ReplyReader(replies)
         self._refusal = replies.refusal
         self._call_stops = self._find_call_stops()
@@ -95,6 +105,29 @@ class Chat:
         length = 0 if text.isascii() and 2 * len(text) < limit else len(self.encode(text))
         return length if length >= limit else None
 
+    def check_prompt(self, messages: list[Message]) -> None:
+        """Refuses a prompt that is already in a model's format, which the template would wrap a second time."""
+        if self._form.template == AS_WRITTEN:
+            return
+        found = [mark for message in messages for mark in self._control_tokens if mark in message["content"]]
+        if found or messages[-1]["content"].rstrip().endswith("<think>"):
+            raise EpisodeError(
+                f"The prompt has the control token {found[0] if found else '<think>'}, and would be formatted again. "
+                "To send text prompts as written, set generator.chat_template = none. Otherwise remove the token"
+            )
+
+    @cached_property
+    def _control_tokens(self) -> list[str]:
+        """Those that frame the turns of a conversation. A prompt may well ask for others, such as <think>."""
+        if self._form.template == PLAIN_TEMPLATE:
+            frames = " ".join(self._special.values())
+        else:
+            frames = self._renderer.opening(
+                [QUESTION, {"role": "assistant", "content": REPLY}, QUESTION], None
+            )
+        framing = {text for text in self._special.values() if text in frames} - {"<think>", "</think>"}
+        return sorted(text for text in framing.union(self._stops) if text.strip())
+
     def reply_text(self, reply: list[int]) -> str:
         return self.decode(reply[:-1] if reply[-1] in self.stop_tokens else reply)
 
@@ -108,6 +141,20 @@ class Chat:
         if tools is not None and parsed.calls == [] and reply[-1] in self._call_stops:
             return replace(parsed, calls=None)
         return parsed
+
+    def read_as_its_tokenizer_would(
+        self, context: Sequence[int], reply: list[int], tools: ToolSchemas
+    ) -> Message | None:
+        """None if the tokenizer has no response template, or if the reply does not fit it."""
+        if not (template := self._form.response_template):
+            return None
+        message = parse_message(
+            template, self.decode(context[-PROMPT_END_TOKENS:]), self.decode(reply), tools
+        )
+        if message is None:
+            return None
+        content = str(message.get("content") or "")
+        return message | {"content": content.removesuffix(self._form.variables.get("eos_token") or "")}
 
     @cached_property
     def reasons_in_think_tags(self) -> bool:
@@ -143,6 +190,11 @@ class Chat:
     def _opening_text(self, messages: list[Message], tools: ToolSchemas) -> str:
         if tools and self._refusal:
             raise EpisodeError(self._refusal)
+        if self._form.template == AS_WRITTEN and len(messages) > 1:
+            raise EpisodeError(
+                "With generator.chat_template = none a prompt must be one text, and this has several messages. Write "
+                "them, and any data.system_prompt, into that text"
+            )
         text = self._renderer.opening(messages, tools)
         if tools and str(tools[0].get("function", tools[0]).get("name")) not in text:
             raise EpisodeError(NO_TOOLS)
@@ -174,4 +226,4 @@ class Chat:
         """The special tokens after the placeholder reply, less those that also stand between its parts."""
         before, _, after = text.rpartition(REPLY)
         inner = self.encode(before.partition(first_part)[2])
-        return [token for token in self.encode(after) if token in self._added and token not in inner]
+        return [token for token in self.encode(after) if token in self._special and token not in inner]

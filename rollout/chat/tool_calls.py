@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.chat.arguments import python_calls
-
-MAX_DEPTH = 64  # of nested lists and objects in a call; far deeper ones would overflow the stack later
+from rollout.limits import MAX_DEPTH
 
 _MARK = re.compile(r"(?:<tool_call>|\[TOOL_CALLS\])\s*(?:([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*)?")
 _BARE = re.compile(r"\s*(?:<\|python_tag\|>)?\s*(?=\{)")

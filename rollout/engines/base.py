@@ -18,6 +18,7 @@ class Request(Struct, frozen=True, kw_only=True):
     seed: int = 0
     top_k: int = 0  # draw from only the most likely tokens. 0: from all
     # Of those, draw from the fewest that have this share of their probability. It needs `top_k`.
+    # If that is `TOP_P_CAP`, the share is of the whole vocabulary's probability.
     top_p: float = 1.0
     # Served before all that are not urgent, and in their place if the engine is full. Commits wait for our checks.
     urgent: bool = False

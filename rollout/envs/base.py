@@ -13,14 +13,16 @@ from typing import Any
 import anyio
 
 from rollout.chat.conversation import Conversation, Reply
-from rollout.chat.messages import Message, Row, as_messages, as_reward, row_messages
-from rollout.envs.step import GroupScores, Step, as_metrics
+from rollout.chat.messages import Message, Row, as_messages, row_messages
+from rollout.envs.completion import Completion
+from rollout.envs.step import Step, Submission, Verdict, as_metrics, as_reward
 from rollout.envs.user_code import TaskCaller
 from rollout.errors import EpisodeError, HeldUp, TaskRaised
 
 log = logging.getLogger(__name__)
 
 HURRIED_CLOSE_SECONDS = 5.0  # after a failure or a cancellation
+REASONING = "reasoning_content"  # a parameter of this name gets a reply's reasoning, apart from its answer
 
 
 class Environment:
@@ -31,7 +33,8 @@ class Environment:
 
     tools: list[dict[str, Any]] | None = None  # JSON schemas, for the chat template
     parses_replies = False  # whether `step` needs `Reply.parsed`
-    scores_groups = False  # whether `score_group` must follow the group's episodes
+    # Whether it has reward functions that score each episode, and any that score the whole group.
+    scores_episodes = scores_groups = False
 
     def __init__(
         self, target: Any, args: dict[str, Any], row: Row, caller: TaskCaller, max_turns: int
@@ -42,23 +45,29 @@ class Environment:
         self._caller = caller
         self._max_turns = max_turns
 
-    async def play(self, conversation: Conversation) -> float:
-        """Returns the sum of the steps' rewards."""
+    async def play(self, conversation: Conversation) -> None:
         shown = await self.reset()
-        context, reward = conversation.opening(shown, self.tools), 0.0
+        context = conversation.opening(shown, self.tools)
+        self.completion = Completion(conversation.chat, self.tools)
         while True:
             reply = await conversation.ask(context, shown)
             if self.parses_replies:
                 reply = replace(reply, parsed=conversation.read(reply, self.tools))
             step = await self.step(reply)
-            reward += record(step, conversation)
+            if self.scores_episodes or self.scores_groups:
+                self.completion.add(shown, reply)
+            else:
+                verdict = Verdict(reward=step.reward, rewards={**step.rewards}, metrics={**step.metrics})
+                record_verdict(verdict, conversation)
             if step.done:
-                conversation.answer = reply
-            if step.done or not conversation.has_turns():
-                return reward if step.done else conversation.end("max_turns", reward)
+                return
+            if not conversation.has_turns():
+                conversation.finish = "max_turns"
+                return
             context = conversation.after(reply, shown := step.observations)
             if not conversation.has_room(context):
-                return conversation.end("length", reward)
+                conversation.finish = "length"
+                return
 
     async def reset(self) -> list[Message]:
         return row_messages(self._row)
@@ -69,14 +78,14 @@ class Environment:
     async def join_group(self) -> None:
         """Called before the group's episodes, on the instance that will score them together."""
 
-    async def score_group(self, replies: list[Reply]) -> GroupScores:
-        """`replies` are the last of each episode that the task itself ended."""
+    async def score(self, shown: list[Submission], together: bool) -> list[Verdict]:
+        """Call the reward functions that see the group, if `together`, and else the others on one episode."""
         raise NotImplementedError
 
     async def close(self) -> None:
         pass
 
-    async def run_agent(self, base_url: str) -> Step:
+    async def run_agent(self, base_url: str) -> Verdict:
         """An agent has this in place of `reset` and `step`."""
         raise NotImplementedError
 
@@ -93,37 +102,38 @@ class Environment:
             self._caller.release()
 
 
-def record(step: Step, conversation: Conversation) -> float:
-    """Note the figures of the turn that has just ended, and return its reward."""
-    conversation.reward_last_turn(step.reward)
-    conversation.log.add_figures(step.rewards, step.metrics)
-    return step.reward
+def record_verdict(verdict: Verdict, conversation: Conversation) -> None:
+    """Add it to the episode's last turn."""
+    if verdict.error:
+        raise EpisodeError(verdict.error)
+    conversation.log.add_figures(verdict.rewards, verdict.metrics)
+    conversation.partly_scored |= verdict.partial
+    if verdict.reward is not None:
+        as_reward((conversation.reward or 0.0) + verdict.reward)  # the limit holds for the sum too
+        conversation.reward_last_turn(verdict.reward)
 
 
-async def play_episode(environment: Environment, conversation: Conversation) -> float:
+@asynccontextmanager
+async def closing(environment: Environment) -> AsyncIterator[Environment]:
     """The environment is closed however the episode ends."""
     patience = HURRIED_CLOSE_SECONDS
     try:
-        reward = await environment.play(conversation)
+        yield environment
         patience = math.inf
-        return reward
     finally:
         with anyio.move_on_after(patience, shield=True):
             await environment.finish()
 
 
 @asynccontextmanager
-async def judging(environment: Environment) -> AsyncIterator[None]:
+async def judging(environment: Environment) -> AsyncIterator[Environment]:
     """Keeps an environment ready to score a group, if its task has such rewards, while the group is played."""
     if not environment.scores_groups:
-        yield
+        yield environment
         return
-    try:
+    async with closing(environment):
         await environment.join_group()
-        yield
-    finally:
-        with anyio.move_on_after(HURRIED_CLOSE_SECONDS, shield=True):
-            await environment.finish()
+        yield environment
 
 
 class ClassEnvironment(Environment):
@@ -137,7 +147,10 @@ class ClassEnvironment(Environment):
         return row_messages(self._row) if opening is None else as_messages(opening, "What reset() returns")
 
     async def step(self, reply: Reply) -> Step:
-        step = await self._call("step", reply.text)
+        if self.parses_replies and reply.parsed:
+            step = await self._call("step", reply.parsed.content, **{REASONING: reply.parsed.reasoning})
+        else:
+            step = await self._call("step", reply.text)
         if not isinstance(step, Step):
             raise EpisodeError(f"step() must return a rollout.Step, not {step!r:.80}")
         return Step(
@@ -166,5 +179,5 @@ class ClassEnvironment(Environment):
         if inspect.iscoroutinefunction(self._instance.step):
             self._caller.release()
 
-    async def _call(self, name: str, *args: object) -> Any:
-        return await self._caller.call(f"{name}()", partial(getattr(self._instance, name), *args))
+    async def _call(self, name: str, *args: object, **named: object) -> Any:
+        return await self._caller.call(f"{name}()", partial(getattr(self._instance, name), *args, **named))

@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-from array import array
 from collections.abc import Callable
 from copy import copy
 from typing import Any, Literal, Protocol
@@ -11,13 +10,13 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError
 from buffer.messages import Lease
-from rollout.chat.conversation import Reply
 from rollout.chat.messages import Row
 from rollout.envs.adapters import rewards, skyrl
 from rollout.envs.adapters.agent import AgentEnvironment
 from rollout.envs.adapters.tools import ToolEnvironment
-from rollout.envs.base import ClassEnvironment, Environment
+from rollout.envs.base import REASONING, ClassEnvironment, Environment
 from rollout.envs.loading import load_object
+from rollout.envs.step import Submission
 from rollout.envs.tools import Tools
 from rollout.envs.user_code import TaskCaller, format_error, is_async
 from rollout.errors import EpisodeError
@@ -38,6 +37,7 @@ class TaskForm(Struct, frozen=True):
     # Whether any function that scores an episode is not async. None: it has no such function.
     plain_reward: bool | None = None
     plain_group_reward: bool | None = None  # the same, of the functions that score a whole group
+    parses_replies: bool = True
 
 
 class TaskPlayer(Protocol):
@@ -80,6 +80,10 @@ class Task:
             self._target.reward = self.rewards = rewards.weighted(
                 self._target.reward, weights, name, groups=bool(groups)
             )
+        step = self._target.step if self._kind is ClassEnvironment else None
+        self._parses_replies = bool(self.rewards) or (
+            callable(step) and REASONING in inspect.signature(step).parameters
+        )
         self._checked_columns: set[tuple[str, ...]] = set()
         self.tools = self._target.schemas if self._kind is ToolEnvironment else None
         self.opens_itself = self._kind is AgentEnvironment or (
@@ -100,11 +104,12 @@ class Task:
         if tuple(row) not in self._checked_columns:
             for function in self.reward_functions():
                 try:
-                    rewards.bind(function, self._args, row, [Reply(array("i"), [], "", True)], [])
+                    rewards.bind(function, self._args, row, [Submission()], [])
                 except (TypeError, ValueError) as error:
                     raise EpisodeError(
-                        f"{self._name} cannot score this row ({error}). A reward function takes (completion, row), "
-                        "or TRL's (completions, **columns), and then env.args"
+                        f"{self._name} cannot score this row ({error}). A reward function takes the completion, and "
+                        "then by name the whole `row`, env.args, or any of its columns: "
+                        f"{', '.join(map(str, row)):.200}. In TRL's form it takes (completions, **columns)"
                     ) from None
             self._checked_columns.add(tuple(row))
         try:
@@ -122,11 +127,19 @@ class Task:
         plain: dict[bool, bool] = {}
         for reward in self.rewards:
             plain[reward.sees_group] = plain.get(reward.sees_group) or not is_async(reward.function)
-        return TaskForm(kinds.get(self._kind, "class"), self.tools, plain.get(False), plain.get(True))
+        return TaskForm(
+            kinds.get(self._kind, "class"),
+            self.tools,
+            plain.get(False),
+            plain.get(True),
+            self._parses_replies,
+        )
 
     def environment(self, row: Row, caller: TaskCaller, max_turns: int) -> Environment:
         environment = self._kind(self._target, self._args, row, caller, max_turns)
         environment.scores_groups = any(reward.sees_group for reward in self.rewards)
+        environment.scores_episodes = not all(reward.sees_group for reward in self.rewards)
+        environment.parses_replies = self._parses_replies
         return environment
 
     def reward_functions(self) -> list[Any]:
@@ -150,7 +163,12 @@ class Task:
                 f"{self._name} must be a class with a step method, a reward function, an agent or Tools."
             )
         names = list(inspect.signature(target).parameters) if callable(target) else []
-        if names[1:] and "url" in names[1].lower() and not rewards.is_trl(target):
+        if (
+            names[1:]
+            and "url" in names[1].lower()
+            and "completion" not in names
+            and not rewards.is_trl(target)
+        ):
             self._check_call("row", "base_url")
             return AgentEnvironment
         return rewards.RewardEnvironment
@@ -231,6 +249,13 @@ class Tasks:
             raise ConfigError(
                 "env.reward_weights weighs reward functions, and the task has none. Leave it out, or point "
                 "env.name to a list of functions."
+            )
+        tasks = [self.only] if self.only else self._loaded.values()
+        lists = {tuple(reward.name for reward in task.rewards) for task in tasks if task.rewards}
+        if isinstance(weights, list) and len(lists) > 1:
+            raise ConfigError(
+                "env.reward_weights is a list, and the tasks have different reward functions, so its order is "
+                f"ambiguous. Give a table by name, from: {', '.join(dict.fromkeys(names))}."
             )
         if isinstance(weights, dict) and (unknown := sorted(weights.keys() - names)):
             raise ConfigError(

@@ -24,7 +24,9 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
+from buffer.cli import shortened
 from rollout.errors import HeldUp, TaskRaised, TimedOut
+from rollout.limits import ERROR_CHARS
 
 BLOCKED_SECONDS = 0.25
 CALLER: ContextVar["TaskCaller"] = ContextVar("caller")  # inside the user's code: the one that called it
@@ -45,7 +47,7 @@ def _users_frames(frames: traceback.StackSummary) -> str:
 
 def format_error(error: BaseException) -> str:
     """One line that names the exception, then the user's part of its traceback."""
-    summary = "".join(traceback.format_exception_only(error)).strip()
+    summary = shortened("".join(traceback.format_exception_only(error)).strip(), ERROR_CHARS)
     frames = _users_frames(traceback.extract_tb(error.__traceback__))
     return f"{summary}\nTraceback (most recent call last):\n{frames}{summary}" if frames else summary
 
@@ -153,7 +155,7 @@ class TaskCaller:
     def __init__(self, timeout_s: float, group: str) -> None:
         self.group = group
         self.timed_out = self.blocked_loop = False
-        self._timeout_s = timeout_s
+        self._timeout_s = self._each_s = timeout_s
         self._limit = f"env.timeout_s = {timeout_s:g}"
         self._thread: CallQueue | None = None
         self._loop: _SharedLoop | None = None
@@ -205,8 +207,8 @@ class TaskCaller:
     def allow_for(self, completions: int) -> None:
         """Later calls score that many completions, and get the time of each."""
         if completions > 1:
-            self._timeout_s *= completions
-            self._limit += f" for each of {completions} completions"
+            self._timeout_s = self._each_s * completions
+            self._limit = f"env.timeout_s = {self._each_s:g} for each of {completions} completions"
 
     def running(self) -> int:
         """The id of a thread that is still in one of these calls, or 0."""

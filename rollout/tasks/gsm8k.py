@@ -18,7 +18,7 @@ def final_number(text: str) -> Decimal | None:
 
 
 class Gsm8k:
-    """One turn. The reward is 1 if the reply's final number is the answer's."""
+    """One turn. The reward is 1 if the reply's final number is the answer's. Its reasoning does not count."""
 
     def __init__(self, row: Row) -> None:
         self._answer = final_number(str(row["answer"]))
@@ -28,5 +28,5 @@ class Gsm8k:
         if final_number(str(row.get("answer"))) is None:
             raise ValueError("The gsm8k task needs an `answer` column that ends in a number")
 
-    async def step(self, action: str) -> Step:
+    async def step(self, action: str, reasoning_content: str = "") -> Step:
         return Step(reward=float(final_number(action) == self._answer), done=True)

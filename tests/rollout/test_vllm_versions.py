@@ -104,6 +104,8 @@ TEXTS = [
     "self.lora_a_stacked = ",
     "self.punica_wrapper.add_lora_logits(",
     '"processed_logprobs"',
+    "return apply_top_k_top_p_triton(logits, k, p)",
+    "return apply_top_k_top_p_pytorch(logits, k, p, ",
 ]
 
 # What vLLM calls once it has loaded weights. `ModelWeights._pack_all` stands in for these steps after each sync, so

@@ -24,11 +24,11 @@ class Dictated:
         return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), labels=[("run:a:0", len(tokens))])
 
 
-async def play_group(folder, chat, engine, name, row=None, env=None, warn=print, **generator):
+async def play_group(folder, chat, engine, name, row=None, env=None, warn=print, ticket=0, **generator):
     spec = worker_spec(
         folder, {"name": name} | (env or {}), **{"n_samples_per_prompt": 1, "context": 10**5} | generator
     )
-    lease = Lease("id", Prompt(0, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
+    lease = Lease("id", Prompt(ticket, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
     try:
         async with agent_server(warn), open_tasks(spec.env, ".", warn) as tasks:
             return await Episodes("run", spec, chat, tasks, engine, warn).play_group(lease, "w", "float32")

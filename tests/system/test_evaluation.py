@@ -68,7 +68,7 @@ async def test_evaluation_outlives_a_lost_worker_or_an_emptied_redis(redis, tmp_
         await rig.train()
     rig.assert_rules_held()
     assert [score.ticket for score in scores] == [prompt.ticket for prompt in prompts]
-    assert [score.ticket for score in scores if score.error] == [-7]
+    assert [score.ticket for score in scores if not score.rewards] == [-7]
 
 
 @pytest.mark.parametrize("bound", [0, 2])

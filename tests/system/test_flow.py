@@ -37,12 +37,13 @@ async def test_failing_prompts_are_retried_then_skipped_and_never_scored(redis, 
     async with open_rig(redis.url, tmp_path, rules(steps=4), env=env) as rig:
         await rig.add_worker(FakeEngine())
         await rig.train()
-        assert (await rig.counts())["failed"] == 3 * 3 + 1
+        assert (await rig.counts())["failed"] == 3 * 3
     rig.assert_rules_held()
     errors = {skip.ticket: skip.error for skip in rig.skipped}
     assert errors.keys() == {1, 2, 3}
     assert "env.timeout_s" in errors[1] and "the sandbox is down" in errors[2] and "not None" in errors[3]
     assert {trajectory.reward for group in rig.groups for trajectory in group.trajectories} == {1.0}
+    assert [group.ticket for group in rig.groups if group.unscored] == [4]
 
 
 class Careless:

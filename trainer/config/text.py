@@ -6,18 +6,29 @@ from pathlib import Path
 import webencodings
 
 from buffer.errors import ConfigError
+from rollout.limits import MAX_TEXT
 
 
-def text_lines(path: Path, what: str) -> list[str]:
+def text_lines(path: Path, what: str, longest: int | None = None) -> list[str]:
     """The file is in UTF-8, or in the encoding that its byte order mark names. Line ends become "\\n"."""
+    lines: list[str] = []
     try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        with path.open("rb") as file:
+            _, encoding = webencodings.decode(file.peek(4)[:4], "utf-8")
+            text = io.TextIOWrapper(file, encoding.codec_info.name)
+            while line := text.readline(longest or -1):
+                if len(line) == longest:
+                    raise ConfigError(
+                        f"{path}, line {len(lines) + 1}: the line has over {longest} characters, and the limit for "
+                        f"a row is {MAX_TEXT}. Shorten it."
+                    )
+                if "\0" in line:  # which is valid UTF-8, but no text has it
+                    raise ConfigError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+                # Files that were joined end to end have byte order marks in the middle too.
+                lines.append(line.removeprefix("\ufeff"))
     except OSError as error:
         raise ConfigError(f"{what}: {path} cannot be read: {error.strerror}. Correct the path.") from None
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:  # which is valid UTF-8, but no text has it
-        raise ConfigError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
-    # Files that were joined end to end have byte order marks in the middle too.
-    return [line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None)]
+        number = len(lines) + error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return lines

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from buffer.errors import ConfigError
-from rollout.chat.messages import MAX_TEXT
+from rollout.limits import LARGEST_RAW_ROW
 from trainer.config.text import text_lines
+from trainer.data.parquet import read_parquet
 from trainer.data.tables import read_table
 
 Rows = Iterator[tuple[str, Any]]
@@ -19,7 +20,6 @@ _HUB = re.compile(
     r"(?P<name>[\w-][\w.-]*/[\w.-]+|[^:@]+?(?=[:@]))(?::(?P<subset>[\w.-]+))?(?:@(?P<split>.+))?"
 )
 _FILES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".pq")
-LONGEST_LINE = 6 * MAX_TEXT  # JSON may spell a character as \uXXXX
 
 
 def read_rows(setting: str, source: str, prompt_columns: Collection[str]) -> Rows:
@@ -34,13 +34,13 @@ def read_rows(setting: str, source: str, prompt_columns: Collection[str]) -> Row
             with path.open("rb") as file:
                 magic = file.read(4)
             if magic == b"PAR1":
-                return _parquet(path)
+                return read_parquet(path)
             if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or magic.startswith(b"\x1f\x8b"):
                 raise ConfigError(
                     f"{path} is a workbook or an archive. Save or unpack it as CSV or JSON Lines."
                 )
     if path.suffix.lower() in (".parquet", ".pq"):
-        return _parquet(path)
+        return read_parquet(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         return read_table(setting, path, prompt_columns)
     return _json(setting, path)
@@ -48,7 +48,7 @@ def read_rows(setting: str, source: str, prompt_columns: Collection[str]) -> Row
 
 def _json(setting: str, path: Path) -> Rows:
     """JSON Lines, or one document: a list of rows, or an object with a single such list."""
-    text = text_lines(path, setting)
+    text = text_lines(path, setting, None if path.suffix.lower() == ".json" else LARGEST_RAW_ROW)
     lines = (item for item in enumerate(text, 1) if item[1].strip())
     first = list(itertools.islice(lines, 2))
     opening = first[0][1].strip() if first else ""
@@ -72,61 +72,12 @@ def _json(setting: str, path: Path) -> Rows:
 
 
 def _parse(text: str, path: Path, line: int | None) -> Any:
-    if line and len(text) > LONGEST_LINE:
-        raise ConfigError(f"{path}, line {line}: the line has over {LONGEST_LINE} characters. Shorten it.")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         place, reason = line or getattr(error, "lineno", 1), getattr(error, "msg", "too large")
         fix = "Write one object a line" if line else "Write a list of objects, or one object a line"
         raise ConfigError(f"{path}, line {place}: not JSON ({reason}). {fix}.") from None
-
-
-def _parquet(path: Path) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        rows = (row for batch in batches for row in _python_rows(path, batch))
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ConfigError(
-            f"{path} cannot be read as Parquet ({error}). Correct the path, or write it again."
-        ) from None
-
-
-def _python_rows(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
-    columns = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        try:
-            columns[name] = column.cast(_in_microseconds(column.type), safe=False).to_pylist()
-        except (ValueError, OverflowError) as error:
-            raise ConfigError(f"{path}: the column {name!r} cannot be read ({error}). Remove it.") from None
-    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-
-
-def _in_microseconds(kind: Any) -> Any:
-    """An Arrow type without nanoseconds, which pandas writes and Python's times cannot hold."""
-    import pyarrow
-
-    def inner(field: Any) -> Any:
-        return field.with_type(_in_microseconds(field.type))
-
-    match kind:
-        case pyarrow.TimestampType(unit="ns"):
-            return pyarrow.timestamp("us", kind.tz)
-        case pyarrow.DurationType(unit="ns"):
-            return pyarrow.duration("us")
-        case pyarrow.Time64Type(unit="ns"):
-            return pyarrow.time64("us")
-        case pyarrow.StructType():
-            return pyarrow.struct(map(inner, kind))
-        case pyarrow.MapType():
-            return pyarrow.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
-        case pyarrow.ListType() | pyarrow.LargeListType() | pyarrow.FixedSizeListType():
-            return pyarrow.large_list(inner(kind.value_field))
-    return kind
 
 
 def _hub(setting: str, name: str, subset: str | None, split: str | None) -> Rows:

@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
-from rollout.chat.messages import MAX_TEXT, Row, row_messages
+from rollout.chat.messages import Row, row_messages
 from rollout.envs.adapters.rewards import ground_truth
 from rollout.envs.user_code import format_error
 from rollout.errors import EpisodeError
+from rollout.limits import MAX_TEXT, check_size
 
 PROMPT_COLUMNS = ("prompt", "messages", "question")
 
@@ -75,6 +76,7 @@ def question_of(row: Row) -> tuple[str, ...]:
 
 
 def encoded(row: Row) -> bytes:
+    check_size(row, "The row")
     try:
         data = _ENCODER.encode(row)
     except (TypeError, UnicodeError, RecursionError):

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from buffer.errors import ConfigError
-from rollout.chat.messages import Row, row_messages
+from rollout.chat.messages import Row, media_in, row_messages
 from rollout.chat.template import Chat
-from rollout.envs.adapters.rewards import looks_for
 from rollout.envs.loading import load_object
 from rollout.envs.registry import Task, Tasks
 from rollout.errors import EpisodeError
@@ -56,7 +55,9 @@ class SourceRows:
                 task, length = tasks.of(row), None
                 if not task.opens_itself:
                     _require_prompt(row, is_first=entry is self.entries[0])
-                    length = chat.overflow(row_messages(row), task.tools, max_context)
+                    _refuse_unused_columns(row)
+                    chat.check_prompt(messages := row_messages(row))
+                    length = chat.overflow(messages, task.tools, max_context)
                 task.check_row(row)
                 if length:
                     raise EpisodeError(
@@ -191,23 +192,36 @@ class SourceReader:
                     "the system message in the task."
                 )
             elif is_text:
-                _warn_of_rewards_for_text(task)
+                _tell_of_messages(task)
         if task.opens_itself:  # it may well put row["prompt"] into a message, so text must stay text
             return with_system_prompt(row, text) if isinstance(row.get("prompt"), list) else row
         _require_prompt(row, is_first=is_first)
         return with_system_prompt(row, text)
 
 
-def _warn_of_rewards_for_text(task: Task) -> None:
+def _tell_of_messages(task: Task) -> None:
     """As in TRL, `completions` are lists of messages once the prompt is one."""
     if names := [
         getattr(function, "__name__", repr(function))
         for function in task.reward_functions()
-        if "completions" in inspect.signature(function).parameters and not looks_for(function, "content")
+        if "completions" in inspect.signature(function).parameters
     ]:
-        log.warning(
-            "data.system_prompt makes each prompt a list of messages, so each of `completions` is one too, and "
-            f'{", ".join(names)} may expect text. The text is completion[0]["content"].'
+        log.info(
+            "data.system_prompt makes each prompt a list of messages. So, as in TRL, each of the `completions` that "
+            f'{", ".join(names)} gets is one too, and its text is completion[-1]["content"]'
+        )
+
+
+def _refuse_unused_columns(row: Row) -> None:
+    """Other trainers show these to the model, so training without them would be training on another prompt."""
+    fixes = {
+        "tools": "Give tools in rollout.Tools",
+        "chat_template_kwargs": "Set generator.chat_template_kwargs",
+    }
+    if column := media_in(row) or next((name for name in fixes if row.get(name)), None):
+        raise EpisodeError(
+            f"The column {column!r} would not reach the model. {fixes.get(column, 'Only text is supported')}. If the "
+            "model does not need the column, drop or rename it in data.transform"
         )
 
 
@@ -222,6 +236,10 @@ def _new_id(row: Row, position: int, entries: dict[str, Entry]) -> str:
     prompt_id = str(position if row.get("id") is None else row["id"]).strip()
     if not prompt_id:
         raise EpisodeError("Its id is empty. Fill it in, or remove the column")
+    if not prompt_id.isprintable():
+        raise EpisodeError(
+            f"Its id {prompt_id!r:.80} has a line break or another control character. Remove that"
+        )
     if prompt_id in entries:
         raise EpisodeError(
             f"The id {prompt_id!r} is also that of {entries[prompt_id].place}. Make the ids unique"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from buffer.errors import ConfigError
-from rollout.chat.messages import MAX_TEXT
+from rollout.limits import LARGEST_RAW_ROW, MAX_TEXT
 from trainer.config.text import text_lines
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _HEADER_LINES = 30
 def read_table(setting: str, path: Path, prompt_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Every cell stays text, so `007` stays `007`. Only cells of nested columns are parsed."""
     csv.field_size_limit(MAX_TEXT)
-    lines = text_lines(path, setting)
+    lines = text_lines(path, setting, LARGEST_RAW_ROW)
     if not any(line.strip() for line in lines[:_HEADER_LINES]):
         return
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
@@ -130,6 +130,8 @@ def _find_header(top: list[str], delimiters: str, prompt_columns: Collection[str
 
     def is_data(index: int, cells: list[str]) -> bool:
         """A label such as "question" does not make a line the header, if a table has begun above it."""
+        if len(cells) == 1 and index and top[index - 1].strip(f"{delimiters} \n"):
+            return True  # in a table of one column, only a blank line can tell notes from rows
         if len(cells) == 2 and all(cell in (*prompt_columns, *_NESTED, "answer", "id") for cell in cells):
             return False
         if (

@@ -7,10 +7,10 @@ from functools import cache
 import anyio
 from msgspec.structs import replace
 
-from buffer.cli import printable, without_password
+from buffer.cli import printable, shortened, without_password
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Lease, Trajectory
-from rollout.engines.base import Completion, Request
+from rollout.engines.dictated import Dictated
 from rollout.envs.adapters.apis.server import agent_server
 from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
@@ -22,39 +22,31 @@ from trainer.prefix_tree.recompute import recomputation
 log = logging.getLogger(__name__)
 
 REPLY = "1"
+PROMPT_CHARS = 2000
 LABEL = WeightVersion("check", "check", 0)
-
-
-class _FixedReply:
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens
-
-    async def generate(self, request: Request) -> Completion:
-        tokens = self._tokens[: request.max_tokens]
-        kept = [[token] for token in tokens if request.top_k]
-        return Completion(
-            tokens=tokens, logprobs=[0.0] * len(tokens), labels=[(str(LABEL), len(tokens))], kept=kept
-        )
 
 
 async def _play(run: Prepared) -> dict[str, Trajectory]:
     """Plays specimens of the training and evaluation rows. Returns the first trajectory of each task."""
-    spec = run.spec
-    alone = replace(spec, generator=replace(spec.generator, n_samples_per_prompt=1))
-    engine = _FixedReply([*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]])
+    generator = replace(run.spec.generator, eval_samples=None)
+    spec = replace(run.spec, env=replace(run.spec.env, retries=0), generator=generator)
+    alone = replace(spec, generator=replace(generator, n_samples_per_prompt=1))
+    engine = Dictated([[*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]]], str(LABEL))
     specimens = [one for rows in (run.dataset, run.evaluation) if rows for one in rows.specimens()]
     played: dict[str, Trajectory] = {}
     specimen = specimens[0]
     try:
         async with agent_server(log.warning), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
             for number, specimen in enumerate(specimens):
-                lease = Lease(f"check-{number}", specimen.prompt, LABEL.lineage, 0, 0)
+                lease = Lease(f"check-{number}", replace(specimen.prompt, ticket=-1), LABEL.lineage, 0, 0)
                 task = await tasks.environment(json.loads(specimen.prompt.row), lease, 1)
                 episodes = Episodes(
                     LABEL.run_id, spec if task.scores_groups else alone, run.chat, tasks, engine
                 )
                 group = await episodes.play_group(lease, "check", spec.dtype)
-                played.setdefault(specimen.task, group.trajectories[0])
+                if failure := next((one.error for one in group.played if one.error), None):
+                    raise EpisodeError(failure)
+                played.setdefault(specimen.task, group.played[0])
     except Exception as errors:
         if not isinstance(error := first_error(errors), EpisodeError):
             raise error from None
@@ -63,6 +55,17 @@ async def _play(run: Prepared) -> dict[str, Trajectory]:
             f"{REPLY!r}: {error}"
         ) from None
     return played
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _as_sent(run: Prepared, trajectory: Trajectory) -> str:
+    sequence = trajectory.sequences[0]
+    return _quoted(
+        shortened(run.chat.decode(sequence.tokens[: sequence.spans[0].start].tolist()), PROMPT_CHARS)
+    )
 
 
 def dry_run(run: Prepared) -> list[str]:
@@ -79,7 +82,8 @@ def dry_run(run: Prepared) -> list[str]:
     sources = [f"{name} has {rows} and gives {share:.0%}" for name, rows, share in run.dataset.shares()]
     outcomes = [
         (f"in {task}, " if len(played) > 1 else "")
-        + f"replying {REPLY!r} took {one.turns} turns, and earned {one.reward:g}"
+        + f"replying {REPLY!r} took {one.turns} turns, and "
+        + (f"earned {one.reward:g}" if one.scored else "got no score")
         for task, one in played.items()
     ]
     url, recomputes = config.redis.url, config.trainer.activation_checkpointing
@@ -87,6 +91,12 @@ def dry_run(run: Prepared) -> list[str]:
         "model": f"{config.model.name}, with {run.spec.max_context_tokens} tokens of context (weights not loaded)",
         "data": f"{len(run.dataset)} prompts to train on{evaluation}",
         **({"sources": "; ".join(sources)} if len(sources) > 1 else {}),
+        **{
+            f"prompt {number}" if len(played) > 1 else "prompt": _as_sent(run, one)
+            for number, one in enumerate(played.values(), 1)
+        },
+        "stop tokens": ", ".join(_quoted(run.chat.decode([token])) for token in run.chat.stop_tokens)
+        or "none",
         "task": "; ".join(outcomes),
         "Redis": f"{without_password(url)} answers" if url else "a private one will start",
         "engines": "; ".join(engines)
@@ -97,4 +107,4 @@ def dry_run(run: Prepared) -> list[str]:
         "weights": f"{config.weights.url} can be written" if config.weights.url else "in the run folder",
         "run folder": config.run.dir,
     }
-    return [*(printable(f"{name:>10}: {text}") for name, text in found.items()), "All checks passed."]
+    return [*(printable(f"{name:>11}: {text}") for name, text in found.items()), "All checks passed."]

@@ -12,7 +12,6 @@ from buffer.errors import ConfigError
 from rollout.chat.template import Chat
 from rollout.engines.embedded.staging import check_servable
 from rollout.engines.vllm.client import preflight
-from rollout.envs.adapters.rewards import looks_for
 from rollout.envs.registry import Tasks
 from rollout.modeling.models import model_without_weights
 from rollout.settings import Dtype, WorkerSpec
@@ -40,7 +39,7 @@ from trainer.weights.uploads import check_store
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT = 4096
+LEAST_CONTEXT, PROMPT_ROOM = 4096, 3840  # in tokens, where generator.max_context_tokens is unset
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,10 @@ async def prepare(
     """`precision` is that of the run which is being resumed, if one is."""
     refuse_masked_secrets(config)
     model_config, tokenizer, chat = load_tokenizer(
-        config.model.name, config.generator.chat_template_kwargs, config.generator.response_template
+        config.model.name,
+        config.generator.chat_template_kwargs,
+        config.generator.response_template,
+        config.generator.chat_template,
     )
     check_installed(config)
     Objective(config.trainer)  # finds the user's functions
@@ -85,7 +87,8 @@ async def prepare(
     teacher_config = None
     if training and config.teacher.is_set:
         teacher_config, limits["the teacher"] = await check_teacher(config, tokenizer)
-    context = config.generator.max_context_tokens or min(DEFAULT_CONTEXT, *limits.values())
+    wanted = max(LEAST_CONTEXT, PROMPT_ROOM + config.generator.max_new_tokens)
+    context = config.generator.max_context_tokens or min(wanted, *limits.values())
     for owner, limit in limits.items():
         if context > limit:
             raise ConfigError(
@@ -93,7 +96,7 @@ async def prepare(
             )
     for rows in filter(None, (dataset, evaluation) if training else (evaluation,)):
         rows.check(tasks, chat, context)
-    _warn_of_opened_reasoning(tasks, chat)
+    _tell_of_opened_reasoning(tasks, chat)
     # Other kinds of task name their rewards only as they play, so the first evaluation checks those.
     if evaluation and all(form.kind in ("reward", "tools") for form in tasks.forms().values()):
         check_pass_on(config.eval.pass_on, {reward.name for reward in tasks.rewards()})
@@ -135,15 +138,11 @@ async def prepare(
     return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
 
 
-def _warn_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:
-    tag = chat.opened_reasoning()
-    if names := [
-        getattr(f, "__name__", repr(f)) for f in tasks.reward_functions() if tag and looks_for(f, tag)
-    ]:
-        log.warning(
-            f"The chat template ends each prompt with {tag}, so replies begin after that tag and do not hold it. "
-            f"A reward that requires it scores them all 0, and it is looked for by {', '.join(names)}. "
-            f"Put {tag} before the completion in your function, or have the function take reasoning_content."
+def _tell_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:
+    if (tag := chat.opened_reasoning()) and tasks.rewards():
+        log.info(
+            f"The chat template ends each prompt with {tag}, so replies begin after that tag and do not hold it, as "
+            "in TRL. A reward function can take reasoning_content to get the reasoning apart"
         )
 
 

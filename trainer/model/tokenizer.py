@@ -1,16 +1,23 @@
 """What is known of a model without its weights: config, tokenizer and chat format."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+import jinja2
 import transformers
+from msgspec.structs import replace
 from tokenizers import Tokenizer
+from transformers.utils import hub
 
 from buffer.errors import ConfigError
-from rollout.chat.template import PLAIN_TEMPLATE, Chat, ChatFormat
+from rollout.chat.template import AS_WRITTEN, PLAIN_TEMPLATE, Chat, ChatFormat
+from rollout.errors import EpisodeError
+from trainer.config.text import text_lines
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +43,12 @@ def load_tokenizer(
     name: str,
     template_arguments: dict[str, Any] | None = None,
     response_template: dict[str, Any] | None = None,
+    chat_template: str | None = None,
 ) -> tuple[Any, Any, Chat]:
-    """The model's config and tokenizer, and the chat format that workers will use."""
+    """The model's config and tokenizer, and the chat format that workers will use.
+
+    The last three arguments are the settings in `generator`.
+    """
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -49,17 +60,51 @@ def load_tokenizer(
         with suppress(OSError):
             more = transformers.GenerationConfig.from_pretrained(name).eos_token_id
             eos += more if isinstance(more, list) else [more]
-        if not tokenizer.chat_template:
-            log.info("The model has no chat template, so messages are joined as lines of plain text")
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
+        default, for_tools = _own_templates(name, tokenizer)
         form = ChatFormat(
-            template,
+            default or PLAIN_TEMPLATE,
             dict(tokenizer.special_tokens_map) | (template_arguments or {}),
             sorted({t for t in eos if t is not None}),
+            tool_template=for_tools,
         )
         core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        if chat_template == "none":
+            # A prompt in the model's own chat format is answered in that format, so its stop tokens stay.
+            stops = list(Chat(core, form).stop_tokens)
+            begins = tokenizer.bos_token if tokenizer.bos_token_id in tokenizer.encode("a")[:1] else ""
+            form = ChatFormat(AS_WRITTEN, form.variables | {"bos_token": begins}, stops)
+        elif not (chat_template or default):
+            log.info(
+                "The model has no chat template, so each message is sent as a line of text. To send prompts exactly "
+                "as written, set generator.chat_template = none"
+            )
+        own = getattr(tokenizer, "response_template", None)
+        if chat_template in (None, "none"):
+            return config, tokenizer, Chat(core, form, response_template, own)
+    text = "".join(text_lines(Path(chat_template).expanduser(), "generator.chat_template"))
+    try:
         return (
             config,
             tokenizer,
-            Chat(core, form, response_template, getattr(tokenizer, "response_template", None)),
+            Chat(core, replace(form, template=text, tool_template=None), response_template, own),
         )
+    except (jinja2.TemplateError, EpisodeError) as error:
+        raise ConfigError(
+            f"generator.chat_template: {chat_template} cannot be used ({error}). Correct it."
+        ) from None
+
+
+def _own_templates(name: str, tokenizer: Any) -> tuple[str | None, str | None]:
+    """The model's chat template, and the one for conversations with tools if it has a second."""
+    if isinstance(named := tokenizer.chat_template, dict):
+        return tokenizer.get_chat_template(), named.get("tool_use")
+    if named:
+        return named, None
+    # Models that take images may keep theirs with the processor's files.
+    path = hub.cached_file(
+        name,
+        "chat_template.json",
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return json.loads(Path(path).read_bytes())["chat_template"] if path else None, None

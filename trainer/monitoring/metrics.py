@@ -13,6 +13,7 @@ from buffer.episodes import Episode
 from buffer.messages import Batch
 from buffer.policy import staleness, trained_version
 from rollout.probe import coarsest, tolerance
+from trainer.figures import figures
 from trainer.learning.learner import ForwardStats
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,6 @@ def _batch_metrics(batch: Batch) -> Metrics:
     prompt_tokens = sum(t.prompt_tokens for t in trajectories)
     cached_tokens = sum(t.cached_tokens for t in trajectories)
     return {
-        "reward_mean": float(rewards.mean()),
         "reward_std": float(rewards.std()),
         "zero_variance_fraction": fmean(len({t.reward for t in g.trajectories}) == 1 for g in batch.groups),
         "entropy": -float(logprobs.mean(dtype=np.float64)),
@@ -51,7 +51,7 @@ def _batch_metrics(batch: Batch) -> Metrics:
         "carried_fraction": carried / len(logprobs),
         "turns_mean": float(np.mean([t.turns for t in trajectories])),
         "env_seconds": float(np.mean([t.env_seconds for t in trajectories])),
-        "truncated_fraction": float(np.mean([t.truncated for t in trajectories])),
+        "truncated_fraction": fmean(t.truncated for group in batch.groups for t in group.played),
         "sampled_tokens": len(logprobs),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
@@ -61,14 +61,12 @@ def _batch_metrics(batch: Batch) -> Metrics:
 
 
 def named_metrics(episodes: list[Episode]) -> Metrics:
-    """The mean of each reward function, metric and task, over the episodes that have it."""
+    """The mean reward, and that of each reward function, metric and task."""
     values: dict[str, list[float]] = defaultdict(list)
-    for episode in episodes:
-        for kind, figures in (("reward", episode.rewards), ("metric", episode.metrics)):
-            for name, value in figures.items():
-                values[f"{kind}/{name}"].append(value)
-        values[f"task/{episode.task}/reward_mean"].append(episode.reward)
-    return {name: fmean(values[name]) for name in sorted(values)}
+    for own in figures(episodes):
+        for key, value in own.items():
+            values[key].append(value)
+    return {key: fmean(values[key]) for key in sorted(values)}
 
 
 def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
+from buffer.episodes import Episode
 from buffer.messages import WorkerReport
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class Progress:
         self._steps = steps
         self._seconds: deque[float] = deque(maxlen=30)
         self._shown = 0
+        self._last_cause = ""
         self._relayed: set[str] = set()
 
     def engines(self, reports: list[WorkerReport]) -> None:
@@ -44,16 +46,34 @@ class Progress:
         line = (
             f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward_mean']:.3f}  "
             f"staleness {metrics['staleness_max']}  cache hits {metrics['cache_hit_rate']:.0%}  {seconds:.1f} s"
+            + _shortfalls(metrics)
+            + (f"  skipped {metrics['skipped_prompts']}" if metrics.get("skipped_prompts") else "")
         )
         if sys.stdout.isatty():
             left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
-            line = f"{line:62}[{'#' * (BAR * step // self._steps):.<{BAR}}] ETA {left}"
+            line = f"{line:61} [{'#' * (BAR * step // self._steps):.<{BAR}}] ETA {left}"
         _show(line)
+
+    def failures(self, episodes: list[Episode]) -> None:
+        """Say why episodes failed, unless the step before had the same cause."""
+        if failed := [episode for episode in episodes if episode.error]:
+            cause = failed[0].error.partition("\n")[0]
+            if cause != self._last_cause:
+                log.warning(
+                    f"The task failed on {len(failed)} episodes, as on prompt {failed[0].prompt_id}: {cause}"
+                )
+            self._last_cause = cause
 
     def evaluation(self, result: dict[str, Any]) -> None:
         passes = "  ".join(f"{name} {result[name]:.3f}" for name in result if name.startswith("pass@"))
+        passes += _shortfalls(result)
         failed = f"  ({result['failed_prompts']} prompts failed)" if result["failed_prompts"] else ""
         _show(f"eval after step {result['step']}: reward {result['reward_mean']:.3f}  {passes}{failed}")
+
+
+def _shortfalls(figures: dict[str, Any]) -> str:
+    shares = {name: figures.get(f"{name}_fraction") for name in ("truncated", "unfinished", "unscored")}
+    return "".join(f"  {name} {max(share, 0.01):.0%}" for name, share in shares.items() if share)
 
 
 def _show(line: str) -> None:

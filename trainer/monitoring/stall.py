@@ -44,7 +44,11 @@ class StallWatch:
             return "Rewards do differ within groups, so look at trainer.advantage and trainer.loss."
         same = "Every episode of a group got the same reward"
         if metrics["reward_std"] == 0:
-            same = f"Every episode got the reward {metrics['reward_mean']:g}"
+            same = f"Every episode got the reward {batch.groups[0].trajectories[0].reward:g}"
+        if unscored := metrics["unscored_fraction"]:
+            return f"{same}, but {unscored:.0%} have no score. If those are wrong answers, give them one."
+        if (unfinished := metrics["unfinished_fraction"]) > 0.5:
+            return f"{same}, and a limit ended {unfinished:.0%}. Raise generator.max_turns, or the context."
         if all(len({s.tokens.tobytes() for s in group.sequences}) == 1 for group in batch.groups):
             return f"{same}, because a group's replies are all alike. Raise generator.temperature."
         if cut_off > 0.5:

@@ -34,6 +34,12 @@ LEARNING = (
         {"": "zero_variance_fraction"},
         "percent",
     ),
+    Plot(
+        "Episodes that fell short",
+        "Those that ran out of tokens, that a limit ended, and that have no score.",
+        {name: f"{name}_fraction" for name in ("truncated", "unfinished", "unscored")},
+        "percent",
+    ),
     Plot("Distance from the teacher", "The student's logprob less the teacher's.", {"": "teacher_kl"}),
     Plot(
         "Clipped tokens",
@@ -116,7 +122,10 @@ def _sections(runs: Sequence[History], draw: Callable[[Plot], list[Chart]]) -> l
     def each(pattern: str) -> list[Plot]:
         return [Plot(key, "", _both(key)) for key in keys if re.fullmatch(pattern, key, re.DOTALL)]
 
-    passes = sorted((key for key in keys if re.fullmatch(r"pass@\d+", key)), key=lambda key: int(key[5:]))
+    passes = sorted(
+        (key for key in keys if re.fullmatch(r"pass@\d+(/.*)?", key)),
+        key=lambda key: int(key[5:].partition("/")[0]),
+    )
     sections = []
     for title, plots in {
         "Learning": LEARNING,

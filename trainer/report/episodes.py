@@ -80,7 +80,7 @@ def _quoted(word: str) -> str:
 
 def _choose(episodes: list[Episode]) -> list[Shown]:
     """Each task's worst and best, then each one's second worst and second best, and so on while they fit."""
-    ranked = sorted(episodes, key=lambda episode: episode.reward)
+    ranked = sorted(episodes, key=lambda episode: episode.rank)
     by_task = defaultdict(list)
     for rank, episode in enumerate(ranked):
         by_task[episode.task].append(rank)

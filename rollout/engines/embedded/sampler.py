@@ -10,6 +10,7 @@ from torch import Tensor
 from rollout.engines.embedded.scheduler import Job
 from rollout.modeling.devices import to_device
 from rollout.modeling.models import head_logits
+from rollout.modeling.nucleus import share_within_cap
 
 BLOCK = 128  # tokens
 ALMOST_ONE = 1 - 2**-50  # at 1, a draw would fall past the last token that has any probability
@@ -43,6 +44,7 @@ def sample(model: Any, hidden: Tensor, rows: dict[int, int], jobs: list[Job]) ->
     kept = _truncate(logits, top_k, top_p) if top_k.any() else None
     logprobs = logits.log_softmax(-1)  # [distributions, vocabulary]
     tokens = _draw(logprobs.exp(), to_device(uniform, device))
+    tokens.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN draws from the padding
     if greedy.any():
         tokens = logprobs.argmax(-1, keepdim=True).where(to_device(greedy, device)[:, None], tokens)
     # Stacked, so that a single copy brings both back from the device.
@@ -79,6 +81,7 @@ def _truncate(logits: Tensor, top_k: np.ndarray[Any, Any], top_p: np.ndarray[Any
     Returns [distributions, largest top-k]: the ids that are left in those rows, padded with -1.
     """
     k, p = (to_device(values[:, None], logits.device) for values in (top_k, top_p.astype(np.float32)))
+    p = share_within_cap(logits, k[:, 0], p[:, 0])[:, None]
     best, ids = logits.topk(min(int(top_k.max()), logits.shape[1]))
     keep = torch.arange(best.shape[1], device=logits.device) < k
     probabilities = best.masked_fill(~keep, -torch.inf).softmax(-1)

@@ -16,6 +16,7 @@ import torch
 
 from rollout.engines.vllm.api import RankReply, Refusal, Refused, lora_flags
 from rollout.engines.vllm.cpu_seeds import never_rewind
+from rollout.engines.vllm.nucleus import take_nucleus_first
 from rollout.errors import WeightsUnreadable
 from rollout.weights.files import check_folder, is_adapter, reading
 from rollout.weights.layout import Layout
@@ -52,6 +53,7 @@ class Prepared:
 
 class RankSync:
     def __init__(self, worker: Any) -> None:
+        take_nucleus_first()
         self._worker = worker
         self._model = worker.model_runner.get_model()
         self._thread = ThreadPoolExecutor(1, "prepare")

@@ -13,19 +13,20 @@ from functools import partial
 import anyio
 
 from buffer.errors import first_error
-from rollout.chat.conversation import Conversation, Finish, Reply
-from rollout.chat.messages import Message, as_reward
+from buffer.messages import Finish
+from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.messages import Message
 from rollout.chat.tool_calls import ParsedReply, call_id
 from rollout.envs.adapters.agent_history import History
 from rollout.envs.adapters.apis.forms import Answer, ApiError, Call, ToolUse
 from rollout.envs.adapters.apis.server import Exchange, ended, endpoint
-from rollout.envs.base import Environment, record
-from rollout.envs.step import Step, as_metrics, score_and_metrics
+from rollout.envs.base import Environment, record_verdict
+from rollout.envs.step import Verdict, as_metrics, score_and_metrics
 from rollout.errors import EpisodeError, TaskRaised
 
 
 class AgentEnvironment(Environment):
-    async def play(self, conversation: Conversation) -> float:
+    async def play(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._history = History()
         self._limit: Finish | None = None
@@ -38,24 +39,24 @@ class AgentEnvironment(Environment):
                         tasks.start_soon(self._settle, exchange)
 
                 tasks.start_soon(serve)
-                reward = record(await self._outcome(base_url), conversation)
+                record_verdict(await self._outcome(base_url), conversation)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as errors:
             # An engine's failure ends the episode, whatever the agent catches.
             raise first_error(errors) from None
-        return conversation.end(self._limit, reward) if self._limit else reward
+        conversation.finish = self._limit or "done"
 
-    async def run_agent(self, base_url: str) -> Step:
+    async def run_agent(self, base_url: str) -> Verdict:
         agent = partial(self._target, self._row, base_url, **self._args)
         score, metrics = score_and_metrics(await self._caller.call("The agent", agent))
-        return Step(reward=as_reward(score), metrics=as_metrics(metrics, "The agent's result"))
+        return Verdict(reward=score, metrics=as_metrics(metrics, "The agent's result"))
 
-    async def _outcome(self, base_url: str) -> Step:
+    async def _outcome(self, base_url: str) -> Verdict:
         try:
             return await self.run_agent(base_url)
         except TaskRaised:
-            if self._history.turns and self._limit:  # it was refused a call and gave up, so it earned nothing
-                return Step()
+            if self._history.turns and self._limit:  # it was refused a call and gave up
+                return Verdict()
             raise
 
     async def _settle(self, exchange: Exchange) -> None:

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from buffer.errors import ConfigError
 from rollout.chat.conversation import Reply
-from rollout.chat.messages import Message, as_messages, as_reward, row_messages
+from rollout.chat.messages import Message, as_messages, row_messages
 from rollout.envs.adapters.rewards import ground_truth
 from rollout.envs.base import ClassEnvironment
-from rollout.envs.step import Step, as_metrics
+from rollout.envs.step import Step, as_metrics, as_reward
 from rollout.errors import EpisodeError
 
 

@@ -11,16 +11,17 @@ import msgspec
 from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages
 from rollout.chat.tool_calls import ToolCall, call_id
-from rollout.envs.adapters.rewards import score, score_group
-from rollout.envs.base import Environment
-from rollout.envs.step import GroupScores, Step
+from rollout.envs.adapters.rewards import Reward, RewardEnvironment
+from rollout.envs.step import Step
 
 UNREADABLE = "Error: the call is malformed or unfinished. Write it again, in the format for tool calls."
 _BAD_ARGUMENTS = (ValueError, ArithmeticError, LookupError)
 
 
-class ToolEnvironment(Environment):
-    parses_replies = True
+class ToolEnvironment(RewardEnvironment):
+    @property
+    def _rewards(self) -> list[Reward]:
+        return list(self._target.reward)
 
     async def reset(self) -> list[Message]:
         self.tools = self._target.schemas
@@ -30,16 +31,13 @@ class ToolEnvironment(Environment):
         assert reply.parsed is not None
         calls = reply.parsed.calls
         if calls == []:
-            return await score(self._target.reward, self._args, self._row, reply, self._caller)
+            return Step(done=True)
         results = [(call.name, await self._run(call)) for call in calls or ()]
         observations = [
             {"role": "tool", "tool_call_id": call_id(number), "name": name, "content": content}
             for number, (name, content) in enumerate(results or [("unknown", UNREADABLE)])
         ]
         return Step(as_messages(observations, "What the tools returned"))
-
-    async def score_group(self, replies: list[Reply]) -> GroupScores:
-        return await score_group(self._target.reward, self._args, self._row, replies, self._caller)
 
     async def _run(self, call: ToolCall) -> str:
         tool = self._target.by_name.get(call.name)

@@ -31,12 +31,14 @@ from rollout.chat.conversation import Reply
 from rollout.chat.tool_calls import ParsedReply
 from rollout.envs.base import Environment
 from rollout.envs.registry import Tasks
+from rollout.envs.step import Submission
 from rollout.envs.user_code import CALLER, CallQueue, TaskCaller, format_error, is_async
 from rollout.errors import EpisodeError, HeldUp, TaskRaised, TimedOut
 
 ERRORS = {kind.__name__: kind for kind in (EpisodeError, HeldUp, TaskRaised, TimedOut)}
 LONGEST_LINE = 2**28
 PING_SECONDS = 0.5  # while calls are running. Silence tells the worker that one of them holds the GIL
+LEAK_BYTES = 2**28  # a process is replaced once it has grown by this much, and has also doubled
 STOP_SECONDS = 0.2  # for a call to end once it has been interrupted
 
 
@@ -155,6 +157,7 @@ class _Host:
         self._episodes: dict[int, _Episode] = {}
         self._running: set[asyncio.Task[None]] = set()
         self._writer: asyncio.StreamWriter
+        self._process, self._first_size = psutil.Process(), 0
 
     async def run(self, connection: socket.socket) -> NoReturn:
         reader, self._writer = await asyncio.open_unix_connection(sock=connection, limit=LONGEST_LINE)
@@ -200,7 +203,13 @@ class _Host:
             del self._episodes[number]
             _flush_files()
             stuck = "main" if episode.caller.holds_main else not stopped
-            self._send(ended=number, timed_out=episode.caller.timed_out, stuck=stuck)
+            self._send(ended=number, timed_out=episode.caller.timed_out, stuck=stuck, grown=self._has_grown())
+
+    def _has_grown(self) -> bool:
+        """Since its first episode ended. By then it has loaded whatever the task loads on first use."""
+        size = self._process.memory_info().rss
+        self._first_size = self._first_size or size
+        return bool(size - self._first_size > max(self._first_size, LEAK_BYTES))
 
     async def _carry_out(self, episode: _Episode, method: str, arguments: list[Any]) -> Any:
         if method == "open":
@@ -214,10 +223,11 @@ class _Host:
             return dataclasses.astuple(await environment.step(_reply(*arguments[0])))
         if method == "join_group":
             return None
-        if method == "score_group":
-            return dataclasses.astuple(await environment.score_group([_reply(*parts) for parts in arguments]))
+        if method == "score":
+            shown = msgspec.convert(arguments[0], list[Submission])
+            return msgspec.to_builtins(await environment.score(shown, arguments[1]))
         if method == "run_agent":
-            return dataclasses.astuple(await environment.run_agent(*arguments))
+            return msgspec.to_builtins(await environment.run_agent(*arguments))
         if episode.caller.timed_out:  # stop the call first, or it would slow close() down
             await episode.caller.stop()
         return await environment.finish()

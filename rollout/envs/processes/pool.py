@@ -174,7 +174,9 @@ class Pool:
         return host
 
     def _for_sharing(self, need: Need, blocked: bool) -> Host | None:
-        if own := next((host for host in self._shared if need.group in host.groups), None):
+        if own := next(
+            (host for host in self._shared if need.group in host.groups and not host.has_ended), None
+        ):
             return own
         if blocked:
             return None
@@ -220,6 +222,7 @@ class Pool:
             return
         # A call that timed out may have left threads or processes behind. A new fork costs next to nothing.
         host.retired |= bool(message.get("stuck") or (message.get("timed_out") and self._forkable))
+        host.retired |= bool(message.get("grown"))
         host.groups -= Counter([host.episodes.pop(message["ended"])])
         if host.retired and (message.get("stuck") == "main" or not host.episodes):
             host.kill("was killed, to end a call that took longer than env.timeout_s", blame=False)

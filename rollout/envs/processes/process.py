@@ -128,6 +128,10 @@ class Host:
     def started(self) -> bool:
         return self._process is not None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._death is not None
+
     def is_computing(self) -> bool:
         """Whether it is on a core, waiting for one, or about to be free, as opposed to sleeping or doing I/O."""
         if self._process is None or (self.answered and len(self.episodes) == 1):

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 import anyio
+import msgspec
 
 from buffer.errors import SaltstreamError
 from buffer.messages import Lease
@@ -16,7 +17,7 @@ from rollout.envs.base import Environment
 from rollout.envs.processes.pool import Need, Pool
 from rollout.envs.processes.process import Host
 from rollout.envs.registry import TaskForm, TaskPlayer, Tasks
-from rollout.envs.step import GroupScores, Step
+from rollout.envs.step import Step, Submission, Verdict
 from rollout.settings import EnvSettings
 
 
@@ -61,12 +62,13 @@ def _for_sending(reply: Reply) -> tuple[object, ...]:
 class _RemoteEnvironment(Environment):
     def __init__(self, pool: Pool, form: TaskForm, row: Row, lease: Lease, max_turns: int) -> None:
         self.tools, self._form, self._row = form.tools, form, row
-        self.parses_replies = form.kind in ("reward", "tools")
+        self.parses_replies = form.parses_replies
+        self.scores_episodes = form.plain_reward is not None
         self.scores_groups = form.plain_group_reward is not None
-        self._shared, self._on_main = (
-            _Session(pool, Need(lease.id, main_thread, lease.interruptions), row, max_turns)
-            for main_thread in (False, True)
+        self._session = lambda main_thread: _Session(
+            pool, Need(lease.id, main_thread, lease.interruptions), row, max_turns
         )
+        self._shared = self._session(False)
 
     async def reset(self) -> list[Message]:
         messages: list[Message] = (
@@ -75,28 +77,30 @@ class _RemoteEnvironment(Environment):
         return messages
 
     async def step(self, reply: Reply) -> Step:
-        scores = reply.parsed is not None and reply.parsed.calls == []
-        if scores and self._form.plain_reward is None:
+        if self._form.kind != "class" and reply.parsed is not None and reply.parsed.calls == []:
             return Step(done=True)
-        # Once a tool has run, the reward function stays in its process, and can read what the tool left there.
-        stays = self._shared.is_open or (self.scores_groups and self._form.kind == "tools")
-        session = self._on_main if scores and self._form.plain_reward and not stays else self._shared
-        return Step(*await session.call("step", _for_sending(reply)))
+        return Step(*await self._shared.call("step", _for_sending(reply)))
 
     async def join_group(self) -> None:
         """An open session keeps the group's process for it, so the reward can read what its tools left there."""
         if self._form.kind == "tools":
             await self._shared.call("join_group")
 
-    async def score_group(self, replies: list[Reply]) -> GroupScores:
-        session = (
-            self._on_main if self._form.plain_group_reward and not self._shared.is_open else self._shared
-        )
-        steps, warnings = await session.call("score_group", *map(_for_sending, replies))
-        return GroupScores([Step(*step) for step in steps], warnings)
+    async def score(self, shown: list[Submission], together: bool) -> list[Verdict]:
+        """Once a tool has run, reward functions stay in its process, and can read what the tool left there."""
+        stays = self._shared.is_open or (self.scores_groups and self._form.kind == "tools")
+        plain = self._form.plain_group_reward if together else self._form.plain_reward
+        session = self._shared if stays else self._session(bool(plain))
+        try:
+            return msgspec.convert(
+                await session.call("score", msgspec.to_builtins(shown), together), list[Verdict]
+            )
+        finally:
+            if not stays:
+                await session.close(wait=False)
 
-    async def run_agent(self, base_url: str) -> Step:
-        return Step(*await self._shared.call("run_agent", base_url))
+    async def run_agent(self, base_url: str) -> Verdict:
+        return msgspec.convert(await self._shared.call("run_agent", base_url), Verdict)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -107,7 +111,6 @@ class _RemoteEnvironment(Environment):
             self._shared.send("resume_clock")
 
     async def finish(self) -> None:
-        await self._on_main.close(wait=False)
         await self._shared.close(wait=self._form.kind == "class")
 
 

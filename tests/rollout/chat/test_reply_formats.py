@@ -247,15 +247,11 @@ async def test_a_reward_gets_the_whole_reply_unless_it_asks_for_the_reasoning_ap
 
 @pytest.mark.parametrize(
     ("name", "task", "warnings"),
-    [("qwen3_5_think", "FORMAT", 1), ("qwen3", "FORMAT", 0), ("qwen3_5_think", "REWARDS", 0)],
+    [("qwen3_5_think", "FORMAT", 1), ("qwen3", "FORMAT", 0)],
 )
-async def test_a_reward_that_looks_for_a_tag_in_the_prompt_gets_a_warning(
-    with_template, caplog, name, task, warnings
-):
+async def test_a_run_says_if_its_replies_begin_inside_a_tag(with_template, caplog, name, task, warnings):
     config = build({"model.name": with_template(name), "env.name": f"{__name__}:{task}"})
     rows = one_row({"prompt": [QUESTION]})
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         await prepare(config, Tasks(config.env, "."), rows, rows, None)
-    assert (
-        len(re.findall("ends each prompt with <think>.* by think_format_reward\\. ", caplog.text)) == warnings
-    )
+    assert caplog.text.count("ends each prompt with <think>") == warnings

@@ -1,5 +1,7 @@
 import asyncio
+import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from buffer.errors import ConfigError
 from rollout.engines.base import Request, Update
+from rollout.engines.embedded import sampler
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.embedded.scheduler import Job, Scheduler
 from rollout.salt import WeightVersion
@@ -120,3 +123,10 @@ def test_the_scheduler_gives_each_job_the_kv_of_its_own_prefix_and_salt(data):
         for job in sampling:
             job.append(data.draw(st.integers(0, 1)), 0.0, "label")
     pytest.fail("some job never finished")
+
+
+def test_a_row_of_nan_draws_a_real_token_so_that_only_its_group_is_void(monkeypatch):
+    monkeypatch.setattr(sampler, "head_logits", lambda model, rows: rows)
+    job = SimpleNamespace(request=Request(tokens=[1], max_tokens=1), slots=[0], random=random.Random(0))
+    ((token, logprob, _),) = sampler.sample(None, torch.full((1, 1000), torch.nan), {0: 0}, [job])
+    assert token < 1000 and math.isnan(logprob)

@@ -17,6 +17,7 @@ from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine
 from rollout.errors import EpisodeError, WeightsUnreadable
 from rollout.salt import WeightVersion
+from rollout.settings import TOP_P_CAP
 from tests.support import tiny
 from tests.support.tiny import gaps
 
@@ -72,7 +73,7 @@ async def test_logprobs_are_those_of_the_whole_distribution_at_the_temperature(d
     assert gaps(versions[0], PROMPT, reply, temperature).max() < NOISE
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (512, 0.9), (20, 0.5), (1, 1.0)])
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (512, 0.9), (512, 0.3), (20, 0.5), (1, 1.0)])
 async def test_a_truncated_sample_says_what_it_was_drawn_from(driver, versions, top_k, top_p):
     """Transformers' own filters are the judge. An ordinary request shares the engine's passes."""
     reply, beside = await asyncio.gather(
@@ -80,8 +81,9 @@ async def test_a_truncated_sample_says_what_it_was_drawn_from(driver, versions, 
     )
     with torch.no_grad():
         logits = tiny.plain_model(versions[0])(torch.tensor([PROMPT + reply.tokens])).logits[0] / 0.7
-    logits = transformers.TopKLogitsWarper(top_k)(None, logits[len(PROMPT) - 1 : -1])
-    logprobs = transformers.TopPLogitsWarper(top_p)(None, logits).log_softmax(-1)
+    filters = [transformers.TopKLogitsWarper(top_k), transformers.TopPLogitsWarper(top_p)]
+    first, second = reversed(filters) if top_k == TOP_P_CAP else filters
+    logprobs = second(None, first(None, logits[len(PROMPT) - 1 : -1])).log_softmax(-1)
     assert list(map(sorted, reply.kept)) == [row.isfinite().nonzero()[:, 0].tolist() for row in logprobs]
     assert reply.logprobs == pytest.approx(logprobs[range(12), reply.tokens].tolist(), abs=NOISE)
     assert not beside.kept and gaps(versions[0], PROMPT, beside, 0.7).max() < NOISE

@@ -141,7 +141,7 @@ async def test_figures_of_the_wrong_form_are_named(tmp_path):
     with pytest.raises(EpisodeError, match=r"Step\.metrics must be a dict"):
         await play(tmp_path, "Turns", "a", args={"figures": [1]})
     played = await play(tmp_path, "Turns", "a", args={"figures": {"red\x1b[31m\nname": 1}})
-    assert played.metrics == {"red\\x1b[31m name": 1}
+    assert played.metrics == {"red\\x1b[31m\\nname": 1}
 
 
 @pytest.mark.parametrize(

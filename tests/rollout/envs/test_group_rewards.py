@@ -49,16 +49,13 @@ def appends(prompts, completions, **_):
     return [sum(len(message["content"]) for message in prompt[1:]) for prompt in prompts]
 
 
-def appends_to_one(prompts, completions, **_):
-    return appends(prompts[:1], completions[:1])
-
-
 def too_few(completions, **_):
     return [1.0, 2.0]
 
 
-def abstains(completions, **_):
-    return [None if len(text) == 2 else 1.0 for text in completions]
+def strict(completions, **_):
+    assert len(completions) == 1, "cannot rank"
+    return [0.0]
 
 
 def crashes(completions, **_):
@@ -131,15 +128,15 @@ async def test_it_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["first_only", "unpacks"])
-async def test_a_function_written_for_one_completion_still_works(tmp_path, name):
-    warnings = []
-    assert [one.reward for one in await play(tmp_path, name, warn=warnings.append)] == [1, 2, 3]
-    assert name in warnings[0] and "env.group_rewards=false" in warnings[0]
+async def test_a_function_written_for_one_completion_fails_unless_it_is_given_one(tmp_path, name):
+    with pytest.raises(EpisodeError):
+        await play(tmp_path, name)
+    assert [one.reward for one in await play(tmp_path, name, group_rewards=False)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
     ("name", "processes", "message"),
-    [("too_few", 0, "a reward for each of the 3"), ("abstains", 0, "None"), ("crashes", 1, "code 3")],
+    [("too_few", 0, "a reward for each of the 3"), ("strict", 0, "cannot rank"), ("crashes", 1, "code 3")],
 )
 async def test_a_judge_that_fails_fails_the_group(tmp_path, name, processes, message):
     with pytest.raises(EpisodeError, match=message):
@@ -157,17 +154,14 @@ async def test_the_judge_of_a_tool_task_runs_where_the_tools_ran(tmp_path):
     assert [one.reward for one in played] == pytest.approx([2.1, 2.2, 2.3])
 
 
-async def test_an_episode_that_a_limit_ended_is_not_judged(tmp_path):
+async def test_an_episode_that_a_limit_ended_is_judged_with_the_rest(tmp_path):
     played = await play(tmp_path, "TOOLS", CALL, "a", "bb", processes=1, max_turns=1, group_rewards=True)
-    assert [(one.finish, bool(one.rewards)) for one in played] == [("done", True)] * 2 + [
-        ("max_turns", False)
-    ]
+    assert [(one.finish, one.scored) for one in played] == [("done", True)] * 2 + [("max_turns", True)]
 
 
-@pytest.mark.parametrize("name", ["appends_to_one", "APPEND_TWICE"])
-async def test_a_function_that_changes_its_prompt_leaks_no_reply_into_another(tmp_path, name):
+async def test_a_function_that_changes_its_prompt_leaks_no_reply_into_another(tmp_path):
     row = {"prompt": [{"role": "user", "content": "Hello?"}]}
-    played = await play(tmp_path, name, row=row)
+    played = await play(tmp_path, "APPEND_TWICE", row=row)
     assert [set(one.rewards.values()) for one in played] == [{1}, {2}, {3}]
 
 

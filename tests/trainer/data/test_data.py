@@ -203,7 +203,7 @@ def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
         pytest.param(
             "a.jsonl", b'{"prompt": "%s"}' % (b"x" * 2**20), "line 1: .*the limit is 1048576", id="big row"
         ),
-        pytest.param("a.jsonl", b"x" * 2**23, "line 1: the line has over", id="huge line"),
+        pytest.param("a.jsonl", b"x" * 2**25, "line 1: the line has over", id="huge line"),
     ],
 )
 def test_a_bad_file_is_reported_with_its_name_and_row(tmp_path, described, name, content, message):

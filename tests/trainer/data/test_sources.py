@@ -174,9 +174,11 @@ def test_the_system_prompt_comes_first_and_a_source_may_have_its_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "warning"), [("length", "length may expect text"), ("Opens", "writes its own opening messages")]
+    ("task", "warning"),
+    [("length", "that length gets is one too"), ("Opens", "writes its own opening messages")],
 )
-def test_a_task_that_a_system_prompt_would_mislead_or_miss_gets_one_warning(caplog, task, warning):
+def test_a_task_that_a_system_prompt_would_mislead_or_miss_is_named_once(caplog, task, warning):
+    caplog.set_level("INFO")
     load(train={"path": "easy.jsonl", "task": f"{__name__}:{task}"}, system_prompt="Be brief.")
     assert caplog.text.count(warning) == 1
 

@@ -62,7 +62,7 @@ async def test_a_run_that_learns_nothing_says_so(model, tmp_path, redis, caplog)
 
 def batch_of(*replies):
     sequences = [TokenSequence(np.array([1, r], np.int32), np.zeros(1), [Span(1, 2, 0)]) for r in replies]
-    trajectories = [Trajectory(sequences=[sequence], reward=0) for sequence in sequences]
+    trajectories = [Trajectory(sequences=[sequence], reward=1) for sequence in sequences]
     names = {"ticket": 0, "prompt_id": "0", "epoch": 0, "lineage": "a", "salt": None, "worker": "w"}
     return Batch([Group(start_version=0, trajectories=trajectories, **names)], [], Position(7))
 
@@ -73,7 +73,8 @@ FLAT = {
     "zero_variance_fraction": 1,
     "truncated_fraction": 0,
     "reward_std": 0,
-    "reward_mean": 1,
+    "unscored_fraction": 0,
+    "unfinished_fraction": 0,
 }
 
 
@@ -87,6 +88,8 @@ FLAT = {
             (2, 2),
             "of a group got the same reward, because a group's replies are all",
         ),
+        ({}, {"unscored_fraction": 0.5}, (2, 3), "50% have no score"),
+        ({}, {"unfinished_fraction": 1}, (2, 3), "a limit ended 100%"),
         ({}, {"truncated_fraction": 0.9}, (2, 3), "90% were cut off"),
         ({"trainer.kl_coef": 0.1}, {"grad_norm": 0.2}, (2, 3), "too hard or too easy"),
         ({}, {"zero_variance_fraction": 0}, (2, 3), "trainer.advantage"),

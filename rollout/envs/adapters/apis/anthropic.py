@@ -37,7 +37,7 @@ def read(body: Fields) -> Call:
     messages: list[Message] = (
         [{"role": "system", "content": system}] if (system := body.text("system")) else []
     )
-    messages += [message for turn in body.objects("messages") for message in _read_turn(turn)]
+    messages += [message for turn in body.history("messages", _read_turn) for message in turn]
     follows = _read_thread(body.object("thread"))
     if follows and system:
         raise ApiError("A thread keeps its first system prompt. Drop system, or create a new thread.")

@@ -29,7 +29,7 @@ def read(body: Fields) -> Call:
     stop = body.take("stop", str | list[str], [])
     return Call(
         model=body.take("model", str, MODEL),
-        messages=[_read_message(message) for message in body.objects("messages")],
+        messages=body.history("messages", _read_message),
         tools=[_read_tool(tool) for tool in body.objects("tools")] or None,
         may_call_tools=read_tool_choice(body),
         max_tokens=body.take("max_completion_tokens", TokenLimit) or body.take("max_tokens", TokenLimit),

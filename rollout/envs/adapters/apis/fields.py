@@ -1,26 +1,38 @@
 """Reads a JSON body field by field. Whatever was never read is what we do not act on, and can be named."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
 from rollout.envs.adapters.apis.forms import ApiError, Json
 
+T = TypeVar("T")
+Earlier = dict[Callable[..., Any], tuple[list[Json], list[Any]]]
+"""By the function that read it, the history in an episode's last request and what was read from each of its items."""
+
+
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Of the start that two lists share."""
+    if one == other[: len(one)]:
+        return len(one)
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+
 
 class Fields:
     """One JSON object. A null counts as absent, and a value of the wrong type is refused by name."""
 
-    def __init__(self, values: Json, prefix: str = "") -> None:
+    def __init__(self, values: Json, prefix: str = "", earlier: Earlier | None = None) -> None:
+        self._earlier = {} if earlier is None else earlier
         self.values = values
         self._prefix = prefix  # such as "messages.content.": the way here, without positions in lists
         self._unread = {name: value for name, value in values.items() if value is not None}
         self._inner: list[Fields] = []
 
     @classmethod
-    def decode(cls, body: bytes) -> "Fields":
+    def decode(cls, body: bytes, earlier: Earlier) -> "Fields":
         try:
-            return cls(msgspec.json.decode(body, type=Json))
+            return cls(msgspec.json.decode(body, type=Json), earlier=earlier)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ApiError(f"The request is not valid. Its body must be a JSON object: {error}") from None
 
@@ -42,6 +54,18 @@ class Fields:
 
     def objects(self, name: str) -> list["Fields"]:
         return [self._enter(name, values) for values in self.take(name, list[Json], [])]
+
+    def history(self, name: str, read: Callable[["Fields"], T]) -> list[T]:
+        """An agent sends its whole history with each call, so only the items that are new are read.
+
+        The results are shared with later calls, and must not be changed.
+        """
+        items = self.take(name, list[Json], [])
+        before, results = self._earlier.get(read, ([], []))
+        known = common_length(before, items)
+        results = results[:known] + [read(self._enter(name, values)) for values in items[known:]]
+        self._earlier[read] = items, results
+        return list(results)
 
     def parts(self, name: str) -> list["Fields"]:
         """Content is a list of typed parts, or a string that stands for one part of text."""

@@ -49,18 +49,22 @@ def _read_input(body: Fields) -> list[Message]:
         return [{"role": "user", "content": body.take("input")}]
     messages: list[Message] = []
     previous = ""
-    for item in body.objects("input"):
-        kind = item.take("type", str, "message")
-        message = _read_item(kind, item)
+    for kind, message in body.history("input", _read_typed_item):
         in_a_reply = messages and messages[-1]["role"] == message["role"] == "assistant"
         if in_a_reply and kind == "function_call":
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            calls = [*messages[-1].get("tool_calls", ()), *message["tool_calls"]]
+            messages[-1] = messages[-1] | {"tool_calls": calls}
         elif in_a_reply and kind == "message" and previous == "reasoning":
-            messages[-1]["content"] = message["content"]
+            messages[-1] = messages[-1] | {"content": message["content"]}
         else:
             messages.append(message)
         previous = kind
     return messages
+
+
+def _read_typed_item(item: Fields) -> tuple[str, Message]:
+    kind = item.take("type", str, "message")
+    return kind, _read_item(kind, item)
 
 
 def _read_item(kind: str, item: Fields) -> Message:

@@ -15,11 +15,11 @@ import anyio
 from aiohttp import web
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from rollout.chat.messages import MAX_TEXT
 from rollout.envs.adapters.apis import anthropic, chat_completions, responses
-from rollout.envs.adapters.apis.fields import Fields
+from rollout.envs.adapters.apis.fields import Earlier, Fields
 from rollout.envs.adapters.apis.forms import Answer, ApiError, Call, Json
 from rollout.envs.adapters.apis.unused import SECOND_MODEL, UnusedFields
+from rollout.limits import MAX_TEXT
 
 
 class Api(Protocol):
@@ -68,6 +68,7 @@ class _Episode:
     inbox: MemoryObjectSendStream[Exchange]
     exchanges: dict[int, Exchange] = field(default_factory=dict)  # by a hash of the request
     models: set[str] = field(default_factory=set)
+    earlier: Earlier = field(default_factory=dict)
 
 
 class _Server:
@@ -136,7 +137,7 @@ class _Server:
         # A client that timed out, during a sync perhaps, gets the reply that is already on its way.
         if http.headers.get("x-stainless-retry-count", "0") != "0" and digest in episode.exchanges:
             return episode.exchanges[digest]
-        fields = Fields.decode(body)
+        fields = Fields.decode(body, episode.earlier)
         exchange = Exchange(ROUTES[route].read(fields), only_count=route in COUNTING_ROUTES)
         for name in (*fields.unread(), *_options_outside_the_body(http)):
             self._unused.note(name)

@@ -1,0 +1,20 @@
+"""Has vLLM take top-p's nucleus from the whole vocabulary where top-k is only our cap."""
+
+from functools import cache, partial
+from typing import Any
+
+from rollout.modeling.nucleus import share_within_cap
+
+
+@cache
+def take_nucleus_first() -> None:
+    """Both of vLLM's model runners truncate through one of these functions."""
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    sampler.apply_top_k_top_p_pytorch = partial(_truncate, sampler.apply_top_k_top_p_pytorch)
+    if sampler.HAS_TRITON:
+        sampler.apply_top_k_top_p_triton = partial(_truncate, sampler.apply_top_k_top_p_triton)
+
+
+def _truncate(original: Any, logits: Any, k: Any, p: Any, **options: Any) -> Any:
+    return original(logits, k, p if k is None or p is None else share_within_cap(logits, k, p), **options)

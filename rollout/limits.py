@@ -1,0 +1,45 @@
+"""Limits on what a task or a row may hand us. Each is checked where the data enters, and costs one episode."""
+
+from typing import Any
+
+from rollout.errors import EpisodeError
+
+MAX_TEXT = 2**20  # characters in a row, or in the messages of one step, with all their fields
+LARGEST_RAW_ROW = 2**25  # as it is in its file, before data.transform may drop columns
+MAX_DEPTH = 64  # of nested lists and objects. Far deeper ones would overflow the stack of whatever reads them
+LARGEST_REWARD = 1e15  # so that an advantage and its square fit in float32
+LARGEST_METRIC = 1e100  # so that no sum of metrics, or of their squares, overflows
+MOST_NAMES = 256  # of metrics and named rewards in one episode
+NAME_CHARS = 100  # in each of those names
+ERROR_CHARS = 3000  # of an error's text. The rest is cut from its middle
+
+
+def check_size(value: Any, what: str) -> None:
+    """Stops at the first limit that it passes, so it is quick even on a list that holds itself."""
+    room = MAX_TEXT
+
+    def visit(item: Any, depth: int) -> None:
+        nonlocal room
+        if isinstance(item, dict | list | tuple):
+            if depth > MAX_DEPTH:
+                raise EpisodeError(
+                    f"{what} is nested too deeply, and the limit is {MAX_DEPTH} levels. Flatten it"
+                )
+            room -= 1
+            for inner in (*item, *item.values()) if isinstance(item, dict) else item:
+                visit(inner, depth + 1)
+        else:
+            room -= len(item if isinstance(item, str | bytes) else str(item)) or 1
+        if room < 0:
+            raise EpisodeError(f"{what} has too many characters, and the limit is {MAX_TEXT}. Shorten it")
+
+    visit(value, 1)
+
+
+def check_names(names: Any, what: str) -> None:
+    if len(names) > MOST_NAMES:
+        raise EpisodeError(f"{what} has {len(names)} names, and the limit is {MOST_NAMES}. Log fewer")
+    if long := [name for name in map(str, names) if len(name) > NAME_CHARS]:
+        raise EpisodeError(
+            f"{what} has a name of over {NAME_CHARS} characters, which begins {long[0][:40]!r}. Shorten it"
+        )

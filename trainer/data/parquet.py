@@ -1,0 +1,99 @@
+"""Rows from a Parquet file. A small file can stand for a huge table, so sizes are checked before values are made."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from buffer.errors import ConfigError
+from rollout.limits import LARGEST_RAW_ROW, MAX_TEXT
+
+
+def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        metadata = pyarrow.parquet.read_metadata(path)
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            columns = map(group.column, range(group.num_columns))
+            if (
+                sum(max(c.total_uncompressed_size, c.num_values) for c in columns)
+                > max(group.num_rows, 1) * LARGEST_RAW_ROW
+            ):
+                raise _too_large(path)
+        # As dictionaries, texts that many rows share are held once.
+        leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
+        batches = pyarrow.parquet.ParquetFile(path, read_dictionary=leaves).iter_batches(1024)
+        rows = (row for batch in batches for row in _in_parts(path, batch))
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ConfigError(
+            f"{path} cannot be read as Parquet ({error}). Correct the path, or write it again."
+        ) from None
+
+
+def _too_large(path: Path) -> ConfigError:
+    return ConfigError(
+        f"{path} has a row of over {LARGEST_RAW_ROW} bytes, and the limit is {MAX_TEXT}. Keep large data in files."
+    )
+
+
+def _in_parts(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
+    if sum(map(_expanded_bytes, batch.columns)) <= LARGEST_RAW_ROW:
+        yield from _python_rows(path, batch)
+    elif len(batch) == 1:
+        raise _too_large(path)
+    else:
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+            yield from _in_parts(path, half)
+
+
+def _expanded_bytes(array: Any) -> int:
+    import pyarrow
+    import pyarrow.compute
+
+    match array:
+        case pyarrow.DictionaryArray() if array.type.value_type in (pyarrow.string(), pyarrow.binary()):
+            return int(pyarrow.compute.binary_length(array.dictionary).take(array.indices).sum().as_py() or 0)
+        case pyarrow.StructArray():
+            return sum(map(_expanded_bytes, array.flatten()))
+        case pyarrow.MapArray():
+            return _expanded_bytes(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
+        case pyarrow.ListArray() | pyarrow.LargeListArray() | pyarrow.FixedSizeListArray():
+            return _expanded_bytes(array.flatten())
+    return int(array.nbytes)
+
+
+def _python_rows(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns[name] = column.cast(_in_microseconds(column.type), safe=False).to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise ConfigError(f"{path}: the column {name!r} cannot be read ({error}). Remove it.") from None
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+
+def _in_microseconds(kind: Any) -> Any:
+    """An Arrow type without dictionaries or nanoseconds. pandas writes those, and Python's times cannot hold them."""
+    import pyarrow
+
+    def inner(field: Any) -> Any:
+        return field.with_type(_in_microseconds(field.type))
+
+    match kind:
+        case pyarrow.DictionaryType():
+            return _in_microseconds(kind.value_type)
+        case pyarrow.TimestampType(unit="ns"):
+            return pyarrow.timestamp("us", kind.tz)
+        case pyarrow.DurationType(unit="ns"):
+            return pyarrow.duration("us")
+        case pyarrow.Time64Type(unit="ns"):
+            return pyarrow.time64("us")
+        case pyarrow.StructType():
+            return pyarrow.struct(map(inner, kind))
+        case pyarrow.MapType():
+            return pyarrow.map_(inner(kind.key_field), inner(kind.item_field), kind.keys_sorted)
+        case pyarrow.ListType() | pyarrow.LargeListType() | pyarrow.FixedSizeListType():
+            return pyarrow.large_list(inner(kind.value_field))
+    return kind
