@@ -1,19 +1,37 @@
 # Redis, a trainer and any number of workers. docs/cluster.md has the commands and the variables.
 name: saltstream
 
+# A variable with no value is passed on if it is set.
+x-downloads: &downloads
+  HF_TOKEN:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT_URL:
+
+x-environment: &environment
+  <<: *downloads
+  SALTSTREAM_REDIS_URL: redis://default:${REDIS_PASSWORD:?Set REDIS_PASSWORD to letters and digits}@redis:6379
+  PYTHONUNBUFFERED: "1"
+
+x-trainer-environment: &trainer-environment
+  <<: *environment
+  WANDB_API_KEY:
+  WANDB_BASE_URL:
+  WANDB_ENTITY:
+  WANDB_MODE:
+
 x-common: &common
   init: true
   restart: on-failure:10  # exit code 0 means that the run is over
   stop_grace_period: 2m  # the trainer saves a checkpoint when it is stopped
   working_dir: /work
   volumes:
-    - ${PROJECT:-.}:/work:ro
+    - ${PROJECT:-./project}:/work:ro  # tasks can read it, so it is not this folder, which has .env
     - runs:/runs
     - models:/root/.cache/huggingface
-  environment:
-    SALTSTREAM_REDIS_URL: redis://default:${REDIS_PASSWORD:?Set REDIS_PASSWORD to letters and digits}@redis:6379
-    HF_TOKEN:
-    PYTHONUNBUFFERED: "1"
+  environment: *environment
   depends_on:
     redis: {condition: service_healthy}
 
@@ -54,8 +72,9 @@ services:
   trainer:
     <<: [*common, *cpu]
     command:
-      [python3, -m, trainer.main, "${CONFIG:-trainer/demo.toml}",
+      [python3, -m, trainer.main, "${CONFIG:-/src/trainer/demo.toml}",
        "run.name=${RUN:-demo}", "run.dir=/runs/${RUN:-demo}", generator.workers=0]
+    environment: *trainer-environment
     healthcheck: *trainer-health
 
   worker:
@@ -66,8 +85,9 @@ services:
   trainer-gpu:
     <<: [*common, *gpu]
     command:
-      [python3, -m, trainer.main, "${CONFIG:-trainer/demo.toml}",
+      [python3, -m, trainer.main, "${CONFIG:-/src/trainer/demo.toml}",
        "run.name=${RUN:-demo}", "run.dir=/runs/${RUN:-demo}", generator.workers=0]
+    environment: *trainer-environment
     healthcheck: *trainer-health
     deploy:
       resources:
@@ -85,7 +105,7 @@ services:
   vllm:  # it has no API key, so its port is never published
     <<: [*common, *gpu]
     command: python3 -m rollout.vllm_server "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 ${VLLM_ARGS:-}
-    environment: {HF_TOKEN: }
+    environment: *downloads
     depends_on: {}
     restart: unless-stopped
     shm_size: 8gb

@@ -50,6 +50,21 @@ def test_every_service_is_watched_and_only_redis_is_published_on_loopback():
             assert bases[service["build"]["target"]].startswith("vllm/vllm-openai") == ("profiles" in service)
 
 
+def test_keys_reach_only_the_services_that_need_them_and_no_service_can_read_the_env_file():
+    everything = services("--profile", "gpu", WANDB_API_KEY="tracker", AWS_SECRET_ACCESS_KEY="store")
+
+    def given(variable):
+        return {name for name, service in everything.items() if service["environment"].get(variable)}
+
+    assert given("WANDB_API_KEY") == {"trainer", "trainer-gpu"}
+    assert given("AWS_SECRET_ACCESS_KEY") == everything.keys() - {"redis"}
+    mounts = [volume for service in everything.values() for volume in service["volumes"]]
+    folders = {volume["source"] for volume in mounts if volume["type"] == "bind"}
+    assert folders and not any(ROOT.is_relative_to(folder) for folder in folders)
+    config = everything["trainer"]["command"][3]
+    assert (ROOT / config.removeprefix("/src/")).is_file()  # the image has the checkout in /src
+
+
 def test_the_services_own_commands_complete_a_run_and_pass_their_health_checks(model, tmp_path):
     settings = tiny_settings(model, tmp_path, {"trainer.steps": 40, "env.args.pause": 0.2})
     (tmp_path / "tiny.toml").write_text(to_toml(build(settings)))
