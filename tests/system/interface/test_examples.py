@@ -1,9 +1,11 @@
 """Each example as it stands, with a tiny model in place of the real one."""
 
 import json
+import runpy
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -145,6 +147,32 @@ async def test_reasoning_gym(example, tmp_path, monkeypatch):
         engine, row = Dictated(chat, [f"So <answer>{answer}</answer><|im_end|>"]), {"prompt": "?", "index": 5}
         played = await play_one(tmp_path, chat, engine, "examples/reasoning.py:Puzzle", row, env)
         assert played.reward == reward
+
+
+@pytest.mark.services
+def test_the_reasoning_example_refuses_exactly_the_puzzles_that_would_run_an_answer(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / ".venv-services/python")
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    example, run_it = runpy.run_path(str(ROOT / "examples/reasoning.py")), set()
+    plain_eval = eval
+
+    def noted_eval(source, *namespaces):
+        if "987654321" in str(source):
+            run_it.add(name)
+        return plain_eval(source, *namespaces) if namespaces else plain_eval(source, {})
+
+    for name in DATASETS.keys() - {"composite"}:  # which needs arguments that the example does not pass
+        puzzles = create_dataset(name, size=1, seed=0)
+        entry = puzzles[0]
+        with monkeypatch.context() as patch:
+            patch.setattr("builtins.eval", noted_eval)
+            for answer in ("987654321", "[987654321]"):
+                with suppress(Exception):
+                    puzzles.score_answer(answer, entry)
+    assert run_it == example["RUNS_THE_ANSWER"]
+    with pytest.raises(ValueError, match="runs the model's answer"):
+        example["Puzzle"].prompts("countdown")
 
 
 GRADE_THE_REFERENCE = """
