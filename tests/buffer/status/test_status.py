@@ -9,6 +9,7 @@ import pytest
 
 from buffer.client.connection import RedisConnection
 from buffer.status.__main__ import as_json, as_text
+from buffer.status.diagnosis import SHORTEST_SLOW_SECONDS, SLOW
 from buffer.status.snapshot import take_snapshot
 from buffer.transcript import Piece, Transcript
 from tests.support.rig import RUN, FakeEngine, eventually, open_rig, rules, ticket_of
@@ -80,14 +81,24 @@ async def test_it_names_the_one_episode_that_the_trainer_waits_for(redis, tmp_pa
     assert state["in_flight"] == 1 and state["buffered"] == 4 * bound + 3
 
 
+def _has_stalled(run):
+    """Whether the trainer's wait dominates, and a whole batch of groups has run long enough to count as slow."""
+    slow = max(SHORTEST_SLOW_SECONDS, SLOW * max(group.seconds for group in run.recent_groups))
+    waited = (run.waiting_s or 0) > sum(step.seconds for step in run.recent_steps)
+    return waited and sum(group.seconds > slow for group in run.running) >= run.batch_size
+
+
 async def test_an_engine_that_stalls_for_everyone_is_not_blamed_on_a_group(redis, tmp_path):
     connection = RedisConnection(redis.url, RUN, "status")
     async with open_rig(redis.url, tmp_path, rules(200, 4, 1)) as rig:
         assert "No worker is alive" in as_text(RUN, await take_snapshot(connection))
         await rig.add_worker(FakeEngine(lambda request: 60 if ticket_of(request) >= 24 else 0.01))
         await rig.train(6)
-        await anyio.sleep(1.5)
-        assert as_json(RUN, await take_snapshot(connection))["bottleneck"]["kind"] == "generation"
+        # The stall has to outlast the steps before it, however long those took on this machine.
+        while not _has_stalled(run := await take_snapshot(connection)):
+            await anyio.sleep(0.1)
+        # Which of the two it is follows from how the earlier groups spent their few milliseconds.
+        assert as_json(RUN, run)["bottleneck"]["kind"] in ("generation", "environment")
     await connection.close()
 
 
