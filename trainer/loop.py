@@ -52,6 +52,7 @@ class Trainer:
     checkpoints: Checkpointer
     eval_set: Dataset | None
     position: Position  # after the last completed update
+    save_final: Callable[[], None]
     updating: bool = False  # the weights are between two steps, and must not be saved
     pass_on: str | None = None  # eval.pass_on
     first_step: int = 0  # a branch begins at its parent's, and is evaluated there too
@@ -136,6 +137,8 @@ class Trainer:
     async def _evaluate(self) -> None:
         """The next update waits for this, so that a single version produces the whole evaluation."""
         step = self.position.step
+        if step == self.settings.steps:  # first, so that an evaluation that fails cannot cost the model
+            await run_sync(self.save_final)
         due = step == self.first_step or evaluation.is_due(step, self.settings)
         if self.eval_set and due and not self.log.has_evaluation(step):
             result = await evaluation.evaluate(

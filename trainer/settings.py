@@ -99,6 +99,9 @@ class LoraSettings(Settings, frozen=True, kw_only=True):
     target_modules: Annotated[
         list[str], "The layers to adapt. Empty: every linear layer but the output head."
     ] = []
+    start_from: Annotated[
+        str | None, "The folder of an adapter to train further. One in `model.name` is moved here."
+    ] = None
 
 
 class TrainerSettings(Settings, frozen=True, kw_only=True):
@@ -156,6 +159,11 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     pass_reward: Annotated[float, "The reward from which a sample counts for pass@k."] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     lora: LoraSettings = LoraSettings()
+
+    @property
+    def loads_reference(self) -> bool:
+        """Whether the KL term needs a second model. A new adapter can simply be switched off instead."""
+        return bool(self.kl_coef and (self.lora.start_from or not self.lora.rank))
 
 
 class TeacherSettings(Settings, frozen=True, kw_only=True):

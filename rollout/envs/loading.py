@@ -9,7 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from buffer.errors import ConfigError
+from rollout.envs.code_files import code_files, code_hash
 from rollout.envs.user_code import format_error
+
+_imported: dict[Path, str] = {}  # the hash that each of the user's files had when it was last loaded
 
 
 def load_object(setting: str, name: str, workdir: str) -> Any:
@@ -24,6 +27,7 @@ def load_object(setting: str, name: str, workdir: str) -> Any:
     for folder in [file.parent] if file else folders:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
+    _forget_if_edited(code_files(name, workdir))
     try:
         module = _run_file(file) if file and source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -33,6 +37,18 @@ def load_object(setting: str, name: str, workdir: str) -> Any:
         hint = f" Did you mean {near[0]}?" if near else ""
         raise ConfigError(f"{setting}: {source} defines no {attribute}.{hint}")
     return getattr(module, attribute)
+
+
+def _forget_if_edited(files: list[Path]) -> None:
+    """A worker can outlive its trainer, and must not go on scoring with the modules that it imported earlier."""
+    hashes = {file.resolve(): code_hash([file]) for file in files}
+    if any(_imported.get(file, now) != now for file, now in hashes.items()):
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if isinstance(file, str) and name != "__main__" and Path(file).resolve() in hashes:
+                del sys.modules[name]
+        importlib.invalidate_caches()
+    _imported.update(hashes)
 
 
 def _run_file(file: Path) -> ModuleType:

@@ -13,6 +13,7 @@ import xxhash
 from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
+from buffer.cli import is_disk_full
 from rollout.errors import WeightsUnreadable
 from rollout.modeling.cores import usable_cores
 from rollout.weights.store import is_url
@@ -90,6 +91,10 @@ def reading(location: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
+        if is_disk_full(error):
+            raise WeightsUnreadable(
+                f"The disk is full, so the weights in {location} were not fetched. Free some space in $TMPDIR."
+            ) from None
         advice = " Engines must see the run folder at the same path as the trainer, or else set weights.url. "
         advice += "A vLLM server that spans several hosts also needs a TMPDIR that they share."
         raise WeightsUnreadable(

@@ -68,7 +68,7 @@ def build(values: Mapping[str, Any]) -> Config:
         if f"{table}.{key}" not in dotted and isinstance(stored.get(table), dict) and key in stored[table]:
             SETTINGS[f"{table}.{key}"].check(stored[table][key])
             dotted[f"{table}.{key}"] = stored[table][key]
-    for model in ("model.name", "teacher.name"):
+    for model in ("model.name", "teacher.name", "trainer.lora.start_from"):
         if dotted.get(model) and os.path.isdir(_absolute(dotted[model])):
             dotted[model] = _absolute(dotted[model])
     servers = len(dotted.get("engine.urls", []) + dotted.get("engine.devices", []))
@@ -82,7 +82,7 @@ def build(values: Mapping[str, Any]) -> Config:
             "Set model.dtype = bfloat16, or leave it out."
         )
     has_lora_options = dotted.get("trainer.lora.alpha") or dotted.get("trainer.lora.target_modules")
-    if has_lora_options and not dotted.get("trainer.lora.rank"):
+    if has_lora_options and not (dotted.get("trainer.lora.rank") or dotted.get("trainer.lora.start_from")):
         raise ConfigError(
             "trainer.lora.rank is 0, so all weights would be trained. Set it, to 16 for example."
         )

@@ -2,16 +2,20 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterator
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 import msgspec
 
+from buffer.errors import ConfigError
 from buffer.messages import Prompt
 from rollout.chat.template import Chat
 from rollout.envs.registry import Tasks
 from trainer.config.sources import EVAL, TRAIN, weights_of
+from trainer.config.split import Split
 from trainer.data.order import mixed, shuffled
 from trainer.data.source import Entry, SourceReader, SourceRows
 from trainer.settings import Config
@@ -104,39 +108,112 @@ class Dataset:
         return Prompt(ticket, prompt_id, epoch, entry.row.decode(), entry.task)
 
 
-def load_datasets(config: Config, tasks: Tasks) -> tuple[Dataset, Dataset | None]:
-    """The training set, and the evaluation set if there is one. `tasks` are those of `routed_env(config)`."""
-    reader = SourceReader(config, tasks)
-    training = reader.read(TRAIN)
-    if config.data.eval_fraction:
-        halves = [rows.split(config.data.eval_fraction, config.run.seed) for rows in training]
-        training, evaluation = [kept for kept, _ in halves], [held for _, held in halves]
-    else:
-        evaluation = reader.read(EVAL)
-    if evaluation:
-        _warn_of_overlap(training, evaluation)
-    return Dataset(training, config.run.seed, weights_of(config)), Dataset(evaluation) if evaluation else None
+class Data:
+    """A config's sources, each read when it is first needed. `tasks` are those of `routed_env(config)`.
 
+    Evaluation never asks what training does, unless one source is named for both. A new run leaves such rows out
+    of training. A run that has trained on them already leaves them out of evaluation.
+    """
 
-def load_evaluation(config: Config, tasks: Tasks) -> Dataset | None:
-    """The evaluation set alone. The training data is read only if that is held out from it."""
-    if config.data.eval_fraction:
-        return load_datasets(config, tasks)[1]
-    evaluation = SourceReader(config, tasks).read(EVAL)
-    return Dataset(evaluation) if evaluation else None
+    def __init__(self, config: Config, tasks: Tasks) -> None:
+        self._config = config
+        self._reader = SourceReader(config, tasks)
+        self._halves = cache(self._split)
 
+    def new_split(self, seed: int = 0) -> Split:
+        split = Split(self._config.data.eval_fraction, seed)
+        training, evaluation = self._kept(split), self._evaluation(seed)
+        asked = {q for rows in evaluation if not self._is_named_for_both(rows) for q in rows.questions()}
+        left_out = {}
+        for index, rows in enumerate(training if asked else []):
+            shared = _asking(rows, asked)
+            if len(shared) == len(rows.entries):
+                raise ConfigError(
+                    f"Every prompt of {rows.origin} is also an evaluation prompt, which leaves nothing to train on. "
+                    "Evaluate on other prompts. To evaluate on the training rows, name the same source in "
+                    "data.train and data.eval."
+                )
+            if shared:
+                left_out[index] = [entry.id for entry in shared]
+                log.info(
+                    f"{len(shared)} of the {len(rows.entries)} rows of {rows.origin} are left out of training, since "
+                    f"they are also evaluation rows. The first is {shared[0].place}"
+                )
+        return Split(split.fraction, seed, left_out)
 
-def _warn_of_overlap(training: list[SourceRows], evaluation: list[SourceRows]) -> None:
-    trained = {question for rows in training for question in rows.questions()}
-    seen = [
-        f"{rows.origin}, {entry.place}"
-        for rows in evaluation
-        for entry, question in zip(rows.entries, rows.questions(), strict=True)
-        if question in trained
-    ]
-    if seen:
-        log.warning(
-            f"{len(seen)} of {sum(len(rows.entries) for rows in evaluation)} evaluation rows are also training rows, "
-            f"so evaluation will overstate what the model has learnt. The first is {seen[0]}. Remove them from "
-            "one side."
+    def training(self, split: Split) -> Dataset:
+        return Dataset(self._kept(split), self._config.run.seed, weights_of(self._config))
+
+    def evaluation(self, seed: int = 0, trained: Split | None = None) -> Dataset | None:
+        """The evaluation set, without the prompts that a run with the split `trained` trains on."""
+        sources = self._evaluation(seed)
+        asked = (
+            {q for rows in self._kept(trained) for q in rows.questions()} if trained and sources else set()
         )
+        kept = []
+        for rows in sources:
+            if asked and not self._is_named_for_both(rows) and (shared := _asking(rows, asked)):
+                log.warning(
+                    f"{len(shared)} of the {len(rows.entries)} evaluation rows of {rows.origin} are left out of "
+                    f"evaluation, since the run has trained on their prompts. The first is {shared[0].place}"
+                )
+                rows = _without(rows, [entry.id for entry in shared])
+            kept.append(rows)
+        return Dataset(kept) if any(rows.entries for rows in kept) else None
+
+    def are_rows_of(self, split: Split, fingerprint: str) -> bool:
+        """Whether `split` makes these sources the training set that has `fingerprint`."""
+        try:
+            return self.training(split).fingerprint == fingerprint
+        except ConfigError:  # so they are other rows, or are not at hand
+            return False
+
+    @cached_property
+    def _sources(self) -> list[SourceRows]:
+        return self._reader.read(TRAIN)
+
+    @cached_property
+    def _evaluation_sources(self) -> list[SourceRows]:
+        return self._reader.read(EVAL)
+
+    def _split(self, fraction: float, seed: int) -> list[tuple[SourceRows, SourceRows]]:
+        return [rows.split(fraction, seed) for rows in self._sources]
+
+    def _kept(self, split: Split) -> list[SourceRows]:
+        sources = (
+            [kept for kept, _ in self._halves(split.fraction, split.seed)]
+            if split.fraction
+            else self._sources
+        )
+        return [_without(rows, split.left_out.get(index, [])) for index, rows in enumerate(sources)]
+
+    def _evaluation(self, seed: int) -> list[SourceRows]:
+        fraction = self._config.data.eval_fraction
+        return [held for _, held in self._halves(fraction, seed)] if fraction else self._evaluation_sources
+
+    def _is_named_for_both(self, evaluation: SourceRows) -> bool:
+        """The rows are compared too, since one Hub name stands for a training split and a test split."""
+        return any(
+            os.path.realpath(rows.source.path or "") == os.path.realpath(evaluation.source.path or "")
+            and rows.questions() == evaluation.questions()
+            for rows in self._sources
+        )
+
+
+def load_datasets(config: Config, tasks: Tasks) -> tuple[Dataset, Dataset | None]:
+    """The training set of a new run, and its evaluation set if it has one."""
+    data = Data(config, tasks)
+    return data.training(data.new_split()), data.evaluation()
+
+
+def _asking(rows: SourceRows, questions: set[bytes]) -> list[Entry]:
+    return [
+        entry for entry, question in zip(rows.entries, rows.questions(), strict=True) if question in questions
+    ]
+
+
+def _without(rows: SourceRows, ids: list[str]) -> SourceRows:
+    unwanted = set(ids)
+    return (
+        replace(rows, entries=[entry for entry in rows.entries if entry.id not in unwanted]) if ids else rows
+    )

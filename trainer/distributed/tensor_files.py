@@ -4,6 +4,9 @@ The files do not depend on the number of ranks. Ranks take turns to gather one a
 holds more than a few files at a time, and any number of ranks can read them back.
 """
 
+import errno
+import os
+import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -81,11 +84,27 @@ def write_tensors(
                 number = f"-{first + ranks.rank + 1:05d}-of-{len(files):05d}" if len(files) > 1 else ""
                 own = {name: tensor.contiguous() for name, tensor in rename(own).items()}
                 file = f"{stem}{number}.safetensors"
-                saving.append(threads.submit(save_file, own, folder / file, {"format": "pt"}))
+                saving.append(threads.submit(save_tensors, own, folder / file))
                 written |= dict.fromkeys(own, file)
         for save in saving:
             save.result()
     return written
+
+
+def save_tensors(tensors: Tensors, path: Path) -> None:
+    """safetensors makes files that only their owner can read, and its errors do not have the system's number."""
+    path.touch()
+    mode = path.stat().st_mode  # as the umask has it
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError:
+        if (
+            shutil.disk_usage(path.parent).free
+            < sum(tensor.nbytes for tensor in tensors.values()) + FILE_BYTES
+        ):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from None
+        raise
+    path.chmod(mode)
 
 
 def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:

@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from rollout.modeling.cores import usable_cores
 from rollout.weights import store
 from trainer import evaluation
 from trainer.config.sources import routed_env
-from trainer.data.dataset import load_evaluation
+from trainer.config.split import Split
+from trainer.data.dataset import Data, Dataset
 from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.gpus import find_gpus
 from trainer.launch.preflight import Prepared, prepare
@@ -36,8 +38,15 @@ from trainer.monitoring.progress import Progress
 from trainer.settings import Config, TrackSettings, TrainerSettings
 from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.folder import RunFolder
-from trainer.storage.identity import EVAL, new_identity, warn_of_other_hold_out, write_config, write_identity
-from trainer.storage.saved_model import SavedModel, find_model
+from trainer.storage.identity import (
+    EVAL,
+    new_identity,
+    read_identity,
+    warn_of_other_hold_out,
+    write_config,
+    write_identity,
+)
+from trainer.storage.saved_model import SavedModel, find_model, with_initial_adapter
 from trainer.weights import versions
 from trainer.weights.publisher import Publisher
 
@@ -50,15 +59,11 @@ def evaluate_model(given: Config) -> dict[str, Any]:
     find_server(otherwise="since an evaluation starts its own")
     _refuse_gpus_in_use(given)
     model = find_model(given.model.name, given.trainer.lora)
+    if model.lora.start_from:
+        model = SavedModel(model.base, with_initial_adapter(given).trainer.lora)
     config = _without_training(given, model)
     tasks = Tasks(routed_env(config), os.getcwd())
-    rows = load_evaluation(config, tasks)
-    if rows is None:
-        raise ConfigError(
-            "There is nothing to evaluate on. Set data.eval to a prompt file, or data.eval_fraction."
-        )
-    if model.run:
-        warn_of_other_hold_out(model.run, config)
+    rows = _unseen_rows(Data(config, tasks), given, model)
     run = anyio.run(partial(prepare, config, tasks, rows, rows, None, training=False))
 
     folder, identity = RunFolder(Path(config.run.dir)), new_identity(config, "")
@@ -83,6 +88,28 @@ def evaluate_model(given: Config) -> dict[str, Any]:
             if config.weights.url:
                 store.remove(f"{config.weights.url}/{identity.run_id}")
     return result
+
+
+def _unseen_rows(data: Data, config: Config, model: SavedModel) -> Dataset:
+    """The evaluation set, less the prompts that the model is known to have trained on.
+
+    An untrained model gets the set of the run whose settings these are, so that the two figures can be compared.
+    """
+    if not (config.data.eval or config.data.eval_fraction):
+        raise ConfigError(
+            "There is nothing to evaluate on. Set data.eval to a prompt file, or data.eval_fraction."
+        )
+    run = model.run
+    with suppress(ConfigError):
+        run = run or read_identity(Path(config.run.dir))
+    same_rows = run is not None and data.are_rows_of(run.split, run.locked["data.train"])
+    if model.run and not same_rows:
+        warn_of_other_hold_out(model.run, config)
+    split = run.split if run and (same_rows or model.run) else Split()
+    rows = data.evaluation(split.seed, trained=split if same_rows else None)
+    if rows is None:
+        raise ConfigError("The run has trained on every one of these prompts. Give new rows in data.eval.")
+    return rows
 
 
 def _without_training(config: Config, model: SavedModel) -> Config:

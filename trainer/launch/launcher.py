@@ -2,9 +2,12 @@
 
 import logging
 import os
+from collections import Counter
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
+import anyio
 import msgspec
 import torch
 from anyio.to_thread import run_sync
@@ -18,6 +21,7 @@ from trainer.launch.preflight import Prepared
 from trainer.launch.redis_server import URL_FILE
 from trainer.launch.services import services, until_signal
 from trainer.launch.workers import OwnWorkers
+from trainer.learning.export import Export
 from trainer.learning.learner_group import LearnerGroup
 from trainer.learning.teacher import RemoteTeacher
 from trainer.loop import Trainer
@@ -28,20 +32,21 @@ from trainer.monitoring.run_log import RunLog
 from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
 from trainer.report import page
-from trainer.storage import checkpoints
+from trainer.storage import checkpoints, final
 from trainer.storage.checkpoints import Checkpointer
 from trainer.storage.episodes import EpisodeWriter
 from trainer.storage.fingerprint import model_fingerprint
-from trainer.storage.folder import RunFolder
+from trainer.storage.folder import RunFolder, WriteFailed
 from trainer.storage.identity import (
     FINAL,
+    LEDGER,
     REPORT,
     Identity,
     read_identity,
     write_config,
     write_identity,
 )
-from trainer.storage.records import Records
+from trainer.storage.records import Records, outcomes
 from trainer.weights import versions
 from trainer.weights.publisher import Publisher
 
@@ -80,8 +85,14 @@ class Launcher:
                     until_signal(self._on_signal),
                     self._services() as (consumer, workers),
                 ):
-                    await self._train(consumer, workers, files)
-                    return True
+                    try:
+                        await self._train(consumer, workers, files)
+                        return True
+                    finally:
+                        # Workers may take seconds to stop, and whoever sent the signal may not wait for that.
+                        if self._trainer and self._learners.interrupted.is_set():
+                            with anyio.CancelScope(shield=True):
+                                await run_sync(self._trainer.save)
             except ExceptionGroup as errors:
                 self._folder.check_owner()
                 error = first_error(errors)
@@ -90,11 +101,10 @@ class Launcher:
                         self._trainer.save()
                 raise error from None
             step = (self._trainer or self._state).position.step
-            if self._trainer:
-                self._trainer.save()
-                if step:
-                    self._write_report()
-        log.info(f"Stopped after step {step}. The same command resumes the run")
+            if self._trainer and step:
+                self._write_report()
+        skips = self._skips() if self._trainer else ""
+        log.info(f"Stopped after step {step}. {skips}The same command resumes the run")
         return False
 
     def _on_signal(self) -> None:
@@ -111,6 +121,10 @@ class Launcher:
             log.info("This folder is a copy, and goes on as a run of its own")
             if (folder.path / URL_FILE).exists():  # or the original's outside workers would join the copy
                 folder.discard(folder.path / URL_FILE)
+        if stored and (folder.path / FINAL).exists():
+            step = final.step_of(folder.path / FINAL, stored)
+            if not step == self._state.position.step == config.trainer.steps:
+                final.set_aside(folder, step)
         self._write_identity()
         return services(self._run, folder, worker_threads)
 
@@ -131,9 +145,13 @@ class Launcher:
         records = Records(folder, position.step, self._state.records, audit=config.run.audit)
         files.enter_context(closing(records))
         trackers = files.enter_context(closing(Trackers(config, run_id, position.step)))
+        export = await run_sync(Export, config, run.tokenizer, run.chat.stop_tokens)
         lineage = await self._choose_lineage(consumer)
         publisher = Publisher(config, folder, learners, consumer, lineage)
         self._announce(position.step, await publisher.open_run(run_id, run.spec, run.chat, position))
+        # Only now has Redis dropped the groups that other code scored.
+        self._identity = msgspec.structs.replace(self._identity, task_code=run.spec.task_code)
+        self._write_identity()
         meter = WorkerMeter(await consumer.overview())
         run_log = RunLog(
             consumer,
@@ -152,7 +170,7 @@ class Launcher:
             lineage,
             records,
             learners.snapshot,
-            self._write_snapshot,
+            partial(self._write_snapshot, export),
             settings.keep_checkpoints,
             position.step,
             self._identity,
@@ -166,6 +184,7 @@ class Launcher:
             saver,
             run.evaluation,
             position,
+            partial(self._write_final, export),
             pass_on=config.eval.pass_on,
             first_step=self._identity.first_step,
             teacher=RemoteTeacher(config, run.tokenizer) if config.teacher.url else None,
@@ -173,20 +192,34 @@ class Launcher:
         )
 
         await self._trainer.train()
-        await run_sync(self._write_final)
         workers.finishing = True
         await consumer.finish()
         self._write_identity(finished_step=self._trainer.position.step)
         self._write_report()
-        log.info(f"Finished. The trained model is in {folder.path / FINAL}")
+        log.info(f"Finished. {self._skips()}The trained model is in {folder.path / FINAL}")
 
     async def _choose_lineage(self, consumer: Consumer) -> str:
         path, state, seen = self._folder.path, self._state, (await consumer.overview()).newest
         # The groups in Redis are kept only if this folder published their weights, or no audit could find those.
         newest_here = dict(versions.published(path)).get(seen[0], -1)
-        consumer.keep_groups = newest_here >= min(seen[1], state.position.step)
+        if edited := self._identity.task_code not in ("", self._run.spec.task_code):
+            log.info(
+                "The task's code has changed, so the groups that are not yet trained on are played again"
+            )
+        consumer.keep_groups = newest_here >= min(seen[1], state.position.step) and not edited
+        # A new lineage also voids the groups in flight, which outside workers are playing with the old code.
         return versions.lineage_after(
-            path, state.lineage, state.position.step, seen, untouched=self._untouched
+            path, state.lineage, state.position.step, seen, untouched=self._untouched and not edited
+        )
+
+    def _skips(self) -> str:
+        """A sentence on the prompts that the whole run has skipped. Empty if there are none."""
+        counts = outcomes(self._folder.path)
+        skipped = counts - Counter(trained=counts["trained"])
+        reasons = ", ".join(f"{count} as {reason}" for reason, count in skipped.most_common())
+        return (
+            reasons
+            and f"{skipped.total()} of {counts.total()} prompts were skipped, {reasons}: see {LEDGER}. "
         )
 
     def _warn_of_new_schedule(self) -> None:
@@ -198,19 +231,24 @@ class Launcher:
                 f"The learning rate goes on at {learning_rate(step + 1, settings):.3g}"
             )
 
-    def _write_snapshot(self, checkpoint: Path) -> None:
+    def _write_snapshot(self, export: Export, checkpoint: Path) -> None:
         self._learners.save_snapshot(checkpoint)
-        self._run.tokenizer.save_pretrained(checkpoint / checkpoints.MODEL)
+        export.complete(checkpoint / checkpoints.MODEL)
 
-    def _write_final(self) -> None:
-        with self._folder.creating(self._folder.path / FINAL, durable=True) as staged:
-            self._learners.save_weights(staged)
-            self._run.tokenizer.save_pretrained(staged)
+    def _write_final(self, export: Export) -> None:
+        """One that is there holds these very weights, since any other was set aside at the start."""
+        if not (self._folder.path / FINAL).exists():
+            with self._folder.creating(self._folder.path / FINAL, durable=True) as staged:
+                self._learners.save_weights(staged)
+                export.complete(staged)
 
     def _write_report(self) -> None:
+        path = self._folder.path
         try:
-            self._folder.write_text(REPORT, page.render(self._folder.path))
-            log.info(f"The report is {self._folder.path / REPORT}")
+            self._folder.write_text(REPORT, page.render(path))
+            log.info(f"The report is {path / REPORT}")
+        except WriteFailed as error:
+            log.warning(f"{error.problem}, then run: python -m trainer.report {path}")
         except SaltstreamError as error:
             log.warning(f"No report was written. {error}")
 

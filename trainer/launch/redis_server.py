@@ -1,5 +1,6 @@
 """The private Redis: on loopback with a random password, kept in the run folder, always at one URL."""
 
+import errno
 import logging
 import os
 import secrets
@@ -16,13 +17,16 @@ from buffer.client.connection import RedisConnection
 from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
 from buffer.waiting import Reminder
 from trainer.launch.supervisor import Exit, Service, free_port, supervise
-from trainer.storage.folder import RunFolder
+from trainer.storage.folder import RunFolder, WriteFailed
 
 log = logging.getLogger(__name__)
 
 URL_FILE = "redis.url"
 START_SECONDS = 120
 ANSWER_SECONDS = 2
+SPARE_BYTES = (
+    2**20
+)  # a disk with less than this is full, since the size of a failed write is only roughly known
 
 
 def find_server(otherwise: str = "or set redis.url to a running one") -> str:
@@ -108,6 +112,7 @@ class _RedisServer(Service):
             silence = 0.0 if await self._answers() else silence + ANSWER_SECONDS
 
     def should_restart(self, ended: Exit) -> bool:
+        self._check_room(0)
         if self._failed_starts == 0:
             log.warning("The private Redis has stopped. Starting it again")
         elif self._failed_starts == 2 and ended.code > 0:  # its data is damaged; the trainer can rebuild it
@@ -118,6 +123,11 @@ class _RedisServer(Service):
         elif self._failed_starts == 5:
             raise SaltstreamError(f"The private Redis does not start. {ended.reason}")
         return True
+
+    def _check_room(self, size: int) -> None:
+        with suppress(OSError):
+            if shutil.disk_usage(self._data).free < size + SPARE_BYTES:
+                raise WriteFailed(self._data, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
 
     async def _is_ours(self) -> bool:
         """The server of a copy of this folder has the same port and password, but keeps its data elsewhere."""
@@ -133,7 +143,12 @@ class _RedisServer(Service):
         connection = RedisConnection(self.url, "any", "trainer")
         try:
             with anyio.move_on_after(ANSWER_SECONDS):
-                return not (await connection.info()).get("loading")
+                info = await connection.info()
+                if (
+                    info.get("aof_last_write_status") == "err"
+                ):  # it now refuses writes, which clients would retry
+                    self._check_room(info.get("aof_buffer_length", 0))
+                return not info.get("loading")
         except (RedisUnavailable, ConfigError):
             pass
         finally:

@@ -1,5 +1,6 @@
 """From a config to a run. Cheap checks come first, and nothing is written until all have passed."""
 
+import dataclasses
 import logging
 import os
 from functools import cache, cached_property
@@ -11,14 +12,16 @@ from msgspec.structs import replace
 
 from buffer.cli import task_environment
 from buffer.errors import ConfigError
+from rollout.envs.code_files import code_files, code_hash
 from rollout.envs.registry import Tasks
 from rollout.modeling.allocator import importing_model_libraries
 from trainer.config.parse import warn_of_risks
 from trainer.config.sources import routed_env
-from trainer.data.dataset import load_datasets
+from trainer.config.split import Split
+from trainer.data.dataset import Data
 from trainer.settings import Config
-from trainer.storage import checkpoints
-from trainer.storage.branch import Branch
+from trainer.storage import checkpoints, final
+from trainer.storage.branch import Branch, find_parent
 from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.folder import RunFolder
 from trainer.storage.identity import (
@@ -28,7 +31,9 @@ from trainer.storage.identity import (
     read_identity,
     resumed_identity,
     stored_precision,
+    warn_of_other_hold_out,
 )
+from trainer.storage.saved_model import with_initial_adapter
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
     from trainer.launch.preflight import Prepared
@@ -45,11 +50,16 @@ class _Inputs:
             config = replace(
                 config, run=replace(config.run, from_=os.path.abspath(os.path.expanduser(source)))
             )
-        self._config = config
+        self._config = config = with_initial_adapter(config)
         self._run_dir = Path(config.run.dir)
-        self._tasks = Tasks(routed_env(config), os.getcwd())
-        self._dataset, self._evaluation = load_datasets(config, self._tasks)
-        self._wanted = new_identity(config, self._dataset.fingerprint)
+        env = routed_env(config)
+        names = sorted({*env.routes.values(), env.name or ""})
+        self._task_code = code_hash(file for name in names for file in code_files(name, os.getcwd()))
+        self._tasks = Tasks(env, os.getcwd())
+        data = Data(config, self._tasks)
+        split = self._split(data)
+        self._dataset, self._evaluation = data.training(split), data.evaluation(split.seed, trained=split)
+        self._wanted = new_identity(config, self._dataset.fingerprint, split)
         self._fingerprint = cache(model_fingerprint)
 
     def identity(self) -> Identity:
@@ -63,7 +73,29 @@ class _Inputs:
 
     @cached_property
     def _branch(self) -> Branch | None:
-        return Branch(self._config, self._wanted, self._fingerprint) if self._config.run.from_ else None
+        return Branch(self._config, self._parent, self._wanted, self._fingerprint) if self._parent else None
+
+    @cached_property
+    def _parent(self) -> checkpoints.Checkpoint | None:
+        return find_parent(self._config) if self._config.run.from_ else None
+
+    def _split(self, data: Data) -> Split:
+        """A run on the data of the weights that it starts from, its own or its parent's, trains on the same rows."""
+        own = read_identity(self._run_dir) if _has_trained(self._run_dir) else None
+        if not (earlier := own or (self._parent and self._parent.run)):
+            return data.new_split()
+        split, fraction = earlier.split, self._config.data.eval_fraction
+        same_rows = data.are_rows_of(split, earlier.locked["data.train"])
+        if same_rows and fraction <= split.fraction:
+            return replace(split, fraction=fraction)
+        if same_rows and self._config.run.from_:
+            raise ConfigError(
+                f"The weights in run.from were trained with data.eval_fraction = {split.fraction:g}, so they have "
+                f"seen rows that {fraction:g} would hold out. Set it as it was, or give new rows in data.eval."
+            )
+        if self._config.run.from_:
+            warn_of_other_hold_out(earlier, self._config)
+        return data.new_split(split.seed)
 
     def _resumed(self) -> Identity | None:
         """The run to continue. If it has saved no step yet, changed settings start a new run and are no error."""
@@ -86,9 +118,16 @@ class _Inputs:
     def prepare(self) -> "Prepared":
         with importing_model_libraries():
             from trainer.launch.preflight import prepare
+            from trainer.model.lora import refuse_unmatched_targets
 
-        precision = stored_precision(self._run_dir) if _has_trained(self._run_dir) else None
-        return anyio.run(prepare, self._config, self._tasks, self._dataset, self._evaluation, precision)
+        final.refuse_to_start_again(self._run_dir)
+        config, lora, resumes = self._config, self._config.trainer.lora, _has_trained(self._run_dir)
+        precision = stored_precision(self._run_dir) if resumes else None
+        run = anyio.run(prepare, config, self._tasks, self._dataset, self._evaluation, precision)
+        # An adapter that exists already keeps its targets.
+        if lora.target_modules and not (resumes or config.run.from_ or lora.start_from):
+            refuse_unmatched_targets(config.model.name, lora.target_modules)
+        return dataclasses.replace(run, spec=replace(run.spec, task_code=self._task_code))
 
 
 def _refuse_checkpoint_as_model(folder: Path) -> None:
@@ -103,7 +142,7 @@ def _refuse_checkpoint_as_model(folder: Path) -> None:
 def _has_trained(run_dir: Path, after: int = 0) -> bool:
     """With a branch's first step as `after`, the checkpoint that it copied does not count."""
     own = set(checkpoints.saved(run_dir)) - {checkpoints.path_of(run_dir, after)}
-    return bool(own) or (run_dir / FINAL).exists()
+    return bool(own or final.trained_models(run_dir))
 
 
 @task_environment()
@@ -134,9 +173,9 @@ def run(config: Config) -> bool:
 
 def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
     inputs, folder = _Inputs(config), RunFolder(Path(config.run.dir))
-    finished, final = inputs.identity().finished_step, folder.path / FINAL
-    if finished is not None and finished >= config.trainer.steps and final.exists():
-        log.info(f"This run finished at step {finished}: see {final}. Raise trainer.steps to go on")
+    finished, model = inputs.identity().finished_step, folder.path / FINAL
+    if finished is not None and finished >= config.trainer.steps and model.exists():
+        log.info(f"This run finished at step {finished}: see {model}. Raise trainer.steps to go on")
         return True
 
     with importing_model_libraries():

@@ -8,6 +8,7 @@ from functools import partial
 
 import anyio
 
+from buffer.cli import stop_signals
 from buffer.client.consumer import Consumer
 from buffer.waiting import in_background
 from trainer.launch.preflight import Prepared
@@ -36,11 +37,15 @@ async def services(
 
 @asynccontextmanager
 async def until_signal(on_signal: Callable[[], None]) -> AsyncIterator[None]:
-    """Cancel the body on Ctrl-C or SIGTERM. A second signal is not caught."""
+    """Cancel the body on Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C or SIGTERM is not caught."""
 
     async def listen() -> None:
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            await anext(signals)
+        with anyio.open_signal_receiver(*stop_signals()) as signals:
+            received = await anext(signals)
+        if (
+            received == signal.SIGHUP
+        ):  # a terminal that closes sends it twice: through the shell, and by itself
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         on_signal()
         tasks.cancel_scope.cancel()
 

@@ -20,12 +20,13 @@ import anyio
 
 from buffer.cli import ERROR_FILE, OWN_VARIABLES, own_variable, python_path
 from buffer.waiting import in_background
+from trainer.launch.child_log import ChildLog
 from trainer.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 8
-LOG_BYTES = 2**24
+OUTPUT_SECONDS = 3  # to wait for the end of its output, which a program that it started may hold open
 
 # The shell becomes the command, and leaves behind a watcher that reads a pipe from the trainer.
 # The pipe closes however the trainer ends, and the watcher then stops the whole process group.
@@ -128,21 +129,24 @@ class _Child:
     """It has a session of its own, so Ctrl-C reaches the trainer alone."""
 
     def __init__(self, service: Service) -> None:
-        self._log = path = service.log
+        path = service.log
         self._error_file = path.with_suffix(f".{secrets.token_hex(3)}.error")
         inherited = {name: value for name, value in os.environ.items() if not _FROM_TORCHRUN.fullmatch(name)}
         inherited |= {name: own_variable(name) for name in OWN_VARIABLES if own_variable(name)}
-        path.parent.mkdir(exist_ok=True)
-        with path.open("ab" if path.exists() and path.stat().st_size < LOG_BYTES else "wb") as output:
-            self._log_start = output.tell()
+        self._log = ChildLog(path)
+        try:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", _WRAPPER, "sh", *service.command],
                 stdin=subprocess.PIPE,
-                stdout=output,
+                stdout=self._log.writer,
                 stderr=subprocess.STDOUT,
+                # If the trainer is killed, this keeps the pipe whole, so the child can print while it cleans up.
+                pass_fds=[self._log.reader],
                 env={**inherited, **service.environment, ERROR_FILE: str(self._error_file)},
                 start_new_session=True,
             )
+        finally:
+            os.close(self._log.writer)
 
     @property
     def exit_code(self) -> int | None:
@@ -157,9 +161,7 @@ class _Child:
             return Exit(code, *reported)
         if code < 0:
             return Exit(code, f"It was killed by {signal.Signals(-code).name}.")
-        with self._log.open("rb") as file:
-            file.seek(max(self._log_start, self._log.stat().st_size - 8000))
-            last_lines = file.read().decode(errors="replace").strip().splitlines()[-15:]
+        last_lines = self._log.tail.decode(errors="replace").strip().splitlines()[-15:]
         return Exit(code, "\n".join([f"It exited with code {code}.", *last_lines]))
 
     async def stop(self, grace: float = GRACE_SECONDS) -> None:
@@ -176,3 +178,6 @@ class _Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.stdin.close()
         self._process.wait()
+        with anyio.move_on_after(OUTPUT_SECONDS, shield=True):
+            while not self._log.ended.is_set():
+                await anyio.sleep(0.01)

@@ -12,7 +12,6 @@ from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import shares_of
 from trainer.learning import model_io
 from trainer.learning.learner import weights_to_save
-from trainer.model import lora
 from trainer.model.original import Original, refuse_quantised
 from trainer.model.tokenizer import loading
 from trainer.prefix_tree.head import plain_logprobs
@@ -27,10 +26,8 @@ class FrozenModel:
         dtype = config.model.dtype if config.model.dtype == "float32" else None
         with loading(str(trained or name)):
             if adapter.rank:
-                self.model, self.original = load_model(name, dtype, packed=False), None
-                lora.add_adapter(self.model, adapter, name)  # a new one changes nothing
-                if trained:
-                    model_io.load_adapter(weights_to_save(self.model), trained)
+                self.model = model_io.with_adapter(load_model(name, dtype, packed=False), config, trained)
+                self.original = None
             else:
                 refuse_quantised(name)
                 self.model = load_model(str(trained or name), dtype, packed=False)

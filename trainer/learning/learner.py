@@ -66,7 +66,7 @@ class Learner:
         teacher: Any = None,
         teacher_weight: float | None = None,
     ) -> None:
-        """`reference` is the initial model, for the KL term. With LoRA it is `model` with the adapter off.
+        """`reference` is the initial model, for the KL term. Without it, `model` switches its adapter off.
 
         With a `teacher_weight` and no `teacher`, each sequence brings the teacher's logprobs in its arrays.
         """
@@ -76,7 +76,7 @@ class Learner:
         self.sharded_model = ShardedModel(model, settings, temperature, ranks)
         self.micro_batch_tokens = settings.micro_batch_tokens or CPU_MICRO_BATCH
         self._reference = None
-        if settings.kl_coef and adapter_config(model):
+        if settings.kl_coef and adapter_config(model) and not reference:
             self._reference = self.sharded_model
         elif reference:
             self._reference = ShardedModel(reference.requires_grad_(False), settings, temperature, ranks)

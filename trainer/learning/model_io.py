@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import msgspec
 import torch
-from torch import Tensor
 
 from buffer.errors import ConfigError
 from rollout.modeling.models import load_model
@@ -21,7 +20,7 @@ from rollout.weights.files import INDEX
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.tensor_files import Share, placed_like, read_tensors, shares_of, write_tensors
 from trainer.learning.host_memory import free_memory
-from trainer.learning.learner import Learner
+from trainer.learning.learner import Learner, weights_to_save
 from trainer.model import lora
 from trainer.model.original import Original, refuse_quantised
 from trainer.model.tokenizer import loading
@@ -50,11 +49,11 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
     with loading(name):
         source = str(checkpoint / MODEL) if checkpoint and not settings.lora.rank else name
         model = load_model(source, None, packed=True)
-        needs_reference = settings.kl_coef and not settings.lora.rank
-        reference = load_model(name, None, packed=True) if needs_reference else None
+        reference = load_model(name, None, packed=True) if settings.loads_reference else None
         original = None if settings.lora.rank else Original(name, model)
     if settings.lora.rank:
-        lora.add_adapter(model, settings.lora, name)
+        with_adapter(model, config, checkpoint and checkpoint / MODEL)
+        reference = reference and with_adapter(reference, config)
     teacher, weight = None, config.teacher.weight if config.teacher.is_set else None
     if config.teacher.name:
         with loading(config.teacher.name, "teacher.name"):
@@ -138,22 +137,34 @@ class Snapshot:
         return save_weights(self._weights, self._original, self._ranks, folder / MODEL, "float32")
 
 
+def with_adapter(model: Any, config: Config, folder: Path | None = None) -> Any:
+    """Add the run's adapter, with the weights in `folder`, or else those that the run starts from."""
+    name, settings = config.model.name, config.trainer.lora
+    lora.add_adapter(model, settings, name)  # a new one changes nothing
+    if source := folder or settings.start_from:
+        with loading(str(source), "the adapter"):
+            _load_adapter(model, name, Path(source))
+    return model
+
+
 @torch.no_grad()
-def load_adapter(weights: dict[str, Tensor], folder: Path) -> None:
-    adapter = {lora.saved_name(name): weight for name, weight in weights.items()}
+def _load_adapter(model: Any, base: str, folder: Path) -> None:
+    adapter = {lora.saved_name(name): weight for name, weight in weights_to_save(model).items()}
     saved = dict(read_tensors(folder, "adapter_model"))
-    if odd := adapter.keys() ^ saved.keys():
+    if prefixes := lora.layer_prefixes(base):
+        ours, originals = map(lora.saved_name, prefixes)
+        saved = {name.replace(originals, ours, 1): tensor for name, tensor in saved.items()}
+    if odd := adapter.keys() ^ saved.keys() or {n for n in saved if saved[n].shape != adapter[n].shape}:
         raise ConfigError(
-            f"The adapter in {folder} is incomplete or not plain LoRA: {min(odd)} does not fit."
+            f"The adapter in {folder} is incomplete or not plain LoRA: {min(odd)} does not fit. Merge it into its "
+            "model with PEFT, and give that."
         )
     for name, tensor in saved.items():
-        adapter[name].copy_(placed_like(tensor, adapter[name]))
+        adapter[name].copy_(tensor)
 
 
 @torch.no_grad()
 def _load_state(learner: Learner, folder: Path) -> None:
-    if learner.original is None:
-        load_adapter(learner.weights, folder / MODEL)
     for key, tensor in read_tensors(folder, "optimizer"):
         kind, _, name = key.partition("/")
         if kind != "random":

@@ -60,7 +60,7 @@ def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Fo
     largest = max(embeddings, *(sum(w.numel() for w in block.parameters()) for block in blocks_of(model)), 0)
 
     held = trained * OPTIMIZER_BYTES + (weights - trained) * computed
-    if settings.kl_coef and not settings.lora.rank:
+    if settings.loads_reference:
         held += weights * computed
     if teacher:
         held += sum(weight.numel() for weight in teacher.parameters()) * computed

@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
+import torch
+import transformers
+
 from buffer.errors import ConfigError
+from rollout.modeling.models import model_without_weights
 from trainer.settings import LoraSettings
 
 
@@ -32,6 +37,38 @@ def add_adapter(model: Any, settings: LoraSettings, base_name: str) -> None:
             "Engines apply LoRA to plain linear layers only, not to embeddings, the output head or experts. "
             'Set trainer.lora.target_modules, for example to ["q_proj", "v_proj"].'
         )
+
+
+def refuse_unmatched_targets(model_name: str, targets: list[str]) -> None:
+    """PEFT is content if any one target matches a layer."""
+    layers = [f".{name}" for name, _ in model_without_weights(_config_of(model_name)).named_modules()]
+    if unmatched := [target for target in targets if not any(name.endswith(f".{target}") for name in layers)]:
+        raise ConfigError(
+            f"trainer.lora.target_modules does not fit this model: no layer is named {', '.join(unmatched)}. Remove "
+            "or correct those, or leave the setting out to adapt every linear layer."
+        )
+
+
+def layer_prefixes(model_name: str) -> tuple[str, str] | None:
+    """How layers' names begin in the class that we train, and in the original's own class. None if they are alike.
+
+    They differ where we load only the language model of one that also takes images. For Qwen3.5 they are `model.`
+    and `model.language_model.`.
+    """
+    model_config = _config_of(model_name)
+    ours = model_without_weights(model_config)
+    original_class = getattr(transformers, (model_config.architectures or [""])[0], type(ours))
+    if original_class is type(ours) or not model_config.sub_configs:
+        return None
+    with torch.device("meta"):
+        modules = original_class(deepcopy(model_config)).named_modules()
+    own = ours.base_model_prefix
+    originals = next((name for name, module in modules if type(module) is type(ours.base_model)), own)
+    return None if originals == own else (f"{own}.", f"{originals}.")
+
+
+def _config_of(model_name: str) -> Any:
+    return transformers.AutoConfig.from_pretrained(model_name, trust_remote_code=False)
 
 
 def adapter_config(model: Any) -> Any:

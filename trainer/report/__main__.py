@@ -9,6 +9,7 @@ from buffer.cli import command_parser, printable, run_command
 from buffer.errors import ConfigError, SaltstreamError
 from trainer.report.comparison import compare
 from trainer.report.page import render
+from trainer.storage.folder import WriteFailed
 from trainer.storage.identity import REPORT
 
 COMPARISON = "comparison.html"
@@ -32,7 +33,7 @@ def main() -> None:
         unfinished.replace(output)
     except OSError as error:
         raise SaltstreamError(
-            f"Cannot write {output}: {error.strerror}. Correct that, or choose a place with --output."
+            f"{WriteFailed(output, error).problem}, or choose a place with --output."
         ) from None
     print(printable(str(output)))
 

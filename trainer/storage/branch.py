@@ -13,7 +13,7 @@ from buffer.messages import Position
 from rollout.weights.files import MANIFEST, read_manifest
 from trainer.settings import Config
 from trainer.storage import checkpoints
-from trainer.storage.checkpoints import State
+from trainer.storage.checkpoints import Checkpoint, State
 from trainer.storage.episodes import EPISODES
 from trainer.storage.fingerprint import Fingerprint
 from trainer.storage.folder import RunFolder
@@ -24,32 +24,37 @@ from trainer.storage.identity import (
     Identity,
     Parent,
     check_model,
-    warn_of_other_hold_out,
     write_identity,
 )
 
 log = logging.getLogger(__name__)
 
 
+def find_parent(config: Config) -> Checkpoint:
+    source = Path(config.run.from_ or "")
+    if source.resolve().is_relative_to(Path(config.run.dir).resolve()):
+        raise ConfigError(
+            f"run.from is inside this run's own folder, {config.run.dir}. Give the branch another run.name, or "
+            "another run.dir if that is set."
+        )
+    found = checkpoints.find(source, "run.from")
+    if found is None:
+        raise ConfigError(
+            f"run.from = {source} is not a checkpoint. Give a folder in a run's checkpoints/, or a run's folder "
+            "for its newest one. Weights with no optimizer state, such as final/, go in model.name."
+        )
+    return found
+
+
 class Branch:
     """Making one checks that the settings fit the checkpoint, and writes nothing."""
 
-    def __init__(self, config: Config, wanted: Identity, fingerprint: Callable[[str], Fingerprint]) -> None:
-        source = Path(config.run.from_ or "")
-        if source.resolve().is_relative_to(Path(config.run.dir).resolve()):
-            raise ConfigError(
-                f"run.from is inside this run's own folder, {config.run.dir}. Give the branch another run.name, or "
-                "another run.dir if that is set."
-            )
-        found = checkpoints.find(source, "run.from")
-        if found is None:
-            raise ConfigError(
-                f"run.from = {source} is not a checkpoint. Give a folder in a run's checkpoints/, or a run's folder "
-                "for its newest one. Weights with no optimizer state, such as final/, go in model.name."
-            )
+    def __init__(
+        self, config: Config, found: Checkpoint, wanted: Identity, fingerprint: Callable[[str], Fingerprint]
+    ) -> None:
         self._path, parent, position = found.path, found.run, found.state.position
         self._check_model(parent, wanted, fingerprint)
-        self._same_order = all(
+        self._same_order = parent.split == wanted.split and all(
             parent.locked[name] == wanted.locked[name] for name in ("data.train", "run.seed")
         )
         position = _taken_back(position) if self._same_order else replace(position, next_ticket=0, open=())
@@ -58,8 +63,7 @@ class Branch:
             raise self._refusal(
                 f"trainer.steps = {config.trainer.steps} includes its {position.step} steps. Set at least {fewest}"
             )
-        warn_of_other_hold_out(parent, config)
-        self.identity = replace(wanted, parent=Parent(str(source), parent.run_id, position.step))
+        self.identity = replace(wanted, parent=Parent(str(config.run.from_), parent.run_id, position.step))
         # With no stamp, the resume takes the folder for a copy, and so starts a new lineage.
         self._state = State(found.state.lineage, position, {}, run=self.identity)
 

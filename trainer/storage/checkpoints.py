@@ -72,6 +72,10 @@ def saved(run_dir: Path) -> list[Path]:
     return sorted(found, key=_step, reverse=True)
 
 
+def newest_step(run_dir: Path) -> int | None:
+    return max(map(_step, saved(run_dir)), default=None)
+
+
 def newest_good(run_dir: Path) -> tuple[Path | None, State]:
     """Without a checkpoint, the state is that of a new run."""
     paths = saved(run_dir)
@@ -86,7 +90,7 @@ def newest_good(run_dir: Path) -> tuple[Path | None, State]:
             ) from None
     if paths:
         raise SaltstreamError(
-            f"Every checkpoint in {run_dir / FOLDER} is damaged. Restore one, or delete that folder to start again."
+            f"Every checkpoint in {run_dir / FOLDER} is damaged. Restore one, or start again in another run.dir."
         )
     return None, State("", Position(), {})
 

@@ -5,7 +5,6 @@ renaming into that folder too. A trainer that takes over from a frozen one repla
 folder with a plain file. If the frozen trainer wakes up, all its writes and deletions therefore fail.
 """
 
-import errno
 import fcntl
 import logging
 import os
@@ -20,11 +19,21 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from buffer.cli import printable
+from buffer.cli import is_disk_full, printable
 from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
 from buffer.status.folder import LAST_ERROR
 
 log = logging.getLogger(__name__)
+
+
+class WriteFailed(SaltstreamError):
+    def __init__(self, path: Path | str, error: Exception) -> None:
+        self.problem = f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. Correct that"
+        if is_disk_full(error):
+            self.problem = f"The disk is full, so {path} was not written. Free some space"
+        super().__init__(
+            f"{self.problem}, then run the same command. A run resumes from its last checkpoint."
+        )
 
 
 def sync_to_disk(path: Path) -> None:
@@ -76,6 +85,8 @@ class RunFolder:
                             self._displace(other, lease_s)
                     (self.path / LAST_ERROR).write_bytes(b"")
             except OSError as error:
+                if is_disk_full(error):
+                    raise WriteFailed(self.path, error) from None
                 raise ConfigError(
                     f"Cannot write to {self.path}: {error.strerror}. Correct that, or set run.dir."
                 ) from None
@@ -103,7 +114,7 @@ class RunFolder:
         finally:
             self._remove(staged)
 
-    def write_text(self, name: str, text: str, mode: int = 0o644) -> None:
+    def write_text(self, name: str, text: str, mode: int = 0o666) -> None:
         with self.creating(self.path / name, durable=True) as staged:
             staged.touch(mode)
             staged.write_text(text, encoding="utf-8")
@@ -119,12 +130,7 @@ class RunFolder:
             yield
         except (OSError, SafetensorError) as error:
             self.check_owner()
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            raise SaltstreamError(
-                (f"The disk is full, so {path} was not written. Free some space" if full
-                 else f"Cannot write {path}: {error}. Correct that")
-                + ", then run the same command to resume from the last checkpoint."
-            ) from None  # fmt: skip
+            raise WriteFailed(path, error) from None
 
     def has_live_trainer(self, lease_s: float) -> bool:
         """It only reads, so it may be asked of a folder that another process owns."""

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.settings import Dtype
+from rollout.weights.files import ADAPTER_WEIGHTS, checksum
 from trainer.config.parse import value_of
+from trainer.config.split import Split
 from trainer.config.stored import CONFIG as CONFIG
 from trainer.config.stored import PRIVATE, private_toml, stored_settings, to_toml
 from trainer.settings import Config
@@ -22,7 +24,7 @@ from trainer.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 """Version of the run folder's layout and of every file in it."""
 
 FILE, FINAL, REPORT, AUDIT = "run.json", "final", "report.html", "audit"
@@ -30,6 +32,7 @@ METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl
 _FOLDERS = (FINAL, AUDIT, "weights", "checkpoints", "episodes", "redis")
 _OURS = (CONFIG, PRIVATE, REPORT, METRICS, LEDGER, SAMPLES, EVAL, *_FOLDERS)
 
+_ADAPTER = "trainer.lora.start_from"
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
 # `resumed_identity` has the two exceptions: a copy may have another run.name, and a model another path.
 LOCKED = (
@@ -51,9 +54,15 @@ LOCKED = (
     "trainer.lora.rank",
     "trainer.lora.alpha",
     "trainer.lora.target_modules",
+    _ADAPTER,
 )
 # What those were in a run of a release that did not have them.
-_LOCKED_LATER = {"env.reward_weights": "null", "generator.top_p": "1.0", "generator.top_k": "0"}
+_LOCKED_LATER = {
+    "env.reward_weights": "null",
+    "generator.top_p": "1.0",
+    "generator.top_k": "0",
+    _ADAPTER: "null",
+}
 _OTHER_DATA = (
     "has other rows or tasks, or there is a change in data.weights, data.eval_fraction, data.system_prompt "
     "or data.transform"
@@ -75,7 +84,15 @@ class Identity(Struct, frozen=True):
     finished_step: int | None = None
     model: Fingerprint = {}  # of the model that the run began with, from when that has first been loaded
     parent: Parent | None = None
-    eval_fraction: float = 0.0  # with run.seed, it says which rows were held out
+    eval_fraction: float = 0.0  # these three are the fields of `split`
+    hold_out_seed: int | None = None
+    left_out: dict[int, list[str]] = {}
+    task_code: str = ""  # the hash of the code that scored the groups in Redis. Earlier releases kept none
+
+    @property
+    def split(self) -> Split:
+        seed = int(self.locked.get("run.seed", 0)) if self.hold_out_seed is None else self.hold_out_seed
+        return Split(self.eval_fraction, seed, self.left_out)
 
     @property
     def first_step(self) -> int:
@@ -83,26 +100,35 @@ class Identity(Struct, frozen=True):
         return self.parent.step if self.parent else 0
 
 
-def new_identity(config: Config, data_fingerprint: str) -> Identity:
+def new_identity(config: Config, data_fingerprint: str, split: Split | None = None) -> Identity:
+    split = split or Split(config.data.eval_fraction)
     locked = {name: msgspec.json.encode(value_of(config, name), order="sorted").decode() for name in LOCKED}
     locked["env.args"] = hashlib.sha256(locked["env.args"].encode()).hexdigest()
     locked["data.train"] = data_fingerprint
-    return Identity(FORMAT, secrets.token_hex(6), locked, eval_fraction=config.data.eval_fraction)
+    if adapter := config.trainer.lora.start_from:  # it is known by its contents, so it may move
+        try:
+            locked[_ADAPTER] = checksum(Path(adapter, ADAPTER_WEIGHTS))
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot read {error.filename}: {error.strerror}. Give a whole adapter."
+            ) from None
+    return Identity(
+        FORMAT,
+        secrets.token_hex(6),
+        locked,
+        eval_fraction=split.fraction,
+        hold_out_seed=split.seed,
+        left_out=split.left_out,
+    )
 
 
 def warn_of_other_hold_out(trained: Identity, config: Config) -> None:
-    """`trained` is the run whose weights `config` evaluates. A smaller share under its seed is part of its own."""
-    seed, fraction = trained.locked["run.seed"], config.data.eval_fraction
-    if not fraction or (fraction <= trained.eval_fraction and seed == str(config.run.seed)):
-        return
-    was, fix = "held out no rows", "Give new rows in data.eval instead"
-    if trained.eval_fraction:
-        was = f"had run.seed = {seed} and data.eval_fraction = {trained.eval_fraction:g}"
-        fix = "Set both as it had them"
-    log.warning(
-        f"The run that trained these weights {was}, so it may have trained on rows that are held out now, and "
-        f"evaluation would overstate what the model has learnt. {fix}."
-    )
+    """For weights from the run `trained`, when `config` has other data, which we cannot compare with that run's."""
+    if config.data.eval_fraction > trained.eval_fraction:
+        log.warning(
+            f"The run that trained these weights had other data, and data.eval_fraction = {trained.eval_fraction:g}. "
+            "If its data shares rows with this, it may have trained on rows that are held out now."
+        )
 
 
 def read_identity(folder: Path) -> Identity | None:
@@ -170,8 +196,10 @@ def resumed_identity(
     locked = _LOCKED_LATER | stored.locked
     for name, was in locked.items():
         if (now := wanted.locked.get(name, was)) != was and name not in may_change:
-            hashed = {"env.args": "has changed", "data.train": _OTHER_DATA}
+            hashed = {"env.args": "has changed", "data.train": _OTHER_DATA, _ADAPTER: "has changed"}
             raise _refusal(folder, f"{name} {hashed.get(name, f'was {was} and is now {now}')}")
+    if stored.split != wanted.split:
+        raise _refusal(folder, f"data.train {_OTHER_DATA}")
     model = check_model(stored, wanted, folder, fingerprint)
     renamed = stored.locked["run.name"] != wanted.locked["run.name"]
     is_copy = renamed or (former is not None and _run_id_in(former) == stored.run_id)

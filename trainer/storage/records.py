@@ -3,8 +3,10 @@
 import logging
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -21,6 +23,16 @@ log = logging.getLogger(__name__)
 def survives(written_at: int, resumed_after: int) -> bool:
     """Whether a step's record outlives a resume. From step 0 none does, since any setting may have changed."""
     return resumed_after > 0 and written_at <= resumed_after
+
+
+def outcomes(run_dir: Path) -> Counter[str]:
+    """How many of the ledger's prompts had each outcome."""
+    counts: Counter[str] = Counter()
+    with suppress(OSError), (run_dir / LEDGER).open("rb") as ledger:
+        for line in ledger:
+            with suppress(msgspec.DecodeError, KeyError, TypeError):
+                counts[msgspec.json.decode(line)["outcome"]] += 1
+    return counts
 
 
 class Records:

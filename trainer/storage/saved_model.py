@@ -7,9 +7,10 @@ from pathlib import Path
 import msgspec
 
 from buffer.errors import ConfigError
+from rollout.weights.adapters import check_plain_lora
 from rollout.weights.files import ADAPTER_CONFIG, is_adapter
-from trainer.settings import LoraSettings
-from trainer.storage import checkpoints
+from trainer.settings import Config, LoraSettings
+from trainer.storage import checkpoints, final
 from trainer.storage.identity import FILE, FINAL, Identity, existing_run
 
 
@@ -27,9 +28,9 @@ def find_model(name: str, lora: LoraSettings) -> SavedModel:
     folder = Path(name)
     if (folder / FILE).is_file() and (folder / FINAL).is_dir() and not checkpoints.saved(folder):
         folder /= FINAL
-    if folder.name == FINAL and folder.is_dir() and (folder.parent / FILE).is_file():
+    if (folder.parent / FILE).is_file() and folder in final.trained_models(folder.parent):
         run = existing_run(folder.parent)
-        base, step = str(folder), run.finished_step or 0
+        base, step = str(folder), final.step_of(folder, run) or 0
     elif found := checkpoints.find(folder, "model.name"):
         folder, step, run = found.path / checkpoints.MODEL, found.state.position.step, found.run
         # Earlier releases saved no tokenizer in a checkpoint.
@@ -48,21 +49,59 @@ def find_model(name: str, lora: LoraSettings) -> SavedModel:
     return SavedModel(base, LoraSettings(), folder, step, run)
 
 
+def with_initial_adapter(config: Config) -> Config:
+    """If the run starts from an adapter, `model.name` becomes its base, and `trainer.lora` takes its shape."""
+    given, name = config.trainer.lora, config.model.name
+    if not (source := name if is_adapter(name) else given.start_from):
+        return config
+    if given.start_from not in (None, source):
+        raise ConfigError(
+            "model.name and trainer.lora.start_from each name an adapter. Set only one of them."
+        )
+    if not is_adapter(source):
+        raise ConfigError(
+            f"trainer.lora.start_from = {source} has no {ADAPTER_CONFIG}. Give an adapter's folder."
+        )
+    saved = _adapter(Path(source), 0)
+    own_targets = {target.rpartition(".")[2] for target in saved.lora.target_modules}
+    fits = {
+        "rank": given.rank in (0, saved.lora.rank),
+        "alpha": given.alpha in (None, saved.lora.alpha),
+        "target_modules": set(given.target_modules) in (set(), own_targets, set(saved.lora.target_modules)),
+    }
+    if setting := next((setting for setting, fit in fits.items() if not fit), None):
+        raise ConfigError(
+            f"The adapter in {source} has trainer.lora.{setting} = {getattr(saved.lora, setting)}, not "
+            f"{getattr(given, setting)}. Leave the setting out, or merge the adapter into its model and give that."
+        )
+    change = msgspec.structs.replace
+    return change(
+        config,
+        model=change(config.model, name=saved.base if source == name else name),
+        trainer=change(config.trainer, lora=change(saved.lora, start_from=source)),
+    )
+
+
 class _AdapterConfig(msgspec.Struct):
     base_model_name_or_path: str
     r: int
     lora_alpha: int
     target_modules: list[str]
-    use_rslora: bool = False
-    alpha_pattern: dict[str, float] = {}
 
 
 def _adapter(folder: Path, step: int) -> SavedModel:
-    path = folder / ADAPTER_CONFIG
+    if whole := sorted(
+        path.name for stem in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(stem)
+    ):
+        adapter = " and ".join(sorted(path.name for path in folder.glob("adapter_*")))
+        raise ConfigError(
+            f"{folder} holds both a whole model ({whole[0]}) and an adapter ({adapter}). If the adapter is merged "
+            "into the model, move its files out of the folder. If it is not, move it to a folder of its own."
+        )
     try:
-        saved = msgspec.json.decode(path.read_bytes(), type=_AdapterConfig, strict=False)
-        if saved.use_rslora or saved.alpha_pattern:
-            raise ValueError("it is not plain LoRA")
+        options = msgspec.json.decode((folder / ADAPTER_CONFIG).read_bytes(), type=dict)
+        check_plain_lora(options)
+        saved = msgspec.convert(options, _AdapterConfig, strict=False)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot use the adapter in {folder}: {error}. Merge it into its model.") from None
     base = saved.base_model_name_or_path
@@ -70,5 +109,9 @@ def _adapter(folder: Path, step: int) -> SavedModel:
         raise ConfigError(
             f"The adapter in {folder} is for {base}, which is gone. Put the model or a link to it there."
         )
-    lora = LoraSettings(rank=saved.r, alpha=saved.lora_alpha, target_modules=saved.target_modules)
+    if is_adapter(base):
+        raise ConfigError(
+            f"The adapter in {folder} is for {base}, which holds an adapter too. Merge that one first."
+        )
+    lora = LoraSettings(rank=saved.r, alpha=saved.lora_alpha, target_modules=sorted(saved.target_modules))
     return SavedModel(base, lora, folder, step)

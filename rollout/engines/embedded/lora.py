@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rollout.weights.adapters import check_plain_lora
 from rollout.weights.files import ADAPTER_WEIGHTS
 
 Adapter = dict[nn.Module, tuple[Tensor, Tensor, float]]
@@ -18,8 +19,7 @@ Adapter = dict[nn.Module, tuple[Tensor, Tensor, float]]
 
 
 def read_adapter(folder: str, config: dict[str, Any], model: Any) -> Adapter:
-    if any(config.get(option) for option in ("use_rslora", "alpha_pattern")):
-        raise ValueError("only plain LoRA is supported")
+    check_plain_lora(config)
     tensors, adapter = load_file(Path(folder) / ADAPTER_WEIGHTS), {}
     for layer in {key.rpartition(".lora_")[0] for key in tensors}:
         down, up = (tensors.pop(f"{layer}.lora_{half}.weight").to(model.dtype) for half in "AB")

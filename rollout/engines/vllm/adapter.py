@@ -1,5 +1,7 @@
 """The run's LoRA adapter, inside one of vLLM's workers: loading it and reading it back."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 
 from rollout.engines.vllm.api import ADAPTER, ADAPTER_ID
+from rollout.weights.adapters import check_plain_lora
+from rollout.weights.files import ADAPTER_CONFIG
 from rollout.weights.layout import Trace
 from rollout.weights.memory import ReadBack
 from rollout.weights.patches import Named, Sparse
@@ -17,6 +21,7 @@ class LoadedAdapter:
     """`sample` is of the files in `folder`."""
 
     def __init__(self, worker: Any, folder: str, sample: list[Named]) -> None:
+        check_plain_lora(json.loads(Path(folder, ADAPTER_CONFIG).read_bytes()))
         loader = worker.model_runner.lora_manager
         self._manager = manager = loader._adapter_manager
         self._whole_model = worker.vllm_config.parallel_config.pipeline_parallel_size == 1

@@ -31,7 +31,6 @@ from trainer.launch.run import check
 from trainer.report.page import render
 from trainer.settings import TrainerSettings
 from trainer.storage.episodes import read_episodes
-from trainer.storage.identity import new_identity, warn_of_other_hold_out
 
 ROWS, HELD_OUT, NEW_TOKENS = 20, 6, 6
 TASK = """
@@ -288,30 +287,24 @@ def test_a_branch_that_cannot_work_is_refused(parent, versions, tmp_path):
     assert not (tmp_path / "branch").exists()
 
 
-def test_a_hold_out_of_rows_that_the_weights_have_trained_on_gets_a_warning(
-    parent, evaluate_here, tmp_path, caplog
-):
+def test_a_hold_out_of_rows_that_the_weights_have_trained_on_is_refused(parent, evaluate_here, tmp_path):
     held_out = {"data.eval": [], "data.eval_fraction": 0.2}
-    check(build(branch_of(parent, tmp_path / "branch", held_out)))
-    assert caplog.text.count("held out no rows, so it may have trained on") == 1
-    settings = parent | held_out | {"model.name": f"{parent['run.dir']}/final", "eval.pass_on": "odd"}
-    with pytest.raises(ConfigError, match="names no reward"):  # which saves playing it
-        evaluate_here(*as_arguments(settings))
-    assert caplog.text.count("held out no rows, so it may have trained on") == 2
+    with pytest.raises(ConfigError, match="have seen rows that 0.2 would hold out"):
+        check(build(branch_of(parent, tmp_path / "branch", held_out)))
+    with pytest.raises(ConfigError, match="has trained on every one of these prompts"):
+        evaluate_here(*as_arguments(parent | held_out | {"model.name": f"{parent['run.dir']}/final"}))
 
 
-@pytest.mark.parametrize(
-    ("seed", "fraction", "warns"),
-    [(5, 0.2, False), (5, 0.1, False), (6, 0, False), (5, 0.3, True), (6, 0.2, True)],
-)
-def test_a_hold_out_within_that_of_training_gets_no_warning(caplog, seed, fraction, warns):
-    def config(seed, fraction):
-        return build({"model.name": "m", "run.seed": seed, "data.eval_fraction": fraction})
-
-    warn_of_other_hold_out(new_identity(config(5, 0.2), ""), config(seed, fraction))
-    assert ["had run.seed = 5 and data.eval_fraction = 0.2" in text for text in caplog.messages] == [
-        True
-    ] * warns
+def test_a_later_evaluation_set_loses_the_rows_that_the_weights_have_trained_on(
+    parent, evaluate_here, tmp_path
+):
+    (tmp_path / "later.csv").write_text("prompt\nQuestion 3?\nNew?\nNewer?\n")
+    later = {"data.eval": f"{tmp_path}/later.csv", "trainer.steps": 8}
+    for settings in (parent | later, branch_of(parent, tmp_path / "branch", later)):
+        run = check(build(settings))
+        assert (len(run.dataset), len(run.evaluation)) == (ROWS, 2)
+    arguments = as_arguments(parent | later | {"model.name": parent["run.dir"]})
+    assert json.loads(evaluate_here(*arguments, "--json"))["prompts"] == 2
 
 
 def test_several_greedy_samples_get_a_warning(parent, caplog):

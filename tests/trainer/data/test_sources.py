@@ -128,14 +128,14 @@ def test_whatever_changes_a_tickets_row_or_task_changes_the_fingerprint():
     assert load(eval=hard)[0].fingerprint == load()[0].fingerprint
 
 
-def test_the_hold_out_is_a_share_of_each_source_and_follows_only_the_seed(caplog):
+def test_the_hold_out_is_a_share_of_each_source_and_the_same_under_any_seed(caplog):
     train, held = load(eval_fraction=0.2)
     assert Counter(held.task_of(-1 - index) for index in range(len(held))) == {"easy": 4, "hard": 2}
     assert ids(train) == ids(load()[0]) - ids(held)
     assert ids(load(eval_fraction=0.2, system_prompt="Hi", weights=[1, 1])[1]) == ids(held)
     settings = {"env.name": "gsm8k", "data.train": ["easy.jsonl", "hard.jsonl"], "data.eval_fraction": 0.2}
-    assert ids(datasets(settings | {"run.seed": 1})[1]) != ids(held)
-    assert "also training rows" not in caplog.text
+    assert ids(datasets(settings | {"run.seed": 1})[1]) == ids(held)
+    assert "left out" not in caplog.text
 
 
 def test_copies_of_a_prompt_stay_on_one_side_of_the_hold_out(tmp_path):
@@ -145,12 +145,29 @@ def test_copies_of_a_prompt_stay_on_one_side_of_the_hold_out(tmp_path):
 
 
 @pytest.mark.parametrize("system_prompt", [None, "Be brief."])
-def test_evaluation_rows_that_are_also_training_rows_are_counted(tmp_path, caplog, system_prompt):
+def test_evaluation_rows_that_are_also_training_rows_are_left_out_of_training(
+    tmp_path, caplog, system_prompt
+):
+    caplog.set_level("INFO")
     (tmp_path / "test.csv").write_text("prompt,answer\nnew 1?,1\neasy  3?,3\nhard 0?,0\nnew 2?,2\nnew 3?,3\n")
-    load(eval="test.csv", system_prompt=system_prompt)
-    assert (
-        "2 of 5 evaluation rows are also training rows" in caplog.text and "test.csv, line 3" in caplog.text
-    )
+    train, evaluation = load(eval="test.csv", system_prompt=system_prompt)
+    assert ids(load()[0]) - {train.prompt_at(ticket).prompt_id for ticket in range(99)} == {
+        "easy/3",
+        "hard/0",
+    }
+    assert len(evaluation) == 5 and "1 of the 20 rows of easy.jsonl are left out of training" in caplog.text
+
+
+def test_a_source_that_is_named_for_both_stays_and_a_copy_of_it_is_refused(tmp_path):
+    assert [len(rows) for rows in load(eval="./hard.jsonl")] == [30, 10]
+    with pytest.raises(ConfigError, match="Every prompt of hard.jsonl is also an evaluation prompt"):
+        load(eval=write_rows(tmp_path / "copy.jsonl", questions("hard", 10)))
+
+
+def test_a_prompt_that_one_source_holds_out_is_not_trained_on_from_another(tmp_path):
+    backwards = write_rows(tmp_path / "backwards.jsonl", questions("easy", 20)[::-1])
+    train, held = load(train=["easy.jsonl", backwards], eval_fraction=0.2)
+    assert len(held) == 8 and not {r["prompt"] for r in rows_of(train)} & {r["prompt"] for r in rows_of(held)}
 
 
 def test_the_system_prompt_comes_first_and_a_source_may_have_its_own(tmp_path):
