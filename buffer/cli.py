@@ -131,10 +131,15 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run", metavar="NAME", required=True, help="the trainer's run.name")
 
 
+def _indented(message: str) -> str:
+    """A line break in a user's text must not begin what looks like a line of ours."""
+    return message.replace("\n", "\n  | ")
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = "warning: " if record.levelno >= logging.WARNING else ""
-        return printable(f"{self.formatTime(record, '%H:%M:%S')} {level}{super().format(record)}")
+        return printable(f"{self.formatTime(record, '%H:%M:%S')} {level}{_indented(super().format(record))}")
 
 
 def start_logging() -> None:
@@ -168,7 +173,7 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
         if not isinstance(error, SaltstreamError):
             raise
         with suppress(OSError):
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            print(f"error: {printable(_indented(str(error)))}", file=sys.stderr)
         if error_file:
             with suppress(OSError):
                 Path(error_file).write_text(json.dumps([printable(str(error)), error.permanent]))

@@ -28,7 +28,7 @@ from rollout.weights.mirror import Mirror
 log = logging.getLogger(__name__)
 
 FRUITLESS_OUTAGES = 3  # in a row, with no group committed between them
-MOST_WARNINGS = 20  # about the task. Every heartbeat carries them all
+MOST_WARNINGS = 100  # about the task. Every heartbeat carries them all
 
 EngineFactory = Callable[[WorkerSpec, RunView, Chat], Engine]
 

@@ -236,10 +236,6 @@ def _new_id(row: Row, position: int, entries: dict[str, Entry]) -> str:
     prompt_id = str(position if row.get("id") is None else row["id"]).strip()
     if not prompt_id:
         raise EpisodeError("Its id is empty. Fill it in, or remove the column")
-    if not prompt_id.isprintable():
-        raise EpisodeError(
-            f"Its id {prompt_id!r:.80} has a line break or another control character. Remove that"
-        )
     if prompt_id in entries:
         raise EpisodeError(
             f"The id {prompt_id!r} is also that of {entries[prompt_id].place}. Make the ids unique"

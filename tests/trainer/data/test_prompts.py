@@ -127,7 +127,6 @@ def test_a_named_template_for_tools_is_used_as_transformers_uses_it(copy, tools)
         ),
         ({"prompt": [{"role": "user", "content": [{"type": "image", "text": ""}]}]}, {}, "type 'image'"),
         ({}, RAW | {"data.system_prompt": "Be brief."}, "must be one text"),
-        ({"id": "a\nstep 9/9  reward 1.000"}, {}, "line break"),
         ({"deep": json.loads("[" * 200 + "]" * 200)}, {}, "limit is 64 levels"),
     ],
 )
