@@ -162,7 +162,7 @@ def test_any_accepted_plan_holds_its_longest_episode_and_recomputes_no_more_than
     try:
         config, placement, size = placed(gpus, shape, changes)
     except ConfigError as error:
-        assert "lower generator.max_context_tokens" in str(error)
+        assert "Free some memory" in str(error)
         return
     assert_holds_the_longest_episode(gpus, config, placement, size)
     if recomputed := config.trainer.activation_checkpointing:
