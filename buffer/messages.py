@@ -10,8 +10,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-FORMAT = 1
-"""Version of everything stored in Redis, packed groups included."""
+FORMAT = 2
+"""Version of everything stored in Redis, packed groups included. A process refuses a run of a later format.
+
+Format 2 only adds fields, so the data of format 1 is read as it is.
+"""
 
 INITIAL = "initial"
 """In `Position.history`, the lineage of version 0. Every real lineage starts from those weights."""
@@ -295,6 +298,6 @@ def pack_groups(groups: list[Group]) -> bytes:
 def unpack_groups(data: bytes) -> list[Group]:
     """The arrays in the result are read-only views of `data`."""
     version, groups = _decode_groups(data)
-    if version != FORMAT:
-        raise msgspec.DecodeError(f"the groups have format {version}, and this release reads {FORMAT}")
+    if version > FORMAT:
+        raise msgspec.DecodeError(f"the groups have format {version}, and this release reads up to {FORMAT}")
     return list(groups)
