@@ -19,8 +19,7 @@ from buffer.settings import REDIS_URL, RUN_NAME
 from rollout.weights.store import is_url
 from trainer.config.schema import SETTINGS, unknown_setting
 from trainer.config.sources import check_sources, unused_env_settings
-from trainer.config.stored import refuse_masked_secrets as refuse_masked_secrets
-from trainer.config.stored import stored_settings, with_private_text
+from trainer.config.stored import refuse_masked_secrets, stored_settings, with_private_text
 from trainer.config.text import text_lines
 from trainer.settings import Config
 

@@ -15,7 +15,6 @@ from rollout.engines.vllm.client import preflight
 from rollout.envs.registry import Tasks
 from rollout.modeling.models import model_without_weights
 from rollout.settings import Dtype, WorkerSpec
-from trainer.config.parse import refuse_masked_secrets
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
@@ -63,7 +62,6 @@ async def prepare(
     training: bool = True,
 ) -> Prepared:
     """`precision` is that of the run which is being resumed, if one is."""
-    refuse_masked_secrets(config)
     model_config, tokenizer, chat = load_tokenizer(
         config.model.name,
         config.generator.chat_template_kwargs,
