@@ -221,7 +221,11 @@ class RedisConnection:
                 raise RedisUnavailable(
                     f"{where} is a replica, and the URL must lead to the primary: {error}"
                 ) from None
-            if codes & {"MISCONF", "BUSY", "NOREPLICAS"}:
+            if "MISCONF" in codes:
+                raise RedisUnavailable(
+                    f"{where} refuses writes, since it cannot save. If its disk is full, free some space: {error}"
+                ) from None
+            if codes & {"BUSY", "NOREPLICAS"}:
                 raise RedisUnavailable(f"{where} refuses writes: {error}") from None
             if isinstance(error, exceptions.NoPermissionError) or re.search("ACL|user executing", str(error)):
                 raise ConfigError(
@@ -258,4 +262,6 @@ def check_server(info: dict[str, Any], address: str) -> None:
 
 def check_format(found: int) -> None:
     if found > FORMAT:
-        raise ConfigError(f"This run's Redis data has format {found}, from a newer Saltstream. Upgrade.")
+        raise ConfigError(
+            f"This run's Redis data has format {found}, from a newer Saltstream. Upgrade this one."
+        )

@@ -56,6 +56,8 @@ def save_scripted(folder, otherwise, after, eos):
     for column, chances in enumerate([otherwise, *after.values()]):
         for word, chance in chances.items():  # the final norm turns the 1 into the root of the width
             head[words.index(word), column] = (24 + math.log(chance)) / WIDTH**0.5
+    # No embedding uses the last column. Through it, an adapter can learn to prefer one first word to the others.
+    head[[words.index(word) for word in otherwise], -1] = torch.linspace(1, -1, len(otherwise))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -8,22 +8,29 @@ import stat
 import urllib.request
 from pathlib import Path
 
+import msgspec
 import peft
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
 from buffer.errors import ConfigError, SaltstreamError
-from tests.support import scripted_models, tiny
+from rollout.vllm_server import CPU_ENVIRONMENT, CPU_FLAGS, ENTRY
+from tests.support import checkpoints, scripted_models, tiny
 from tests.support.data import write_rows
 from tests.support.runs import Recorded, lines, run_here, tiny_settings
 from tests.support.servers import RedisServer, VllmServer
 from trainer.config.parse import build, from_arguments
 from trainer.launch.evaluator import evaluate_model
 from trainer.launch.run import check
+from trainer.learning.export import Export
+from trainer.learning.frozen_model import FrozenModel
 from trainer.storage.episodes import read_episodes
+from trainer.storage.saved_model import find_model
 
 NEW_TOKENS = 6
+NEAR_TIE = 0.06  # three times the largest gap between vLLM in bfloat16 and transformers, on the tiny models
 TO_SEVEN = {"env.name": f"{__name__}:says", "generator.n_samples_per_prompt": 8, "trainer.steps": 6}
 GENTLY = {"trainer.lr": 2e-3}
 LORA = {"trainer.lora.rank": 8, "trainer.lr": 3e-2}
@@ -53,18 +60,43 @@ def evaluated(settings, step=None):
     return {one.messages[0]["content"]: one.messages[-1]["content"] for one in episodes}
 
 
+def asked(tokenizer, prompt):
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+
+
 def generated(model, folder, prompts, **options):
     """As a user would, with nothing set but a length."""
     tokenizer, replies = transformers.AutoTokenizer.from_pretrained(folder), {}
     for prompt in prompts:
-        asked = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-        )
-        tokens = model.generate(**asked, max_new_tokens=NEW_TOKENS, **options)[
-            0, asked["input_ids"].shape[1] :
+        inputs = asked(tokenizer, prompt)
+        tokens = model.generate(**inputs, max_new_tokens=NEW_TOKENS, **options)[
+            0, inputs.input_ids.shape[1] :
         ]
         replies[prompt] = tokenizer.decode(tokens, skip_special_tokens=True)
     return replies
+
+
+@torch.no_grad()
+def are_ours(replies, settings):
+    """Whether these are our evaluation's replies. In bfloat16, rounding may decide a near tie either way."""
+    ours = evaluated(settings)
+    if settings["model.dtype"] == "float32":
+        return replies == ours
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final(settings))
+    model = transformers.AutoModelForCausalLM.from_pretrained(final(settings))
+
+    def nearly_greedy(prompt, reply):
+        if len(reply) == NEW_TOKENS or tokenizer.eos_token_id in reply:
+            return {tokenizer.decode(reply, skip_special_tokens=True)}
+        logits = model(torch.tensor([prompt + reply])).logits[0, -1]
+        best = (logits > logits.max() - NEAR_TIE).nonzero()[:, 0].tolist()
+        return {text for token in best for text in nearly_greedy(prompt, [*reply, token])}
+
+    return all(
+        {ours[prompt], replies[prompt]} <= nearly_greedy(asked(tokenizer, prompt).input_ids[0].tolist(), [])
+        for prompt in ours
+    )
 
 
 def assert_same_replies_in_transformers_and_peft(settings):
@@ -72,7 +104,7 @@ def assert_same_replies_in_transformers_and_peft(settings):
     own_class = getattr(transformers, transformers.AutoConfig.from_pretrained(original).architectures[0])
     if not settings.get("trainer.lora.rank"):
         for loader in (own_class, transformers.AutoModelForCausalLM):
-            assert generated(loader.from_pretrained(folder), folder, ours) == ours
+            assert are_ours(generated(loader.from_pretrained(folder), folder, ours), settings)
         return
     generation = transformers.GenerationConfig.from_pretrained(folder)
     for model in (
@@ -80,7 +112,7 @@ def assert_same_replies_in_transformers_and_peft(settings):
         peft.PeftModel.from_pretrained(own_class.from_pretrained(original), folder),
         transformers.AutoModelForCausalLM.from_pretrained(folder),
     ):
-        assert generated(model, folder, ours, generation_config=generation) == ours
+        assert are_ours(generated(model, folder, ours, generation_config=generation), settings)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +152,30 @@ def test_a_base_models_final_stops_where_training_did(base_runs):
         assert_same_replies_in_transformers_and_peft(settings)
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
+def test_an_adapter_applies_to_both_classes_of_a_model_with_a_vision_tower(tmp_path):
+    """Only vLLM can play this model, so the adapter is random here. test_vllm_models.py trains one."""
+    original, tokens = checkpoints.qwen3_5(tmp_path / "original"), list(range(3, 30))
+    config = build({"model.name": original, "trainer.lora.rank": 4})
+    ours = FrozenModel(config, None)
+    for weight in ours.weights.values():
+        torch.nn.init.normal_(weight, std=0.1)
+    (folder := tmp_path / "adapter").mkdir()
+    ours.save_weights(folder, "float32")
+    Export(config, tiny.tokenizer(), (2,)).complete(folder)
+    expected = pytest.approx(ours.probe(tokens).logprobs, abs=1e-4)
+    whole = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(original)
+    assert tiny.plain_logprobs(whole, tokens).tolist() != expected
+    for model in (
+        peft.AutoPeftModelForCausalLM.from_pretrained(folder),
+        peft.PeftModel.from_pretrained(whole, folder),
+    ):
+        assert tiny.plain_logprobs(model, tokens).tolist() == expected
+    saved = find_model(str(folder), config.trainer.lora)
+    config = build({"model.name": saved.base, "trainer.lora": msgspec.to_builtins(saved.lora)})
+    assert FrozenModel(config, saved.weights).probe(tokens).logprobs == expected
+
+
 def test_final_has_none_of_the_originals_penalties(trained, model):
     settings = trained(model, **{"trainer.lr": 1e-2})
     assert_same_replies_in_transformers_and_peft(settings)
@@ -147,6 +203,14 @@ async def test_tokenizer_files_are_copied_as_they_are(model, tmp_path, redis):
     )
 
 
+def test_final_has_the_chat_template_that_the_run_was_given(trained, model, tmp_path):
+    (tmp_path / "mine.jinja").write_text("Be brief. " + tiny.TEMPLATE)
+    settings = trained(model, **{"generator.chat_template": str(tmp_path / "mine.jinja")})
+    assert_same_replies_in_transformers_and_peft(settings)
+    with pytest.raises(ConfigError, match="Cannot resume .*generator.chat_template was"):
+        check(build(settings | {"generator.chat_template": "none"}))
+
+
 def test_files_get_the_mode_of_the_umask(base_runs):
     for settings in base_runs:
         files = [path for path in Path(settings["run.dir"]).glob("[!.]*/**/*") if path.is_file()]
@@ -155,19 +219,18 @@ def test_files_get_the_mode_of_the_umask(base_runs):
 
 def assert_same_replies_on_plain_vllm(full, adapted, folder):
     """The adapter was trained on the full run's final/, so one server has both."""
-    flags = ["--host", "127.0.0.1", "--enforce-eager", "--max-model-len", "256", "--language-model-only"]
+    flags = [*CPU_FLAGS, "--host", "127.0.0.1", "--max-model-len", "256", "--language-model-only"]
     flags += ["--served-model-name", "full", "--enable-lora", "--lora-modules", f"adapted={final(adapted)}"]
     flags += ["--dtype", full["model.dtype"]]
-    server = VllmServer(
-        "serve", folder, final(full), *flags, module="vllm.entrypoints.cli.main", TORCH_COMPILE_DISABLE="1"
-    )
+    environment = CPU_ENVIRONMENT | {"TORCH_COMPILE_DISABLE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    server = VllmServer(f"--model={final(full)}", folder, *flags, module=ENTRY, **environment)
     try:
         server.ready()
-        for name, ours in (("full", evaluated(full)), ("adapted", evaluated(adapted))):
-            assert {prompt: ask(server, name, prompt) for prompt in ours} == ours
+        for name, settings in (("full", full), ("adapted", adapted)):
+            assert are_ours({prompt: ask(server, name, prompt) for prompt in evaluated(settings)}, settings)
     finally:
         server.stop()
-    assert evaluated(full) != evaluated(adapted)
+    assert not are_ours(evaluated(full), adapted)
 
 
 def ask(server, model, prompt):

@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from safetensors import SafetensorError
 from torch import distributed as dist
 
-from buffer.cli import printable
+from buffer.cli import is_disk_full, printable, stop_signals
 from buffer.errors import SaltstreamError
 from buffer.messages import Group, Probe, array_decoder, encode_arrays
 from rollout.settings import Dtype
@@ -154,7 +154,7 @@ class LearnerGroup:
 
     def follow(self) -> None:
         """All that a rank other than 0 does."""
-        for number in (signal.SIGINT, signal.SIGTERM):  # rank 0 needs all ranks for its last checkpoint
+        for number in stop_signals():  # rank 0 needs all ranks for its last checkpoint
             signal.signal(number, signal.SIG_IGN)
         channels = (self.ranks.files, self.ranks.checkpoints)
         writers = [threading.Thread(target=self._serve, args=(channel,)) for channel in channels]
@@ -202,12 +202,16 @@ class LearnerGroup:
             if not isinstance(error, SaltstreamError | OSError | SafetensorError):
                 traceback.print_exc()
             if self.ranks.rank == 0 or not isinstance(error, RankLost):
-                print(
-                    f"error: Rank {self.ranks.rank} stops: {printable(str(error))}\n"
-                    "The same command resumes from the last checkpoint.",
-                    file=sys.stderr,
-                    flush=True,
+                reason = (
+                    "The disk is full. Free some space." if is_disk_full(error) else printable(str(error))
                 )
+                with suppress(OSError):  # the terminal may have closed
+                    print(
+                        f"error: Rank {self.ranks.rank} stops: {reason}\n"
+                        "The same command resumes from the last checkpoint.",
+                        file=sys.stderr,
+                        flush=True,
+                    )
             os._exit(1)
 
     def _execute(self, command: _Command) -> object:

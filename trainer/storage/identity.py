@@ -44,11 +44,13 @@ LOCKED = (
     "env.routes",
     "env.args",
     "env.reward_weights",
+    "env.unfinished_reward",
     "generator.n_samples_per_prompt",
     "generator.temperature",
     "generator.top_p",
     "generator.top_k",
     "generator.stop",
+    "generator.chat_template",
     "generator.chat_template_kwargs",
     "trainer.batch_size",
     "trainer.lora.rank",
@@ -61,6 +63,8 @@ _LOCKED_LATER = {
     "env.reward_weights": "null",
     "generator.top_p": "1.0",
     "generator.top_k": "0",
+    "generator.chat_template": "null",
+    "env.unfinished_reward": "null",
     _ADAPTER: "null",
 }
 _OTHER_DATA = (

@@ -61,7 +61,7 @@ def test_a_model_trains_passes_the_audit_and_opens_as_its_own_class(tmp_path, st
 @pytest.mark.timeout(1200)
 def test_a_model_with_a_vision_tower_and_its_adapter_give_our_replies_in_other_tools(tmp_path, start):
     rows = write_rows(tmp_path / "eval.jsonl", [{"prompt": f"Test {n}?"} for n in range(2)])
-    greedy = {"data.eval": rows, "eval.temperature": 0.0}
+    greedy = {"data.eval": rows, "eval.temperature": 0.0, "env.args.turns": 1}
     original = checkpoints.qwen3_5(tmp_path / "original")
     full = train_in_full(start, original, tmp_path / "full", "bfloat16", greedy)
     lora = {"trainer.lora.rank": 8, "trainer.lr": 1e-2}
