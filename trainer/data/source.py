@@ -101,13 +101,13 @@ class SourceRows:
 
 
 class SourceReader:
-    """Reads a run's sources. Each transform is imported once, and each warning is given once."""
+    """Reads a run's sources. Each transform is imported once, and each note is given once."""
 
     def __init__(self, config: Config, tasks: Tasks) -> None:
         self._config = config
         self._tasks = tasks
         self._transforms: dict[str, Callable[[Row], Any]] = {}
-        self._warned_of: set[tuple[Task, bool]] = set()
+        self._told_of: set[Task] = set()
 
     def read(self, setting: str) -> list[SourceRows]:
         return [self._read(setting, source) for source in sources_of(self._config, setting)]
@@ -182,19 +182,15 @@ class SourceReader:
         return self._transforms[name]
 
     def _add_system_prompt(self, row: Row, text: str, task: Task, name: str | None, is_first: bool) -> Row:
-        is_text = isinstance(row.get("prompt"), str)
-        if (task, is_text or task.opens_itself) not in self._warned_of:
-            self._warned_of.add((task, is_text or task.opens_itself))
-            if task.opens_itself:
-                log.warning(
-                    f"{name or row['env_class']} writes its own opening messages, so data.system_prompt reaches the "
-                    'model only if row["prompt"] is a list of messages that the task passes on. Otherwise add '
-                    "the system message in the task."
-                )
-            elif is_text:
-                _tell_of_messages(task)
-        if task.opens_itself:  # it may well put row["prompt"] into a message, so text must stay text
-            return with_system_prompt(row, text) if isinstance(row.get("prompt"), list) else row
+        # Such a task may well put row["prompt"] into a message, so text must stay text.
+        if task.opens_itself and not isinstance(row.get("prompt"), list):
+            raise EpisodeError(
+                f"{name or row['env_class']} writes its own opening messages, so data.system_prompt would not reach "
+                'the model. Add the system message in the task, and give this source system_prompt = ""'
+            )
+        if isinstance(row.get("prompt"), str) and task not in self._told_of:
+            self._told_of.add(task)
+            _tell_of_messages(task)
         _require_prompt(row, is_first=is_first)
         return with_system_prompt(row, text)
 

@@ -130,7 +130,7 @@ def _find_header(top: list[str], delimiters: str, prompt_columns: Collection[str
 
     def is_data(index: int, cells: list[str]) -> bool:
         """A label such as "question" does not make a line the header, if a table has begun above it."""
-        if len(cells) == 1 and index and top[index - 1].strip(f"{delimiters} \n"):
+        if len(cells) == 1 and index and top[index - 1].removeprefix("sep=").strip(f"{delimiters} \n"):
             return True  # in a table of one column, only a blank line can tell notes from rows
         if len(cells) == 2 and all(cell in (*prompt_columns, *_NESTED, "answer", "id") for cell in cells):
             return False

@@ -40,7 +40,11 @@ LONGEST_LINE = 2**28
 PING_SECONDS = 0.5  # while calls are running. Silence tells the worker that one of them holds the GIL
 LEAK_BYTES = 2**28  # a process is replaced once it has grown by this much, and has also doubled
 STOP_SECONDS = 0.2  # for a call to end once it has been interrupted
-
+NO_SIGNALS = (
+    "The task tried to set an alarm with `signal` off the main thread, which fails. Only plain reward functions get a "
+    "main thread: score in one of those, or turn the library's own timeout off (math-verify: parsing_timeout=None, "
+    "timeout_seconds=None), since env.timeout_s covers it"
+)
 
 _FILES: list[Any] = []  # that the task opened for writing as it was imported
 
@@ -123,7 +127,7 @@ def watch_user_code() -> None:
     def noting_handler(*args: Any) -> Any:
         caller = CALLER.get(None)
         if isinstance(caller, _Caller) and threading.current_thread() is not threading.main_thread():
-            caller.missed_signals = True
+            caller.missed_signals |= args[0] in (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
         return set_handler(*args)
 
     subprocess.Popen.__init__, signal.signal = noting_start, noting_handler  # type: ignore[method-assign, assignment]
@@ -193,11 +197,13 @@ class _Host:
         try:
             answer = {"result": await self._carry_out(episode, method, args)}
             json.dumps(answer, default=str)  # a result that cannot be sent is an error too
+            if episode.caller.missed_signals:  # it may have caught the error, and scored a right answer 0
+                raise EpisodeError(NO_SIGNALS)
         except Exception as error:
             kind = type(error) if type(error) in ERRORS.values() else EpisodeError
             text = str(error) if isinstance(error, SaltstreamError) else format_error(error)
             answer = {"error": text, "kind": kind.__name__}
-        self._send(episode=number, method=method, missed_signals=episode.caller.missed_signals, **answer)
+        self._send(episode=number, method=method, **answer)
         if method == "close":
             stopped = await episode.caller.stop()
             del self._episodes[number]

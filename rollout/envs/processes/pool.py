@@ -26,11 +26,6 @@ from rollout.settings import EnvSettings
 MOST_FORKS = 128  # or four for each core, unless env.processes says otherwise. Each takes about 8 MB
 LOOK_SECONDS = 0.003  # between looks at whether running calls compute or only wait
 FULL_MEMORY_PERCENT = 90
-SIGNAL_WARNING = (
-    "The task tried to use `signal` off the main thread, which fails. Only plain reward functions get a main "
-    "thread: score in one of those, or turn the library's own timeout off (math-verify: parsing_timeout=None, "
-    "timeout_seconds=None), since env.timeout_s covers it"
-)
 
 
 @dataclass(frozen=True)
@@ -211,8 +206,6 @@ class Pool:
         return host
 
     def _on_message(self, host: Host, message: dict[str, Any]) -> None:
-        if message.get("missed_signals"):
-            self._warn(SIGNAL_WARNING)
         if "cannot_fork" in message:
             self._most = max(1, min(self._most, len(self._hosts) * 3 // 4))
             self._warn(

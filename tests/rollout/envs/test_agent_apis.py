@@ -404,7 +404,7 @@ async def test_each_field_that_is_not_acted_on_is_named_once(run, route):
     body, names = IGNORED[route]
 
     async def send(clients):
-        for model in ("policy", "policy", "a-judge"):
+        for model in ("policy", "policy"):
             common = {
                 "temperature": 0,
                 "top_p": 0.5,
@@ -416,10 +416,24 @@ async def test_each_field_that_is_not_acted_on_is_named_once(run, route):
 
     await run(send)
     named = [warning.removeprefix("An agent sent ").partition(",")[0] for warning in run.warnings]
-    others = ["temperature", "top_p", "not_yet_invented", "a second model name in one episode"]
+    others = ["temperature", "top_p", "not_yet_invented"]
     assert sorted(named) == sorted(names + others)
     assert "generator.temperature applies" in run.warnings[named.index("temperature")]
     assert {request.temperature for request in run.engine.requests} == {1.0}
+
+
+async def test_a_call_that_is_meant_for_another_model_is_refused_and_not_trained_on(run):
+    async def send(clients):
+        await clients.openai.chat.completions.create(
+            model="policy", messages=[{"role": "user", "content": "?"}]
+        )
+        with pytest.raises(openai.BadRequestError, match="now calls 'a-judge'"):
+            await clients.openai.chat.completions.create(
+                model="a-judge", messages=[{"role": "user", "content": "?"}]
+            )
+
+    await run(send)
+    assert len(run.engine.requests) == 1
 
 
 async def test_options_outside_the_body_are_named_and_made_up_names_cannot_flood_the_log(run):

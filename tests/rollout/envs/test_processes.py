@@ -171,9 +171,9 @@ async def test_forks_draw_different_random_numbers(tmp_path):
     assert len(set((await play_groups(tmp_path, task("task.py:reward"), 1, 6))[0])) == 6
 
 
-async def test_an_environment_that_uses_signals_gets_a_warning_that_names_the_fix(tmp_path):
-    _, (warning,) = await play_groups(tmp_path, task("UsesSignal"), 1, 2)
-    assert "plain reward functions get a main thread" in warning
+async def test_an_environment_that_cannot_set_its_alarm_fails_and_is_not_scored_0(tmp_path):
+    with pytest.raises(EpisodeError, match="plain reward functions get a main thread"):
+        await play_groups(tmp_path, task("UsesSignal"), 1, 2)
 
 
 @pytest.mark.parametrize(

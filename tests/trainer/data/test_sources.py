@@ -190,14 +190,12 @@ def test_the_system_prompt_comes_first_and_a_source_may_have_its_own(tmp_path):
     assert rows_of(evaluation) == rows_of(train)[:1]
 
 
-@pytest.mark.parametrize(
-    ("task", "warning"),
-    [("length", "that length gets is one too"), ("Opens", "writes its own opening messages")],
-)
-def test_a_task_that_a_system_prompt_would_mislead_or_miss_is_named_once(caplog, task, warning):
+def test_a_system_prompt_says_what_it_changes_and_is_refused_where_it_would_be_lost(caplog):
     caplog.set_level("INFO")
-    load(train={"path": "easy.jsonl", "task": f"{__name__}:{task}"}, system_prompt="Be brief.")
-    assert caplog.text.count(warning) == 1
+    load(train={"path": "easy.jsonl", "task": f"{__name__}:length"}, system_prompt="Be brief.")
+    assert caplog.text.count("that length gets is one too") == 1
+    with pytest.raises(ConfigError, match="writes its own opening messages"):
+        load(train={"path": "easy.jsonl", "task": f"{__name__}:Opens"}, system_prompt="Be brief.")
 
 
 def test_a_transform_rewrites_and_drops_rows_which_keep_their_ids(caplog):

@@ -18,7 +18,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from rollout.envs.adapters.apis import anthropic, chat_completions, responses
 from rollout.envs.adapters.apis.fields import Earlier, Fields
 from rollout.envs.adapters.apis.forms import Answer, ApiError, Call, Json
-from rollout.envs.adapters.apis.unused import SECOND_MODEL, UnusedFields
+from rollout.envs.adapters.apis.unused import UnusedFields
 from rollout.limits import MAX_TEXT
 
 
@@ -67,7 +67,7 @@ class Exchange:
 class _Episode:
     inbox: MemoryObjectSendStream[Exchange]
     exchanges: dict[int, Exchange] = field(default_factory=dict)  # by a hash of the request
-    models: set[str] = field(default_factory=set)
+    model: str = ""  # the name in its first call
     earlier: Earlier = field(default_factory=dict)
 
 
@@ -141,9 +141,13 @@ class _Server:
         exchange = Exchange(ROUTES[route].read(fields), only_count=route in COUNTING_ROUTES)
         for name in (*fields.unread(), *_options_outside_the_body(http)):
             self._unused.note(name)
-        episode.models.add(exchange.call.model)
-        if len(episode.models) > 1:
-            self._unused.note(SECOND_MODEL)
+        episode.model = episode.model or exchange.call.model
+        if exchange.call.model != episode.model:
+            raise ApiError(
+                f"This episode has called the model {episode.model!r:.80}, and now calls {exchange.call.model!r:.80}. "
+                "Every call here goes to the model in training, and is trained on. Give a judge an address of its "
+                "own, and use one name for the rest."
+            )
         episode.exchanges[digest] = exchange
         episode.inbox.send_nowait(exchange)
         return exchange

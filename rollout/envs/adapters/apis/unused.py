@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 MOST_NAMES = 40  # an agent that makes names up must not flood the terminal
-SECOND_MODEL = "a second model name in one episode"
 
 _SAMPLING = "The run's own sampling applies, since the trainer must know the distribution."
 _THINKING = "Whether the model thinks, and how hard, is set in generator.chat_template_kwargs."
@@ -18,7 +17,6 @@ _ADVICE = {  # by the last part of a name
     "strict": "The model's arguments are not held to the schema, so the agent should check them.",
     "is_error": "The model sees only the result's text, so say there that the call failed.",
     "cache_control": "Every prefix is cached anyway.",
-    SECOND_MODEL: "Every call goes to the model in training and is trained on, whichever model it names.",
 }
 
 
