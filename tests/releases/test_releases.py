@@ -91,6 +91,15 @@ def test_its_checkpoint_is_evaluated_and_branched_from_once_its_model_is_found(f
     assert len(check(branch).dataset) == 10
 
 
+def test_its_run_goes_on_with_every_row_and_is_not_evaluated_on_one_that_it_trains_on(files):
+    recorded_model = tomllib.loads((files / "run/config.toml").read_text())["model"]["name"]
+    identity = files / "run/run.json"
+    identity.write_text(identity.read_text().replace(recorded_model, str(files / "model")))
+    (files / "test.csv").write_text("prompt\nQuestion 3?\nNew?\n")
+    run = check(from_arguments(["config.toml", "data.eval=test.csv"]))
+    assert (len(run.dataset), len(run.evaluation)) == (10, 1)
+
+
 def test_a_run_stopped_half_way_resumes_with_its_buffered_groups(files, start):
     run = files / "run"
     recorded_model = tomllib.loads((run / "config.toml").read_text())["model"]["name"]

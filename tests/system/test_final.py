@@ -309,6 +309,15 @@ async def test_training_goes_on_from_an_adapter_in_model_name(lora_run, tmp_path
         check(build(settings | {"model.name": str(final(settings))}))
 
 
+async def test_an_adapter_is_not_evaluated_on_other_weights_than_it_was_trained_on(versions, tmp_path, redis):
+    base = shutil.copytree(versions[0], tmp_path / "base")
+    settings = settings_for(str(base), tmp_path, LORA | {"trainer.steps": 1})
+    await run_here(settings, redis)
+    shutil.copytree(versions[1], base, dirs_exist_ok=True)
+    with pytest.raises(ConfigError, match="was trained on other weights"):
+        evaluate_model(build(settings | {"model.name": str(final(settings))}))
+
+
 def test_merged_weights_with_an_adapter_beside_them_are_refused(lora_run, model, tmp_path):
     mixed = shutil.copytree(model, shutil.copytree(final(lora_run), tmp_path / "mixed"), dirs_exist_ok=True)
     for command in (check, evaluate_model):

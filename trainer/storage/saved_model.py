@@ -11,6 +11,7 @@ from rollout.weights.adapters import check_plain_lora
 from rollout.weights.files import ADAPTER_CONFIG, is_adapter
 from trainer.settings import Config, LoraSettings
 from trainer.storage import checkpoints, final
+from trainer.storage.fingerprint import model_fingerprint
 from trainer.storage.identity import FILE, FINAL, Identity, existing_run
 
 
@@ -40,7 +41,14 @@ def find_model(name: str, lora: LoraSettings) -> SavedModel:
     else:
         return SavedModel(name, lora)
     if is_adapter(folder):
-        return replace(_adapter(folder, step), run=run)
+        saved = _adapter(folder, step)
+        began_with = run.model.get("weights")
+        if began_with and model_fingerprint(saved.base).get("weights", began_with) != began_with:
+            raise ConfigError(
+                f"The adapter in {folder} was trained on other weights than {saved.base} has now. Put those back "
+                "there. If that is the final/ of a run which has been extended, they are in its final-step-N/."
+            )
+        return replace(saved, run=run)
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise ConfigError(
             f"{name} is from an earlier release, and needs the tokenizer of {base}, which is gone. Put the model "
@@ -62,7 +70,7 @@ def with_initial_adapter(config: Config) -> Config:
         raise ConfigError(
             f"trainer.lora.start_from = {source} has no {ADAPTER_CONFIG}. Give an adapter's folder."
         )
-    saved = _adapter(Path(source), 0)
+    saved = _adapter(Path(source), 0, None if source == name else name)
     own_targets = {target.rpartition(".")[2] for target in saved.lora.target_modules}
     fits = {
         "rank": given.rank in (0, saved.lora.rank),
@@ -77,7 +85,7 @@ def with_initial_adapter(config: Config) -> Config:
     change = msgspec.structs.replace
     return change(
         config,
-        model=change(config.model, name=saved.base if source == name else name),
+        model=change(config.model, name=saved.base),
         trainer=change(config.trainer, lora=change(saved.lora, start_from=source)),
     )
 
@@ -89,7 +97,8 @@ class _AdapterConfig(msgspec.Struct):
     target_modules: list[str]
 
 
-def _adapter(folder: Path, step: int) -> SavedModel:
+def _adapter(folder: Path, step: int, base: str | None = None) -> SavedModel:
+    """`base` stands in for the model that the adapter names."""
     if whole := sorted(
         path.name for stem in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(stem)
     ):
@@ -104,7 +113,7 @@ def _adapter(folder: Path, step: int) -> SavedModel:
         saved = msgspec.convert(options, _AdapterConfig, strict=False)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot use the adapter in {folder}: {error}. Merge it into its model.") from None
-    base = saved.base_model_name_or_path
+    base = base or saved.base_model_name_or_path
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise ConfigError(
             f"The adapter in {folder} is for {base}, which is gone. Put the model or a link to it there."

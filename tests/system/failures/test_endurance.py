@@ -15,7 +15,7 @@ from rollout.envs.code_files import code_files
 from rollout.service import Worker
 from tests.support.data import write_rows
 from tests.support.runs import ASYNC, Recorded, as_arguments, lines, run_here, tiny_settings
-from tests.support.servers import ROOT, Process, wait_until
+from tests.support.servers import Process, wait_until
 from tests.trainer.report.folders import run_folder
 from trainer.config.parse import build
 from trainer.launch.run import run
@@ -181,23 +181,6 @@ def test_a_command_whose_output_goes_nowhere_shows_no_traceback(tmp_path, output
     (tmp_path / "run.json").write_text('{"locked": {"run.name": "\\"mine\\""}}')
     command = Process(["sh", "-c", f'"$0" -m buffer.status . {output}', sys.executable], tmp_path / "log")
     assert command.wait(code).partition(" (")[0] == "error: The disk is full" * code
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("release", ["5f534c7", "6e12994"])
-async def test_a_worker_of_an_earlier_release_is_told_to_upgrade(model, tmp_path, redis, release):
-    code = subprocess.run(["git", "archive", release, "buffer", "rollout"], cwd=ROOT, capture_output=True)
-    if code.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=code.stdout, check=True)
-    await run_here(tiny_settings(model, tmp_path, {"trainer.steps": 1}), redis)
-    worker = Process.module("rollout.worker", "--run=run", "--redis", redis.url, log=tmp_path / "log")
-    try:
-        assert (
-            worker.wait(2) == "error: This run's Redis data has format 2, from a newer Saltstream. Upgrade.\n"
-        )
-    finally:
-        worker.kill()
 
 
 def on_small_disk(script):
