@@ -20,6 +20,7 @@ class Episode(Struct, frozen=True, kw_only=True):
     finish: str
     sample: int = 0  # its place in its group
     scored: bool = True  # False also if a limit ended it, and `reward` is not the task's
+    preset: bool = False  # `reward` is `env.unfinished_reward`
     error: str = ""  # why the task failed on it
     truncated: bool = False  # it ran out of tokens
 
@@ -43,6 +44,7 @@ def episodes_of(group: Group, step: int = 0, task: str = "") -> list[Episode]:
             finish=trajectory.finish,
             sample=sample,
             scored=trajectory.scored,
+            preset=trajectory.preset,
             error=trajectory.error,
             truncated=trajectory.truncated,
         )

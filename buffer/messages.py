@@ -142,7 +142,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     rewards: dict[str, float] = {}  # the parts of `reward` by name, before weighting
     metrics: dict[str, float] = {}
     env_seconds: float = 0.0  # the part of the episode that was not spent waiting for the engine
-    scored: bool = True  # whether `reward` is the task's, or else the user's `env.unfinished_reward`
+    scored: bool = True  # whether `reward` is the task's
+    preset: bool = False  # whether it is `env.unfinished_reward`
     error: str = ""  # why the task failed on it
 
     @property

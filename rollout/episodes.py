@@ -4,7 +4,7 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from buffer.errors import SaltstreamError, first_error
-from buffer.messages import Group, Lease, Prompt
+from buffer.messages import Group, Lease, Prompt, Trajectory
 from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.engines.base import Sampler
@@ -59,20 +59,27 @@ class Episodes:
         conversations: list[Conversation] = []
 
         async def attempt() -> None:
-            conversations[:] = self._conversations(lease, [self.engine] * samples, salt)
+            # After an outage, an evaluation goes on from the replies that it had. Training needs fresh logprobs.
+            earlier = conversations if prompt.is_evaluation else []
+            engines = [self._repeating(lease, one.trajectory(), self.engine) for one in earlier]
+            conversations[:] = self._conversations(lease, engines or [self.engine] * samples, salt)
             await self._play(lease, conversations, watch)
-            if all(one.error for one in conversations):
-                raise EpisodeError(conversations[0].error)
+            errors = [one.error for one in conversations if one.error]
+            if errors and not any(one.scored for one in conversations):
+                raise EpisodeError(errors[0])
 
-        with suppress(EpisodeError):  # each conversation has its own error
+        failure = ""
+        try:
             await watch.persist(attempt, EpisodeError, 0, partial(self._replay, lease))
+        except EpisodeError as error:
+            failure = str(error)
         rewarded, unscored = settle(
             [one.trajectory() for one in conversations], self.spec.env.unfinished_reward
         )
-        if not (rewarded or prompt.is_evaluation):
+        if (failure or not rewarded) and not prompt.is_evaluation:
             if lease.attempt < self.spec.env.retries:
                 await pause(lease.attempt)
-            raise EpisodeError(next((one.error for one in unscored if one.error), NO_SCORE))
+            raise EpisodeError(failure or NO_SCORE)
         for name in {name for conversation in conversations for name in conversation.log.unusable}:
             self.warn(
                 f"The metric {name!r} is not always a finite number under {LARGEST_METRIC:g}. Only those are logged"
@@ -158,17 +165,22 @@ class Episodes:
                         conversation.env_seconds += time.monotonic() - began
 
     async def _replay(self, lease: Lease, prompt: Prompt, group: Group) -> bool:
-        """It runs under the lease that asks for it, and so needs no process but the one which that already has."""
-        label = str(WeightVersion(self.run_id, lease.lineage, lease.start_version))
-        engines: list[Sampler] = [
-            Dictated(
-                [one.sequences[t.sequence].tokens[t.start : t.end].tolist() for t in one.transitions], label
-            )
-            for one in group.trajectories
-        ]
+        """It runs under the lease that asks for it, so it can use any process that this is holding."""
         lease = replace(lease, prompt=prompt)
+        best_first = sorted(group.trajectories, key=lambda one: (one.scored, one.reward), reverse=True)
+        task = await self.tasks.environment(msgspec.json.decode(prompt.row), lease, 1)
+        engines = [
+            self._repeating(lease, one) for one in (best_first if task.scores_groups else best_first[:1])
+        ]
         await self._play(lease, conversations := self._conversations(lease, engines, None), None)
-        return not all(one.error for one in conversations)
+        return not conversations[0].error
+
+    def _repeating(self, lease: Lease, played: Trajectory, then: Sampler | None = None) -> Sampler:
+        replies = [
+            played.sequences[turn.sequence].tokens[turn.start : turn.end].tolist()
+            for turn in played.transitions
+        ]
+        return Dictated(replies, str(WeightVersion(self.run_id, lease.lineage, lease.start_version)), then)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Tells a task that is down, as when its judge is, from one that fails on a particular reply.
 
-The text of an error cannot tell those apart. So when something has failed, the task is given a group that it has scored
-before, with the same replies. If that now fails too, the fault is not the reply's, and the worker waits.
+The text of an error cannot tell those apart. So when something has failed, the task is given an episode that it has
+scored before, with the same replies. If that now fails too, the fault is not the reply's, and the worker waits.
 """
 
 import logging
@@ -23,7 +23,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 4.0  # in seconds
 MOST_OUTAGES = 3  # for one attempt, which may itself be what brings the judge down
 
 Replay = Callable[[Prompt, Group], Awaitable[bool]]
-"""Plays a group again from its recorded replies, and returns whether any of its episodes got through."""
+"""Plays a group's best episode again from its recorded replies, and returns whether that got through."""
 
 
 async def pause(failures: int) -> None:
@@ -37,15 +37,14 @@ class OutageWatch:
         self._seconds = seconds
         self._known_good: tuple[Prompt, Group] | None = None
         self._best = -math.inf
-        self._checking = anyio.Lock()
-        self._checked_at = self._recovered_at = -math.inf
-        self._gave_up = False
+        self._down_since = math.inf
+        self._remind = Reminder(delay=0)
 
     def note(self, prompt: Prompt, group: Group) -> None:
         """Keeps the group with the highest reward. A low one may have been given without asking the judge."""
         best = max((one.reward for one in group.trajectories if one.scored), default=None)
         if best is not None and best >= self._best:
-            self._best, self._known_good = best, (prompt, group)
+            self._best, self._known_good, self._down_since = best, (prompt, group), math.inf
 
     async def persist(
         self, attempt: Callable[[], Awaitable[T]], on: type[EpisodeError], retries: int, replay: Replay
@@ -53,7 +52,6 @@ class OutageWatch:
         """Repeats `attempt` while it raises `on`: `retries` times, and as often again after each outage."""
         failures = outages = 0
         while True:
-            began = time.monotonic()
             try:
                 return await attempt()
             except on as error:
@@ -61,28 +59,25 @@ class OutageWatch:
                     await pause(failures)
                     failures += 1
                     continue
-                await self._wait_until_up(replay, error)
-                if self._recovered_at < began or outages == MOST_OUTAGES:
+                if outages == MOST_OUTAGES or not await self._waited_for_outage(replay, error):
                     raise
                 failures, outages = 0, outages + 1
 
-    async def _wait_until_up(self, replay: Replay, error: EpisodeError) -> None:
-        """One caller checks, for all that have failed by the time that it is done."""
-        failed_at = time.monotonic()
-        async with self._checking:
-            if self._checked_at >= failed_at or self._gave_up or not self._known_good:
-                return
-            deadline, remind, failures = time.monotonic() + self._seconds, Reminder(delay=0), 0
-            while not await replay(*self._known_good):
-                if time.monotonic() >= deadline:
-                    log.warning("The task is still down after env.outage_s, so failures now count")
-                    self._gave_up = True
-                    return
-                remind(
-                    f"Waiting for the task, which fails even on replies that it has scored before: {error}"
-                )
-                await pause(failures)
-                failures += 1
-            self._checked_at = time.monotonic()
-            if failures:
-                self._recovered_at = self._checked_at
+    async def _waited_for_outage(self, replay: Replay, error: EpisodeError) -> bool:
+        """True if the task was down, and is up again."""
+        failures = 0
+        while self._known_good:
+            if await replay(*self._known_good):
+                self._down_since = math.inf
+                return failures > 0
+            self._down_since = min(self._down_since, time.monotonic())
+            if time.monotonic() - self._down_since > self._seconds:
+                log.warning("The task is still down after env.outage_s, so its failures now count")
+                self._known_good, self._best = None, -math.inf
+                break
+            self._remind(
+                f"Waiting for the task, which fails even on replies that it has scored before: {error}"
+            )
+            await pause(failures)
+            failures += 1
+        return False

@@ -22,7 +22,7 @@ def settle(
         elif not one.unfinished:
             unscored.append(one)
         elif unfinished_reward is not None:
-            rewarded.append(replace(_with_reward(one, unfinished_reward), scored=True))
+            rewarded.append(replace(_with_reward(one, unfinished_reward), preset=True))
         else:
             # Its reward so far is 0, unless some of several functions have scored it.
             rewarded.append(_with_reward(one, min(floor, one.reward)))

@@ -69,16 +69,17 @@ def summary(scores: list[Score], pass_reward: float, pass_on: str | None = None)
         )
         raise SaltstreamError(f"Every evaluation prompt failed. {why}")
     counted = iter(figures(episodes))
-    names: dict[str, set[str]] = defaultdict(set)  # of each task's rewards
-    for episode in episodes:
-        names[episode.task].update(episode.rewards)
+    followed = _followed(episodes, pass_on)
     by_prompt = defaultdict(list)
     for score in scores:
         values = defaultdict(list)
         for episode in score.episodes:
             for key, value in (next(counted) | {"truncated_fraction": float(episode.truncated)}).items():
                 values[key].append(value)
-        for suffix, name in _followed(pass_on, names[score.episodes[0].task], values).items():
+        for suffix, name in followed[score.episodes[0].task].items():
+            # A prompt is left out for a reward that abstains on all of its episodes, as one for another task does.
+            if (f"reward/{name}" if name else "reward_mean") not in values:
+                continue
             samples, passed = len(score.episodes), sum(_passes(e, name, pass_reward) for e in score.episodes)
             for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
                 values[f"pass@{k}{suffix}"] = [pass_at_k(samples, passed, k)]
@@ -96,16 +97,22 @@ def summary(scores: list[Score], pass_reward: float, pass_on: str | None = None)
     }
 
 
-def _followed(pass_on: str | None, names: set[str], counted: Collection[str]) -> dict[str, str | None]:
-    """The rewards that one prompt's pass@k follows, by the ending of their keys. None is the total.
+def _followed(episodes: list[Episode], pass_on: str | None) -> dict[str, dict[str, str | None]]:
+    """For each task, the rewards that its pass@k follows, by the ending of their keys. None is the total.
 
-    A total of several rewards could pass on a bonus, so each gets a figure of its own. A prompt is left out of the
-    figure of a reward that abstains on all of its episodes, as one for another task does.
+    A total of several rewards could pass on a bonus, so each then gets a figure of its own.
     """
-    if pass_on is None and len(names) <= 1:
-        return {"": None} if "reward_mean" in counted else {}
-    wanted = {"": pass_on} if pass_on else {f"/{name}": name for name in sorted(names)}
-    return {suffix: name for suffix, name in wanted.items() if f"reward/{name}" in counted}
+    names: dict[str, set[str]] = {episode.task: set() for episode in episodes}
+    for episode in episodes:
+        names[episode.task].update(episode.rewards)
+    if pass_on or all(len(own) <= 1 for own in names.values()):
+        return {task: {"": pass_on} for task in names}
+    # A task that scored nothing has named no reward, and may not drop out of a figure for that.
+    for task in names.keys() - {episode.task for episode in episodes if episode.scored}:
+        names[task] = set().union(*names.values())
+    return {
+        task: {f"/{name}": name for name in sorted(own)} or {f"/{task}": None} for task, own in names.items()
+    }
 
 
 def _passes(episode: Episode, name: str | None, pass_reward: float) -> bool:

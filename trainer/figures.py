@@ -24,7 +24,9 @@ def figures(episodes: list[Episode]) -> list[Figures]:
         if falls_short(episode):
             values = {"reward_mean": 0.0} | (lowest.get(episode.task) or lowest[None]) | values
         if not episode.scored and episode.reward is not None:
-            values["reward_mean"] = min(values["reward_mean"], episode.reward)
+            values["reward_mean"] = (
+                episode.reward if episode.preset else min(values["reward_mean"], episode.reward)
+            )
         if "reward_mean" in values:
             values[f"task/{episode.task}/reward_mean"] = values["reward_mean"]
         shares = {

@@ -103,6 +103,10 @@ class Conversation:
             text = text.partition(string)[0]
         return self.chat.read(reply.context, reply.tokens, text, tools or None, cut_off=not reply.stopped)
 
+    @property
+    def scored(self) -> bool:
+        return self.reward is not None and not self.partly_scored
+
     def has_turns(self) -> bool:
         return self._turns < self.max_turns
 
@@ -172,7 +176,7 @@ class Conversation:
         return Trajectory(
             sequences=[history.sequence() for history in self._histories],
             reward=self.reward or 0.0,
-            scored=self.reward is not None and not self.partly_scored,
+            scored=self.scored,
             error=self.error,
             finish=self.finish if self._histories else "done",
             turns=self._turns,

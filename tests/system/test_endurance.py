@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from buffer.errors import SaltstreamError
 from rollout import Step, outages
 from rollout.service import MOST_WARNINGS
-from tests.support.rig import FakeEngine, open_rig, prompt_at, rules
+from tests.support.rig import FakeEngine, open_rig, prompt_at, rules, word_chat
 from tests.support.runs import lines, run_here, tiny_settings
 
 LEAKED = []
@@ -44,6 +44,10 @@ def asks(completion, row, judge):
     return 1.0
 
 
+def asks_if_well_formed(completion, row, judge):
+    return asks(completion, row, judge) if completion.strip() == "4" else 0.0
+
+
 def asks_for_each(completions, judge, **_):
     return [asks(text, {}, judge) for text in completions]
 
@@ -71,6 +75,17 @@ async def test_an_outage_that_outlasts_every_retry_costs_no_prompt(redis, tmp_pa
     rig = await train(redis, tmp_path, name, engine=engine, args={"judge": judge.url})
     assert judge.calls >= 120 and not rig.skipped and not any(group.unscored for group in rig.groups)
     assert len({request.seed for request in engine.requests}) == 20  # no reply was drawn afresh
+
+
+async def test_an_outage_is_seen_though_some_replies_never_reach_the_judge(redis, tmp_path, judge):
+    class Alternates(FakeEngine):
+        async def generate(self, request):
+            word = word_chat().encode("4" if len(self.requests) % 2 else "3")
+            return replace(await super().generate(request), tokens=list(word))
+
+    judge.refuses = lambda call: 4 < call < 60
+    rig = await train(redis, tmp_path, "asks_if_well_formed", engine=Alternates(), args={"judge": judge.url})
+    assert sorted(one.reward for group in rig.groups for one in group.trajectories) == [0] * 10 + [1] * 10
 
 
 @pytest.mark.parametrize("name", ["asks", "asks_for_each"])

@@ -14,22 +14,32 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
     try:
         metadata = pyarrow.parquet.read_metadata(path)
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
-            columns = map(group.column, range(group.num_columns))
-            if (
-                sum(max(c.total_uncompressed_size, c.num_values) for c in columns)
-                > max(group.num_rows, 1) * LARGEST_RAW_ROW
-            ):
-                raise _too_large(path)
-        # As dictionaries, texts that many rows share are held once.
-        leaves = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
-        batches = pyarrow.parquet.ParquetFile(path, read_dictionary=leaves).iter_batches(1024)
-        rows = (row for batch in batches for row in _in_parts(path, batch))
+        groups = (_batches(path, metadata, number) for number in range(metadata.num_row_groups))
+        rows = (row for batches in groups for batch in batches for row in _in_parts(path, batch))
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
         raise ConfigError(
             f"{path} cannot be read as Parquet ({error}). Correct the path, or write it again."
         ) from None
+
+
+def _batches(path: Path, metadata: Any, number: int) -> Iterator[Any]:
+    """Those of one row group. Texts that many rows share stay in dictionaries, and so are held once."""
+    import pyarrow.parquet
+
+    group = metadata.row_group(number)
+    columns = list(map(group.column, range(group.num_columns)))
+    size = sum(max(column.total_uncompressed_size, column.num_values) for column in columns)
+    fitting = LARGEST_RAW_ROW * max(group.num_rows, 1) // max(size, 1)
+    if not fitting:
+        raise _too_large(path)
+    shared = [
+        column.path_in_schema
+        for column in columns
+        if column.has_dictionary_page and not any(name.startswith("DELTA") for name in column.encodings)
+    ]
+    with pyarrow.parquet.ParquetFile(path, metadata=metadata, read_dictionary=shared) as file:
+        yield from file.iter_batches(min(fitting, 1024), [number])
 
 
 def _too_large(path: Path) -> ConfigError:

@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -13,10 +14,13 @@ from hypothesis import strategies as st
 from buffer.client.evaluation import Score
 from buffer.episodes import episodes_of
 from buffer.errors import ConfigError, SaltstreamError
+from buffer.messages import Lease, Prompt
 from rollout import Step, Tools
 from rollout.envs.registry import Tasks
+from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.settings import EnvSettings
+from tests.support.rig import worker_spec
 from tests.support.scripted import Dictated, play_group, play_one
 from tests.support.templates import chat_for, tokenizer_for
 from trainer.evaluation import STDERR, summary
@@ -137,6 +141,41 @@ async def test_each_of_several_rewards_has_its_own_pass_at_k(tmp_path):
     assert evaluated(groups, "as_told")["pass@1"] == 0.5
 
 
+async def test_a_source_that_fails_whole_stays_in_every_figure(tmp_path):
+    groups = [await play(tmp_path, "SEVERAL", [reply], ticket=-1) for reply in ("1", "raises")]
+    scores = [
+        Score(-1, episodes=episodes_of(group, task=task)) for group, task in zip(groups, "ab", strict=True)
+    ]
+    found = summary(scores, 1.0)
+    assert found["pass@1/as_told"] == found["reward/as_told"] == 0.5 and "pass@1" not in found
+
+
+async def test_a_reward_that_we_gave_never_passes(tmp_path):
+    group = await play(tmp_path, "TOLD", ["-1", STALL], ticket=-1, unfinished_reward=1)
+    assert (evaluated([group])["pass@1"], evaluated([group])["reward_mean"]) == (0, 0)
+
+
+async def test_an_episode_that_stalls_does_not_hide_a_reward_that_always_fails(tmp_path):
+    with pytest.raises(EpisodeError, match="could not convert"):
+        await play(tmp_path, "TOLD", ["raises", STALL])
+
+
+async def test_an_evaluation_that_an_outage_wiped_out_goes_on_from_the_same_replies(tmp_path):
+    engine, spec = Dictated(CHAT, ["1<|im_end|>"]), worker_spec(tmp_path, {"name": f"{__name__}:Flickers"})
+    episodes, row = Episodes("run", spec, CHAT, Tasks(spec.env, "."), engine), '{"prompt": "?"}'
+    CALLS.clear()
+    for ticket in (-1, -2):
+        group = await episodes.play_group(Lease("id", Prompt(ticket, "0", 0, row), "a", 0, 0), "w", "float32")
+    assert len(group.trajectories) == 2 and len(engine.requests) == 4 and CALLS["step"] > 8
+
+
+class Flickers(Wanders):
+    def step(self, action):
+        CALLS["step"] += 1
+        assert not 2 < CALLS["step"] < 8
+        return Step(reward=1.0, done=True)
+
+
 OUTCOMES = st.sampled_from(["-2", "-1", "0", "0.5", "1", "3", STALL, "none", "raises"])
 
 
@@ -188,6 +227,17 @@ def declared(answer, example: dict):
     return float(answer == example["answer"])
 
 
+def by_position(text, answer, /):
+    return float(text == answer)
+
+
+def optional(completion, tests: dict | None = None):
+    return float(tests is None)
+
+
+BOUND = partial(by_name, answer="8")
+
+
 def misspelt(completion, solution):
     return 0.0
 
@@ -200,6 +250,9 @@ def misspelt(completion, solution):
         ("any_column", "7", 1),
         ("declared", "8", 0),
         ("declared", "7", 1),
+        ("by_position", "7", 1),
+        ("optional", "7", 1),
+        ("BOUND", "8", 6),
     ],
 )
 async def test_a_parameter_that_is_named_for_a_column_gets_that_column(tmp_path, name, reply, reward):

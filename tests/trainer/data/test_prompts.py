@@ -16,6 +16,7 @@ from buffer.errors import ConfigError
 from tests.support.servers import ROOT
 from tests.support.templates import FOLDER
 from trainer.config.parse import build
+from trainer.data.readers import read_rows
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
 from trainer.model.tokenizer import load_tokenizer
@@ -150,6 +151,13 @@ def test_the_context_follows_the_reply_limit(checked, copy):
         for most in (256, 8192, 32000)
     ]
     assert contexts == [4096, 8192 + 3840, 32768]
+
+
+@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_parquet_is_read_in_any_encoding_and_across_row_groups(tmp_path, encoding):
+    table, path = pyarrow.table({"prompt": list("abcde")}), tmp_path / "rows.parquet"
+    pyarrow.parquet.write_table(table, path, row_group_size=2, use_dictionary=False, column_encoding=encoding)
+    assert [row for _, row in read_rows("data.train", str(path), ["prompt"])] == table.to_pylist()
 
 
 READ_UNDER_CAPS = """
