@@ -148,7 +148,7 @@ def read_identity(folder: Path) -> Identity | None:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
         if fields.get("format", 0) > FORMAT:
             raise ConfigError(f"{folder} has format {fields['format']}, from a newer Saltstream. Upgrade.")
-        return msgspec.convert(fields, Identity)
+        return msgspec.convert(fields, Identity, str_keys=True)
     except (OSError, TypeError, msgspec.DecodeError) as error:
         raise ConfigError(f"{path} is damaged ({error}). Restore it, or set another run.dir.") from None
 

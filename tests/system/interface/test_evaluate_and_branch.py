@@ -307,6 +307,20 @@ def test_a_later_evaluation_set_loses_the_rows_that_the_weights_have_trained_on(
     assert json.loads(evaluate_here(*arguments, "--json"))["prompts"] == 2
 
 
+async def test_rows_that_were_left_out_stay_out_on_a_resume_and_in_a_branch(parent, tmp_path, redis):
+    (tmp_path / "first.csv").write_text("prompt\nQuestion 3?\nNew?\n")
+    first = {"run.dir": f"{tmp_path}/run", "data.eval": f"{tmp_path}/first.csv", "trainer.steps": 1}
+    await run_here(parent | first, redis)
+    later = {"data.eval": parent["data.eval"], "trainer.steps": 2}
+    branch = {"run.from": first["run.dir"], "run.dir": f"{tmp_path}/branch"}
+    for changes in (first | {"trainer.steps": 2}, first | later, later | branch):
+        run = await asyncio.to_thread(check, build(parent | changes))
+        order = [run.dataset.prompt_at(ticket).prompt_id for ticket in range(2 * ROWS)]
+        assert order[:2] == [line["prompt_id"] for line in lines(first, "ledger")]
+        assert set(map(str, range(ROWS))) - set(order) == {"3"}
+        assert len(run.evaluation) == (HELD_OUT if changes["data.eval"] == parent["data.eval"] else 2)
+
+
 def test_several_greedy_samples_get_a_warning(parent, caplog):
     check(build(parent))
     assert "is greedy" not in caplog.text
