@@ -15,7 +15,7 @@ from tests.support.tasks import ROWS
 
 async def test_evaluation_runs_before_during_and_after_and_never_enters_training(model, tmp_path, redis):
     (tmp_path / "eval.csv").write_text(
-        "id,prompt\n" + "".join(f"held-out-{n},Question {n}?\n" for n in range(5))
+        "id,prompt\n" + "".join(f"held-out-{n},Question {ROWS + n}?\n" for n in range(5))
     )
     changes = {"data.eval": str(tmp_path / "eval.csv"), "trainer.eval_every": 4, "generator.eval_samples": 3}
     settings = tiny_settings(

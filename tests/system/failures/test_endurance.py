@@ -39,8 +39,8 @@ def shell(script, settings, folder):
 
 def test_a_tasks_code_is_its_file_and_the_users_modules_that_it_imports(tmp_path):
     files = {
-        "task.py": "import json, torch, rollout, near\ndef task():\n    from tools.deep import far",
-        "near.py": "import task",
+        "walked.py": "import json, torch, rollout, near\ndef task():\n    from tools.deep import far",
+        "near.py": "import walked",
         "tools/deep/far.py": "from ..other import x\nfrom . import beside",
         "tools/deep/beside.py": "",
         "tools/other.py": "",
@@ -49,7 +49,7 @@ def test_a_tasks_code_is_its_file_and_the_users_modules_that_it_imports(tmp_path
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    for name in ("task.py:task", "task:task"):
+    for name in ("walked.py:task", "walked:task"):
         found = {str(file.relative_to(tmp_path)) for file in code_files(name, str(tmp_path))}
         assert found == files.keys() - {"tools/unused.py"}
 
