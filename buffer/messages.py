@@ -127,7 +127,7 @@ class Transition(Struct, frozen=True, array_like=True):
 Finish = Literal["done", "max_turns", "length"]
 
 
-class Trajectory(Struct, frozen=True, kw_only=True):
+class Trajectory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One episode. A history that only ever grows is a single sequence."""
 
     sequences: list[TokenSequence]

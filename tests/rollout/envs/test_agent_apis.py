@@ -76,7 +76,7 @@ def look(at: str) -> str:
 
 async def on_chat_completions(clients, stream):
     messages = [{"role": "system", "content": "Be brief."}, *HELLO]
-    options = {"model": "any", "messages": messages, "tools": [{"type": "function", "function": LOOK}]}
+    options = {"model": "policy", "messages": messages, "tools": [{"type": "function", "function": LOOK}]}
     options["extra_body"] = {"separate_reasoning": True}
     for expected in (("Hmm.", "Wait."), ("So.", "Blue.")):
         if stream:
@@ -93,7 +93,7 @@ async def on_chat_completions(clients, stream):
 
 async def on_responses(clients, stream, by_id=False):
     options = {
-        "model": "any",
+        "model": "policy",
         "instructions": "Be brief.",
         "input": HELLO,
         "tools": [{"type": "function"} | LOOK],
@@ -124,7 +124,7 @@ async def on_responses_by_id(clients, stream):
 
 async def on_anthropic(clients, stream, thinking=True):
     messages = list(HELLO)
-    options = {"model": "any", "max_tokens": 200, "system": "Be brief.", "messages": messages}
+    options = {"model": "policy", "max_tokens": 200, "system": "Be brief.", "messages": messages}
     options["tools"] = [{"name": "look", "description": "Look.", "input_schema": SCHEMA}]
     options |= {"thinking": {"type": "adaptive"}} if thinking else {}
     for thought, text, reason in (("Hmm.", "Wait.", "tool_use"), ("So.", "Blue.", "end_turn")):
@@ -149,7 +149,7 @@ async def on_anthropic_without_thinking(clients, stream):
 
 async def run_sdk(clients, stream):
     tool = agents.function_tool(look, strict_mode=False)
-    looker = agents.Agent(name="Looker", instructions="Be brief.", model="any", tools=[tool])
+    looker = agents.Agent(name="Looker", instructions="Be brief.", model="policy", tools=[tool])
     config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=clients.openai))
     if not stream:
         return (await agents.Runner.run(looker, "Hello?", run_config=config)).final_output
@@ -196,7 +196,7 @@ async def test_anthropics_tool_runner_continues_a_thread_with_its_system_prompt_
 
     async def use_runner(clients):
         runner = clients.anthropic.beta.messages.tool_runner(
-            model="any", max_tokens=200, system="Be brief.", messages=HELLO, tools=[look_async]
+            model="policy", max_tokens=200, system="Be brief.", messages=HELLO, tools=[look_async]
         )
         assert (await runner.until_done()).content[0].text == "Blue."
 
@@ -298,15 +298,15 @@ async def test_reasoning_tells_equal_replies_apart_and_editing_it_starts_a_new_s
 async def test_stop_strings_and_token_limits_are_reported_in_each_apis_words(run):
     async def limited(clients):
         create = clients.anthropic.messages.create
-        stopped = await create(model="any", max_tokens=9, messages=HELLO, stop_sequences=["e", "ne"])
+        stopped = await create(model="policy", max_tokens=9, messages=HELLO, stop_sequences=["e", "ne"])
         assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
             "O",
             "stop_sequence",
             "ne",
         )
-        cut = await create(model="any", max_tokens=2, messages=HELLO)
+        cut = await create(model="policy", max_tokens=2, messages=HELLO)
         assert (cut.content[0].text, cut.stop_reason, cut.usage.output_tokens) == ("Tw", "max_tokens", 2)
-        cut = await clients.openai.responses.create(model="any", input="Hello?", max_output_tokens=2)
+        cut = await clients.openai.responses.create(model="policy", input="Hello?", max_output_tokens=2)
         assert (cut.output_text, cut.status, cut.incomplete_details.reason) == (
             "Th",
             "incomplete",
@@ -328,9 +328,9 @@ async def test_the_sdk_takes_a_reply_that_is_empty_or_that_the_run_cut_off(run, 
 async def test_counting_tokens_uses_no_turn(run):
     async def count(clients):
         counts = [
-            await clients.anthropic.messages.count_tokens(model="any", messages=HELLO),
-            await clients.openai.responses.input_tokens.count(model="any", input=HELLO),
-            (await clients.anthropic.messages.create(model="any", max_tokens=9, messages=HELLO)).usage,
+            await clients.anthropic.messages.count_tokens(model="policy", messages=HELLO),
+            await clients.openai.responses.input_tokens.count(model="policy", input=HELLO),
+            (await clients.anthropic.messages.create(model="policy", max_tokens=9, messages=HELLO)).usage,
         ]
         assert {counted.input_tokens for counted in counts} == {len(CHAT.opening(HELLO))}
         assert [model.display_name async for model in clients.anthropic.models.list()] == ["policy"]
@@ -340,12 +340,12 @@ async def test_counting_tokens_uses_no_turn(run):
 
 
 def ask_responses(clients, text="Hello?", **options):
-    return clients.openai.responses.create(model="any", input=text, **options)
+    return clients.openai.responses.create(model="policy", input=text, **options)
 
 
 def ask_anthropic(clients, text="Hello?", **options):
     messages = [{"role": "user", "content": text}]
-    return clients.anthropic.messages.create(model="any", max_tokens=9, messages=messages, **options)
+    return clients.anthropic.messages.create(model="policy", max_tokens=9, messages=messages, **options)
 
 
 @pytest.mark.parametrize(("ask", "package"), [(ask_responses, openai), (ask_anthropic, anthropic)])
@@ -497,7 +497,7 @@ async def test_what_cannot_be_done_is_refused_by_name_in_the_apis_own_form(run):
         with pytest.raises(anthropic.APIStatusError, match="request_too_large"):
             await ask_anthropic(clients, "x" * MAX_BODY)
         with pytest.raises(openai.NotFoundError, match="POST /embeddings is not served.*POST /responses"):
-            await clients.openai.embeddings.create(model="any", input="Hello?")
+            await clients.openai.embeddings.create(model="policy", input="Hello?")
         with pytest.raises(
             anthropic.NotFoundError, match="GET /messages/batches is not served.*not_found_error"
         ):

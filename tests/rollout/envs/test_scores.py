@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -23,6 +24,9 @@ from rollout.settings import EnvSettings
 from tests.support.rig import worker_spec
 from tests.support.scripted import Dictated, play_group, play_one
 from tests.support.templates import chat_for, tokenizer_for
+from trainer import evaluation
+from trainer.data.dataset import Dataset
+from trainer.data.source import Entry, SourceRows
 from trainer.evaluation import STDERR, summary
 from trainer.learning.objective import Objective
 from trainer.monitoring.metrics import named_metrics
@@ -132,6 +136,24 @@ async def test_a_sample_that_still_fails_has_not_passed(tmp_path):
     found = evaluated(groups)
     assert (found["pass@1"], found["reward_mean"], found["unscored_fraction"]) == (0.5, 0.5, 0.5)
     assert (found["prompts"], found["failed_prompts"]) == (2, 1)
+
+
+async def test_pass_at_k_counts_a_prompt_that_no_worker_could_play(tmp_path):
+    groups = [await play(tmp_path, "as_told", replies) for replies in (["1", "0", "0", "0"], ["0.5"] * 4)]
+    scores = [Score(-1, [], 3, 3, episodes=episodes_of(group)) for group in groups] + [
+        Score(-3, error="oops")
+    ]
+
+    async def evaluate(_):
+        return scores
+
+    dataset = Dataset([SourceRows("rows", [Entry(str(n), "", "", b"{}") for n in range(3)])])
+    found, episodes = await evaluation.evaluate(
+        SimpleNamespace(evaluate=evaluate), dataset, 3, TrainerSettings()
+    )
+    figures = [found[name] for name in ("reward_mean", "pass@1", "pass@2", "pass@4")]
+    assert figures == pytest.approx([1 / 4, 1 / 12, 1 / 6, 1 / 3])
+    assert (found["prompts"], found["failed_prompts"], found["versions"], len(episodes)) == (3, 1, [3], 12)
 
 
 async def test_each_of_several_rewards_has_its_own_pass_at_k(tmp_path):

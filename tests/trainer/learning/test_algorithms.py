@@ -8,14 +8,12 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from buffer.client.evaluation import Score
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Transition, pack_groups, unpack_groups
 from rollout.modeling.models import load_model
 from tests.support import tiny
 from tests.trainer.learning.test_learner import gradient, learner_for, random_groups, weights
 from trainer import losses
-from trainer.evaluation import summary
 from trainer.learning.learner import Learner
 from trainer.learning.objective import Objective
 from trainer.settings import TrainerSettings
@@ -200,19 +198,6 @@ def test_a_users_function_that_misbehaves_is_named(model, settings, error, messa
     with pytest.raises(error, match=message):
         learner = learner_for(model, **settings)
         learner.backward(learner.pack_for_ranks(random_groups(0))[0])
-
-
-def test_pass_at_k_leaves_failed_prompts_out():
-    result = summary(
-        [Score(-1, [1, 0, 0, 0], 3, 3), Score(-2, [0.5] * 4, 3, 3), Score(-3, error="oops")], 1.0
-    )
-    assert [result[name] for name in ("reward_mean", "pass@1", "pass@2", "pass@4")] == [
-        0.375,
-        0.125,
-        0.25,
-        0.5,
-    ]
-    assert (result["prompts"], result["failed_prompts"], result["versions"]) == (2, 1, [3])
 
 
 def weighted_by_array(inputs):
