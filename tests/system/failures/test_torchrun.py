@@ -20,7 +20,7 @@ async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model,
     folder = Path(settings["run.dir"])
 
     job = start(*torchrun(2, "trainer.main", *as_arguments(settings), restarts=1), CUDA_VISIBLE_DEVICES="")
-    wait_until(lambda: "step   3/500" in job.output or not job.running)
+    wait_until(lambda: ("step   3/500" in job.output and checkpoints.saved(folder)) or not job.running)
     processes = psutil.Process(job.popen.pid).children(recursive=True)
     next(p for p in processes if p.environ().get("RANK") == "1").kill()
     wait_until(lambda: not [p for p in processes if p.is_running() and p.status() != "zombie"], 30)
