@@ -104,7 +104,7 @@ TEXTS = [
     "self.lora_a_stacked = ",
     "self.punica_wrapper.add_lora_logits(",
     '"processed_logprobs"',
-    "return apply_top_k_top_p_triton(logits, k, p)",
+    "    if HAS_TRITON:\n        return apply_top_k_top_p_triton(",
     "return apply_top_k_top_p_pytorch(logits, k, p, ",
 ]
 
@@ -141,6 +141,8 @@ def wrong_imports(source):
     for file, tree in ours().items():
         imports = [node for node in nodes(tree, ast.ImportFrom) if node.module.startswith("vllm.")]
         for module, name in [(node.module, alias.name) for node in imports for alias in node.names]:
+            if source.module(f"{module}.{name}"):
+                continue
             if not (found := source.find(f"{module}.{name}")):
                 yield f"{file}: {module} has no {name}"
                 continue

@@ -151,6 +151,7 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
 @pytest.mark.services
 def test_a_browser_shows_two_runs_in_one_chart_and_the_settings_that_differ(run, page, tmp_path):
     config = {"run": {"name": "run"}, "trainer": {"lr": 0.5}, "env": {"args": {NAME: SCRIPT}}}
+    config["data"] = {"system_prompt": SCRIPT}
     branch = run_folder(
         tmp_path / "<i>branch", {step: {f"metric/{SHOWN_NAME}": 1} for step in (3, 4, 5)}, config
     )
@@ -167,11 +168,8 @@ def test_a_browser_shows_two_runs_in_one_chart_and_the_settings_that_differ(run,
     assert figure.locator("polyline").evaluate_all("all => all.map(e => getComputedStyle(e).stroke)") == keys
     assert len(set(keys)) == 2
     rows = [row.locator("pre").all_inner_texts() for row in page.locator("#differences tbody tr").all()]
-    assert ["trainer.lr", "0.003", "0.5"] in rows and [
-        f"env.args.{SHOWN_NAME}",
-        "unset",
-        f'"{SCRIPT}"',
-    ] in rows
+    assert ["trainer.lr", "0.003", "0.5"] in rows and ["data.system_prompt", "unset", f'"{SCRIPT}"'] in rows
+    assert [f"env.args.{SHOWN_NAME}", "unset", '"<private>"'] in rows
 
 
 def test_a_run_leaves_a_report_with_its_text_escaped(run):
