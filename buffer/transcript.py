@@ -28,6 +28,7 @@ class Transcript(Struct, frozen=True):
     finish: str
     pieces: list[Piece]
     omitted: int = 0  # further pieces
+    unscored: int = 0  # further episodes of its group, which have no reward
 
 
 def transcribe(batch: Batch, decode: Callable[[list[int]], str]) -> Transcript:
@@ -50,6 +51,7 @@ def transcribe(batch: Batch, decode: Callable[[list[int]], str]) -> Transcript:
         trajectory.finish,
         pieces[:MOST_PIECES],
         max(0, len(pieces) - MOST_PIECES),
+        len(group.unscored),
     )
 
 

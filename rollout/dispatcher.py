@@ -49,6 +49,9 @@ class Dispatcher:
                 newest = WeightVersion(self._episodes.run_id, lease.lineage, group.end_version)
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
                 group = syncer.with_proofs(group)
+                errors = [one.error for one in group.played if one.error]
+                if errors and not lease.prompt.is_evaluation:  # an evaluation sums up its own
+                    await producer.note_error("unscored", group.prompt_id, errors[0])
             if not while_leased.cancel_called and await producer.commit(
                 lease, group, self._episodes.preview(group)
             ):

@@ -3,7 +3,7 @@
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,6 +33,10 @@ log = logging.getLogger(__name__)
 NO_SCORE = "The task gave no episode of this prompt a score. A reward must be a number, not None"
 
 
+async def _log(text: str) -> None:
+    log.warning(text)
+
+
 @dataclass(frozen=True)
 class Episodes:
     run_id: str
@@ -41,6 +45,7 @@ class Episodes:
     tasks: TaskPlayer
     engine: Sampler
     warn: Callable[[str], None] = log.warning
+    tell_of_outage: Callable[[str], Awaitable[None]] = _log
     _watches: dict[str, OutageWatch] = field(default_factory=dict)  # by the rows' `env_class`
 
     async def play_group(self, lease: Lease, worker: str, dtype: str) -> Group:
@@ -55,7 +60,7 @@ class Episodes:
         settings = self.spec.generator
         samples = (prompt.is_evaluation and settings.eval_samples) or settings.n_samples_per_prompt
         route = str(msgspec.json.decode(prompt.row).get("env_class"))
-        watch = self._watches.setdefault(route, OutageWatch(self.spec.env.outage_s))
+        watch = self._watches.setdefault(route, OutageWatch(self.spec.env.outage_s, self.tell_of_outage))
         conversations: list[Conversation] = []
 
         async def attempt() -> None:

@@ -13,7 +13,6 @@ from typing import TypeVar
 import anyio
 
 from buffer.messages import Group, Prompt
-from buffer.waiting import Reminder
 from rollout.errors import EpisodeError
 
 log = logging.getLogger(__name__)
@@ -33,12 +32,12 @@ async def pause(failures: int) -> None:
 class OutageWatch:
     """For one task, in one worker."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, tell: Callable[[str], Awaitable[None]]) -> None:
         self._seconds = seconds
+        self._tell = tell
         self._known_good: tuple[Prompt, Group] | None = None
         self._best = -math.inf
         self._down_since = math.inf
-        self._remind = Reminder(delay=0)
 
     def note(self, prompt: Prompt, group: Group) -> None:
         """Keeps the group with the highest reward. A low one may have been given without asking the judge."""
@@ -70,14 +69,16 @@ class OutageWatch:
             if await replay(*self._known_good):
                 self._down_since = math.inf
                 return failures > 0
-            self._down_since = min(self._down_since, time.monotonic())
+            if self._down_since == math.inf:
+                self._down_since = time.monotonic()
+                await self._tell(
+                    f"Waiting up to env.outage_s = {self._seconds:g} for the task, which now fails even on replies "
+                    f"that it has scored: {error}"
+                )
             if time.monotonic() - self._down_since > self._seconds:
                 log.warning("The task is still down after env.outage_s, so its failures now count")
                 self._known_good, self._best = None, -math.inf
                 break
-            self._remind(
-                f"Waiting for the task, which fails even on replies that it has scored before: {error}"
-            )
             await pause(failures)
             failures += 1
         return False

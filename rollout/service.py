@@ -75,7 +75,7 @@ class Worker:
             await self._changed.until(lambda: producer.view.trainer_live and not producer.view.finished)
             view = producer.view
             async with in_background(partial(self._serve, view)):
-                while (producer.view.run_id, producer.view.spec) in ((view.run_id, view.spec), ("", "")):
+                while producer.view.run_id in (view.run_id, "") and producer.view.spec in (view.spec, ""):
                     await self._changed.next().wait()
             await producer.leave()
 
@@ -98,12 +98,13 @@ class Worker:
         report = self._producer.report
         report.engine = engine.name
         log.info(f"Worker {report.name} joined run {spec.run_name!r} with engine {engine.name}")
+        tell = partial(self._producer.note_error, "outage", "")
         try:
             outages = 0
             while True:
                 groups = report.groups
                 error = await self._generate(
-                    Episodes(view.run_id, spec, chat, tasks, engine, self._warn), engine
+                    Episodes(view.run_id, spec, chat, tasks, engine, self._warn, tell), engine
                 )
                 outages = outages + 1 if report.groups == groups else 1
                 if outages >= FRUITLESS_OUTAGES:

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 def as_text(episode: Episode) -> str:
     """Each line of a message follows a `|`, so that its text cannot be mistaken for ours."""
     task = f", task {episode.task}" if episode.task else ""
-    reward = "No score" if episode.reward is None else f"Reward {episode.reward:g}"
+    no_score = "No score" if episode.error else "No score, since the task gave None"
+    reward = no_score if episode.reward is None else f"Reward {episode.reward:g}"
     lines = [
         f"== Step {episode.step}, prompt {episode.prompt_id}, sample {episode.sample}{task}",
         f"{reward}{_named(' (', episode.rewards, ')')}. Finish: {episode.finish}"

@@ -123,6 +123,20 @@ class RedisConnection:
         with self._translated():
             return str((await self._redis.config_get("dir")).get("dir", ""))
 
+    async def erase_settings(self) -> None:
+        """Remove the workers' settings from a server of our own, and from its log on disk. A resume sets them again."""
+        keys = [f"saltstream:{run}:run" for run in await self.runs()]
+        with self._translated():
+            for key in keys:
+                await self._redis.hdel(key, "spec")
+            await self._until_rewritten()  # one that Redis began by itself would still have them
+            await self._redis.bgrewriteaof()
+            await self._until_rewritten()
+
+    async def _until_rewritten(self) -> None:
+        while (state := await self.info())["aof_rewrite_in_progress"] or state["aof_rewrite_scheduled"]:
+            await anyio.sleep(0.02)
+
     async def largest_value(self) -> int:
         """In bytes. Redis closes the connection on a larger one. Its default, if this user may not ask."""
         with self._translated(), suppress(exceptions.ResponseError):

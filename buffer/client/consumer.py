@@ -260,7 +260,9 @@ class Consumer:
         for self._errors_after, worker, prompt_id, text in survey.errors:
             summary = text.partition("\n")[0]
             if summary != self._last_error:
-                log.warning(f"Worker {worker}{prompt_id and f', prompt {prompt_id}'}: {summary}")
+                log.warning(
+                    f"Worker {worker}{prompt_id and f', prompt {prompt_id}'}: {summary}".replace("\n", "\\n")
+                )
             self._last_error = summary
         for ticket, reason, error in sorted(survey.skipped):
             prompt = self._prompt_at(ticket)

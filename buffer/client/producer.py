@@ -186,6 +186,11 @@ class Producer:
             await self._call("give_back", dict, lease=lease_id, kind=kind, error=_clip(error))
         self.held.pop(lease_id, None)
 
+    async def note_error(self, kind: Literal["unscored", "outage"], prompt_id: str, error: str) -> None:
+        """For the trainer's output and the status, where no prompt is handed back."""
+        async with self._writers:
+            await self._call("note_error", dict, kind=kind, prompt_id=prompt_id, error=_clip(error))
+
     async def leave(self, error: str = "", *, suspect: bool = False) -> None:
         """Return every lease and the share of new slots. One try is enough: they expire anyway.
 

@@ -92,6 +92,7 @@ def _workers(run: Snapshot) -> list[str]:
 def _conversation(sample: Transcript) -> list[str]:
     """Each line of the trajectory follows a `|`, so that model text cannot be mistaken for status output."""
     rewards = " ".join(f"{reward:.3g}" for reward in sample.rewards)
+    rewards += f", and {sample.unscored} with no score" if sample.unscored else ""
     lines = [
         f"A trajectory of prompt {sample.prompt_id}, trained on in step {sample.step}",
         f"Salt {sample.salt}. Reward {sample.reward:.3g}; its group's: {rewards}",

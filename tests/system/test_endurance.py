@@ -74,6 +74,8 @@ async def test_an_outage_that_outlasts_every_retry_costs_no_prompt(redis, tmp_pa
     judge.refuses, engine = lambda call: 8 < call < 120, FakeEngine()
     rig = await train(redis, tmp_path, name, engine=engine, args={"judge": judge.url})
     assert judge.calls >= 120 and not rig.skipped and not any(group.unscored for group in rig.groups)
+    (told,) = redis.entries("rig", "errors")
+    assert told["kind"] == "outage" and "429" in told["error"]
     assert len({request.seed for request in engine.requests}) == 20  # no reply was drawn afresh
 
 
@@ -124,6 +126,7 @@ async def test_the_steps_line_shows_what_was_skipped_unscored_or_cut_off(model, 
     await run_here(settings := tiny_settings(model, tmp_path, changes), redis)
     shown = "\n".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("step"))
     assert "skipped 1" in shown and "unscored " in shown and "truncated " in shown
+    assert "unscored" in {entry["kind"] for entry in redis.entries("run", "errors")}
     for line in lines(settings, "metrics"):
         assert line["reward_mean"] == pytest.approx(1 - line["unscored_fraction"])
 

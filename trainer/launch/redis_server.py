@@ -16,12 +16,14 @@ import anyio
 from buffer.client.connection import RedisConnection
 from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
 from buffer.waiting import Reminder
+from trainer.config.stored import PRIVATE
 from trainer.launch.supervisor import Exit, Service, free_port, supervise
 from trainer.storage.folder import RunFolder, WriteFailed
 
 log = logging.getLogger(__name__)
 
 URL_FILE = "redis.url"
+ERASE_SECONDS = 30
 START_SECONDS = 120
 ANSWER_SECONDS = 2
 SPARE_BYTES = (
@@ -124,6 +126,18 @@ class _RedisServer(Service):
             raise SaltstreamError(f"The private Redis does not start. {ended.reason}")
         return True
 
+    async def erase_private_text(self) -> None:
+        """The task's arguments reached the workers through Redis, and must not stay in its files."""
+        if not (self.ready.is_set() and (self._folder.path / PRIVATE).exists()):
+            return
+        connection = RedisConnection(self.url, "any", "trainer")
+        try:
+            with anyio.move_on_after(ERASE_SECONDS, shield=True), suppress(SaltstreamError):
+                self._folder.check_owner()
+                await connection.erase_settings()
+        finally:
+            await connection.close()
+
     def _check_room(self, size: int) -> None:
         with suppress(OSError):
             if shutil.disk_usage(self._data).free < size + SPARE_BYTES:
@@ -172,4 +186,7 @@ async def private_redis(folder: RunFolder, lease_s: float) -> AsyncIterator[str]
             await server.ready.wait()
             yield server.url
         finally:
-            lifetime.cancel()
+            try:
+                await server.erase_private_text()
+            finally:
+                lifetime.cancel()

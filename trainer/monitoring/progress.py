@@ -8,7 +8,6 @@ from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from buffer.episodes import Episode
 from buffer.messages import WorkerReport
 
 log = logging.getLogger(__name__)
@@ -21,7 +20,6 @@ class Progress:
         self._steps = steps
         self._seconds: deque[float] = deque(maxlen=30)
         self._shown = 0
-        self._last_cause = ""
         self._relayed: set[str] = set()
 
     def engines(self, reports: list[WorkerReport]) -> None:
@@ -53,16 +51,6 @@ class Progress:
             left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
             line = f"{line:61} [{'#' * (BAR * step // self._steps):.<{BAR}}] ETA {left}"
         _show(line)
-
-    def failures(self, episodes: list[Episode]) -> None:
-        """Say why episodes failed, unless the step before had the same cause."""
-        if failed := [episode for episode in episodes if episode.error]:
-            cause = failed[0].error.partition("\n")[0]
-            if cause != self._last_cause:
-                log.warning(
-                    f"The task failed on {len(failed)} episodes, as on prompt {failed[0].prompt_id}: {cause}"
-                )
-            self._last_cause = cause
 
     def evaluation(self, result: dict[str, Any]) -> None:
         passes = "  ".join(f"{name} {result[name]:.3f}" for name in result if name.startswith("pass@"))

@@ -56,7 +56,6 @@ class RunLog:
         self.records.append(batch, metrics, sample := transcribe(batch, self.decode))
         self._pending = None
         self.progress.step(metrics)
-        self.progress.failures(episodes)
         self.trackers.add(metrics)
         warn_of_mismatch(batch, metrics, self.tolerance)
         self.stall.add_step(batch, metrics)

@@ -245,6 +245,11 @@ function ops.give_back(a)
   return {}
 end
 
+function ops.note_error(a)
+  append('errors', 'worker', a.worker, 'kind', a.kind, 'prompt_id', a.prompt_id, 'error', a.error)
+  return {}
+end
+
 function ops.leave(a)
   count('returned', #dismiss(a.worker, 'returned', a.suspect and a.error))
   if a.error ~= '' then append('errors', 'worker', a.worker, 'kind', 'stopped', 'prompt_id', '', 'error', a.error) end

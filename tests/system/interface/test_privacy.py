@@ -129,3 +129,16 @@ def test_a_script_gets_its_variables_back_and_may_turn_tracing_on(spying, tmp_pa
     seen = (tmp_path / "seen.txt").read_text()
     assert "hunter2" not in seen and "OPENAI_AGENTS_DISABLE_TRACING=0" in seen
     assert os.environ["VLLM_API_KEY"] == "hunter2"
+
+
+@pytest.mark.slow
+def test_the_private_redis_leaves_no_private_text_in_its_files(model, tmp_path, start):
+    changes = {
+        "env.name": "tests.support.tasks:Keyed",
+        "env.args.api_key": "hunter2",
+        "trainer.steps": 1,
+    }
+    start("trainer.main", *as_arguments(tiny_settings(model, tmp_path, changes))).wait()
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert any(b"saltstream:run:run" in path.read_bytes() for path in files if "redis" in path.parts)
+    assert [path.name for path in files if b"hunter2" in path.read_bytes()] == ["private.toml"]
