@@ -8,7 +8,7 @@ import msgspec
 from rollout.envs.adapters.apis.forms import ApiError, Json
 
 T = TypeVar("T")
-Earlier = dict[Callable[..., Any], tuple[list[Json], list[Any]]]
+Earlier = dict[Callable[..., Any], tuple[list[msgspec.Raw], list[Any]]]
 """By the function that read it, the history in an episode's last request and what was read from each of its items."""
 
 
@@ -17,6 +17,13 @@ def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     if one == other[: len(one)]:
         return len(one)
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+
+
+def _decoded(data: bytes | msgspec.Raw, kind: Any, what: str = "Its body") -> Any:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(f"The request is not valid. {what} must be a JSON object: {error}") from None
 
 
 class Fields:
@@ -31,10 +38,12 @@ class Fields:
 
     @classmethod
     def decode(cls, body: bytes, earlier: Earlier) -> "Fields":
-        try:
-            return cls(msgspec.json.decode(body, type=Json), earlier=earlier)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise ApiError(f"The request is not valid. Its body must be a JSON object: {error}") from None
+        """The items of a history stay bytes until `history` finds that they are new."""
+        values = _decoded(body, dict[str, msgspec.Raw])
+        for name, raw in values.items():
+            is_history = name in ("messages", "input") and memoryview(raw)[:1] == b"["
+            values[name] = _decoded(raw, list[msgspec.Raw] if is_history else Any)
+        return cls(values, earlier=earlier)
 
     def take(self, name: str, kind: Any = Any, default: Any = None) -> Any:
         if name not in self._unread:
@@ -60,10 +69,12 @@ class Fields:
 
         The results are shared with later calls, and must not be changed.
         """
-        items = self.take(name, list[Json], [])
+        items = self.take(name, list, [])
         before, results = self._earlier.get(read, ([], []))
         known = common_length(before, items)
-        results = results[:known] + [read(self._enter(name, values)) for values in items[known:]]
+        results = results[:known] + [
+            read(self._enter(name, _decoded(raw, Json, f"Each item of {name}"))) for raw in items[known:]
+        ]
         self._earlier[read] = items, results
         return list(results)
 
