@@ -41,7 +41,7 @@ class Fields:
         """The items of a history stay bytes until `history` finds that they are new."""
         values = _decoded(body, dict[str, msgspec.Raw])
         for name, raw in values.items():
-            is_history = name in ("messages", "input") and memoryview(raw)[:1] == b"["
+            is_history = name in ("messages", "input") and memoryview(raw)[0] == ord("[")
             values[name] = _decoded(raw, list[msgspec.Raw] if is_history else Any)
         return cls(values, earlier=earlier)
 
