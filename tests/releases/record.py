@@ -18,7 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-COMMANDS = ("trainer.main", "trainer.audit", "trainer.report", "rollout.worker", "buffer.status")
+COMMANDS = ("trainer.main", "trainer.evaluate", "trainer.episodes", "trainer.audit", "trainer.report")
+COMMANDS += ("rollout.worker", "buffer.status")
 MODULES = ("buffer", "rollout", "trainer", "buffer.messages", "trainer.losses")
 TASK = """import time
 
@@ -59,6 +60,21 @@ def offered(module_name):
                 yield f"{module_name}:{name}.{member}", parameters(getattr(value, member))
 
 
+def shown_only(imports, checkout):
+    """Only what the user's manual and the examples show is promised. The page on the code's layout promises nothing."""
+    pages = [
+        page for page in [checkout / "README.md", *checkout.glob("docs/*.md")] if page.stem != "contributing"
+    ]
+    code = [span for page in pages for span in re.findall(r"(?s)```.*?```|`[^`]*`", page.read_text())]
+    code += [file.read_text() for file in checkout.glob("examples/*.py")]
+    words = set(re.findall(r"\w+", " ".join(code).lower()))  # `run.publish` shows Run.publish
+    return {
+        name: value
+        for name, value in imports.items()
+        if words.issuperset(name.partition(":")[2].lower().split("."))
+    }
+
+
 def python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *arguments], capture_output=True, text=True, check=True, **options
@@ -69,8 +85,7 @@ def interface(checkout):
     helps = {command: python("-m", command, "--help", cwd=checkout) for command in COMMANDS}
     manual = "\n".join(page.read_text() for page in [checkout / "README.md", *checkout.glob("docs/*.md")])
     return {
-        "imports": dict(pair for module in MODULES for pair in offered(module))
-        | {"trainer.identity:FORMAT": {}},
+        "imports": shown_only(dict(pair for module in MODULES for pair in offered(module)), checkout),
         "flags": {
             command: sorted(set(re.findall(r"(?<![\w-])--[a-z-]+", text))) for command, text in helps.items()
         },

@@ -65,7 +65,10 @@ def test_every_setting_takes_the_value_that_was_its_default(interface):
 def test_the_manuals_command_lines_the_examples_and_the_recipes_load(interface, files, monkeypatch):
     (files / "trainer").mkdir()
     shutil.copy(ROOT / "trainer/demo.toml", files / "trainer")
-    given = [[word for word in shlex.split(line) if word != "--check"] for line in interface["command_lines"]]
+    for path in files.glob("examples/reasoning.*"):  # it needs a package that only `make test-services` has
+        path.unlink()
+    commands = [line for line in interface["command_lines"] if "examples/reasoning" not in line]
+    given = [[word for word in shlex.split(line) if word != "--check"] for line in commands]
     configs = [[str(path)] for path in files.glob("*/*.toml") if path.parent.name != "run"]
     assert given and len(configs) > 5
     for arguments in [*given, *configs]:

@@ -1,5 +1,0 @@
-"""Keeps the import `trainer.identity.FORMAT` working."""
-
-from trainer.storage.identity import FORMAT
-
-__all__ = ["FORMAT"]
