@@ -67,7 +67,9 @@ def test_the_manuals_command_lines_the_examples_and_the_recipes_load(interface, 
     shutil.copy(ROOT / "trainer/demo.toml", files / "trainer")
     for path in files.glob("examples/reasoning.*"):  # it needs a package that only `make test-services` has
         path.unlink()
-    with (files / "task.py").open("a") as task:  # the page on TRL leaves these to the reader
+    # The manual leaves these two to the reader.
+    shutil.copy(files / "config.toml", files / "run.toml")
+    with (files / "task.py").open("a") as task:
         task.write("\nrewards = [reward, reward]\n")
     commands = [line for line in interface["command_lines"] if "examples/reasoning" not in line]
     given = [[word for word in shlex.split(line) if word != "--check"] for line in commands]
