@@ -51,6 +51,7 @@ def test_every_import_is_there_and_takes_the_same_arguments(interface):
             assert all(before.get(parameter) for parameter, required in now.items() if required), name
 
 
+@pytest.mark.slow
 def test_every_command_has_its_flags(interface, start):
     for command, flags in interface["flags"].items():
         assert set(flags) <= set(re.findall(r"--[a-z-]+", start(command, "--help").wait())), command
@@ -107,6 +108,7 @@ def test_its_run_goes_on_with_every_row_and_is_not_evaluated_on_one_that_it_trai
     assert (len(run.dataset), len(run.evaluation)) == (10, 1)
 
 
+@pytest.mark.slow
 def test_a_run_stopped_half_way_resumes_with_its_buffered_groups(files, start):
     run = files / "run"
     recorded_model = tomllib.loads((run / "config.toml").read_text())["model"]["name"]

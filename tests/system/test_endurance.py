@@ -136,6 +136,7 @@ def leaks(completion, row):
     return {"score": 1.0, "held": len(LEAKED), "pid": os.getpid()}
 
 
+@pytest.mark.slow
 async def test_a_process_that_has_grown_is_replaced(redis, tmp_path):
     rig = await train(redis, tmp_path, "leaks", steps=12, processes=1)
     found = [one.metrics for group in rig.groups for one in group.trajectories]

@@ -90,6 +90,7 @@ CAUSES = {
         ("reward", "huge power", 1),
     ],
 )
+@pytest.mark.slow
 async def test_only_the_guilty_prompt_is_skipped_and_nothing_of_it_lives_on(
     redis, tmp_path, name, fault, processes
 ):
