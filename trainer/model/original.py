@@ -9,14 +9,13 @@ from typing import Any
 
 from transformers import AutoConfig, utils
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.utils import hub
 
 from buffer.errors import ConfigError
 from rollout.settings import Dtype
 from rollout.weights.files import INDEX, WEIGHTS
 from rollout.weights.layout import saved_layout
 from rollout.weights.naming import Tensors, as_stored, stored_tensors
-from trainer.model.tokenizer import loading
+from trainer.model.tokenizer import loading, model_file
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +27,13 @@ class Original:
     def __init__(self, name: str, model: Any) -> None:
         """`model` was loaded from `name`, or from a checkpoint of its run, and is not sharded yet."""
         self._model = model
-        self._processors = [path for file in _PROCESSOR_FILES if (path := _fetch(name, file))]
-        config = _fetch(name, utils.CONFIG_NAME)
+        self._processors = [path for file in _PROCESSOR_FILES if (path := model_file(name, file))]
+        config = model_file(name, utils.CONFIG_NAME)
         assert config is not None
         self._config = json.loads(config.read_bytes())
-        if not _fetch(name, WEIGHTS) and (index := _fetch(name, INDEX)):
+        if not model_file(name, WEIGHTS) and (index := model_file(name, INDEX)):
             for file in set(json.loads(index.read_bytes())["weight_map"].values()):
-                _fetch(name, file)
+                model_file(name, file)
         stored, weights = stored_tensors(config.parent), model.state_dict(keep_vars=True)
 
         names = defaultdict(list)  # a tied weight has several
@@ -90,14 +89,6 @@ def refuse_quantised(name: str) -> None:
             "written in its layout. Train and serve a bfloat16 copy: load it in transformers with dequantize=True "
             "in its quantization config, and save it with its tokenizer."
         )
-
-
-def _fetch(name: str, file: str) -> Path | None:
-    """A file of a folder or of a model on the Hub. None if it has no such file, or if the Hub is out of reach."""
-    path = hub.cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(path) if path else None
 
 
 def _with_dtype(config: dict[str, Any], dtype: Dtype) -> dict[str, Any]:

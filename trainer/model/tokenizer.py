@@ -39,6 +39,14 @@ def loading(name: str, setting: str = "model.name") -> Iterator[None]:
         ) from None
 
 
+def model_file(name: str, file: str) -> Path | None:
+    """A file of a folder or of a model on the Hub. None if it has no such file, or if the Hub is out of reach."""
+    path = hub.cached_file(
+        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return Path(path) if path else None
+
+
 def load_tokenizer(
     name: str,
     template_arguments: dict[str, Any] | None = None,
@@ -101,10 +109,5 @@ def _own_templates(name: str, tokenizer: Any) -> tuple[str | None, str | None]:
     if named:
         return named, None
     # Models that take images may keep theirs with the processor's files.
-    path = hub.cached_file(
-        name,
-        "chat_template.json",
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return json.loads(Path(path).read_bytes())["chat_template"] if path else None, None
+    path = model_file(name, "chat_template.json")
+    return json.loads(path.read_bytes())["chat_template"] if path else None, None
