@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollout.modeling.cores import usable_cores
+from rollout.model.cores import usable_cores
 from tests.support.servers import ROOT, RedisServer, VllmServer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -35,9 +35,9 @@ from buffer.messages import Group, Trajectory, Transition, pack_groups, unpack_g
 from rollout.chat.episode_log import EpisodeLog
 from tests.support.runs import ASYNC, as_arguments, lines
 from tests.support.servers import ROOT, Process
-from trainer.storage.episodes import EpisodeWriter, read_episodes
-from trainer.storage.folder import RunFolder
-from trainer.storage.identity import FILE
+from trainer.run_folder.episodes import EpisodeWriter, read_episodes
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.identity import FILE
 
 SAMPLES, SHORT_RUN, TARGET = 8, 100, 0.02
 SIDES = ("workers", "Redis", "trainer")

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.common import MODEL, RESULTS, report, scratch, vllm_server
-from rollout.tasks.stock import PEOPLE, SYSTEM, Stock
+from rollout.tasks.builtin.stock import PEOPLE, SYSTEM, Stock
 from tests.support.runs import ASYNC, as_arguments, lines
 from tests.support.servers import Process
 from trainer.audit import audit

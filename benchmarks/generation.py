@@ -19,9 +19,9 @@ from buffer.messages import Prompt, Weights
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import GENERATE, VllmEngine, encode_json
-from rollout.modeling.allocator import keep_freed_memory
-from rollout.modeling.models import load_model
-from rollout.tasks.stock import Stock
+from rollout.model.allocator import keep_freed_memory
+from rollout.model.models import load_model
+from rollout.tasks.builtin.stock import Stock
 from tests.support.rig import open_rig, rules
 from trainer.model.tokenizer import load_tokenizer
 

@@ -19,8 +19,8 @@ import psutil
 from benchmarks.common import CORES, ROOT, alternate, in_new_process, medians, report, scratch
 from buffer.messages import Lease
 from rollout import Step
-from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
+from rollout.tasks.processes.remote import open_tasks
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import FakeEngine, prompt_at, word_chat, worker_spec
 from tests.support.servers import Process

@@ -9,12 +9,12 @@ from rollout.engines.base import Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine
-from rollout.modeling.models import load_model
+from rollout.model.models import load_model
 from rollout.salt import WeightVersion
-from trainer.learning.learner import Learner
+from trainer.learner.learner import Learner
 from trainer.model.tokenizer import load_tokenizer
+from trainer.publish.publisher import PROBE_TEXT, PROBE_TOKENS
 from trainer.settings import TrainerSettings
-from trainer.weights.publisher import PROBE_TEXT, PROBE_TOKENS
 
 
 def gap(first, second) -> float:

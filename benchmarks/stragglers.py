@@ -18,10 +18,10 @@ import anyio
 from benchmarks.common import redis_server, report, scratch
 from buffer.messages import Position, Weights
 from tests.support.rig import FakeEngine, open_rig, rules
-from trainer.learning.learner import ForwardStats
+from trainer.learner.learner import ForwardStats
 from trainer.loop import Trainer
+from trainer.run_folder.checkpoints import State
 from trainer.settings import TrainerSettings
-from trainer.storage.checkpoints import State
 
 STEPS, SEEDS = 60, 4
 MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale": "drop"}}

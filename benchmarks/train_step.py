@@ -13,7 +13,7 @@ import time
 from functools import partial
 
 from benchmarks.common import MODEL, alternate, in_new_process, medians, report
-from rollout.modeling.allocator import keep_freed_memory
+from rollout.model.allocator import keep_freed_memory
 
 SAMPLES = 8
 QWEN3_5 = {
@@ -44,9 +44,9 @@ def measure(
     import transformers
 
     from buffer.messages import Span, TokenSequence
-    from rollout.modeling.cpu_linear import speed_up_training
-    from rollout.modeling.models import ATTENTION
-    from trainer.learning.learner import Learner, RankBatch
+    from rollout.model.cpu_linear import speed_up_training
+    from rollout.model.models import ATTENTION
+    from trainer.learner.learner import Learner, RankBatch
     from trainer.losses import LossInputs, ppo
     from trainer.prefix_tree.packing import Sample, pack_trees
     from trainer.settings import TrainerSettings

@@ -18,7 +18,7 @@ from benchmarks.common import alternate, medians, redis_server, report, scratch
 from buffer.client.consumer import Consumer
 from buffer.client.producer import Producer
 from buffer.messages import Position, Span, TokenSequence, Trajectory, Weights
-from rollout.modeling.allocator import keep_freed_memory
+from rollout.model.allocator import keep_freed_memory
 from tests.support.rig import RUN, group_for, prompt_at, rules
 
 SAMPLES, LENGTH, BATCH, STEPS = 8, 4096, 16, 20

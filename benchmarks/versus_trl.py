@@ -15,8 +15,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.common import CORES, MODEL, alternate, in_new_process, report, scratch
-from rollout.modeling.allocator import keep_freed_memory
-from rollout.tasks.stock import Stock
+from rollout.model.allocator import keep_freed_memory
+from rollout.tasks.builtin.stock import Stock
 from tests.support.servers import ROOT
 
 SAMPLES, TIMED_STEPS, GOAL = 8, 10, 0.6

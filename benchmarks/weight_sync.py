@@ -20,7 +20,7 @@ from pathlib import Path
 import transformers
 
 from benchmarks.common import CORES, MODEL, in_new_process, report, scratch
-from rollout.tasks.stock import Stock
+from rollout.tasks.builtin.stock import Stock
 from tests.support.runs import ASYNC, as_arguments, lines
 from tests.support.servers import ROOT, VLLM_PYTHON, Process
 from trainer.settings import WeightsSettings

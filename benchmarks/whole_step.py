@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.common import alternate, in_new_process, report, scratch
 from benchmarks.versus_trl import Match, coin, run_ours, run_trl
-from rollout.tasks.stock import Stock
+from rollout.tasks.builtin.stock import Stock
 from tests.support.servers import ROOT
 
 MATCH = Match(task="benchmarks.versus_trl:coin", reward=coin)

@@ -19,8 +19,8 @@ from rollout import Step
 from rollout.engines.base import Completion, Status
 from rollout.engines.vllm.api import CONTROL, ServerStatus
 from rollout.engines.vllm.client import GENERATE, encode_json
-from rollout.envs.registry import Tasks
 from rollout.episodes import Episodes
+from rollout.tasks.registry import Tasks
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import RUN, open_rig, rules, worker_spec
 from tests.support.servers import Process, free_port

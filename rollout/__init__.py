@@ -1,6 +1,6 @@
 """Workers, episodes, environments and engines."""
 
-from rollout.envs.step import Step
-from rollout.envs.tools import Tools
+from rollout.tasks.step import Step
+from rollout.tasks.tools import Tools
 
 __all__ = ["Step", "Tools"]

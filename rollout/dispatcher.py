@@ -9,7 +9,7 @@ from buffer.waiting import Signal
 from rollout.episodes import Episodes
 from rollout.errors import BadSample, EpisodeError, HeldUp, Interrupted
 from rollout.salt import WeightVersion
-from rollout.weight_sync import WeightSyncer
+from rollout.sync.syncer import WeightSyncer
 
 # The worker stops after this many rounds of unusable replies with no commit between them. Groups that were in
 # flight together count as one round, since a single restart of the engine voids them all.

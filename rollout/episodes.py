@@ -18,15 +18,15 @@ from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.engines.base import Sampler
 from rollout.engines.dictated import Dictated
-from rollout.envs.base import Environment, closing, judging, record_verdict
-from rollout.envs.registry import TaskPlayer
-from rollout.envs.step import Submission
 from rollout.errors import EpisodeError, TaskRaised
 from rollout.limits import LARGEST_METRIC
 from rollout.outages import OutageWatch, pause
 from rollout.salt import WeightVersion, salt_for
 from rollout.scores import settle
 from rollout.settings import WorkerSpec
+from rollout.tasks.base import Environment, closing, judging, record_verdict
+from rollout.tasks.registry import TaskPlayer
+from rollout.tasks.step import Submission
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from buffer.waiting import Reminder, Signal, in_background, keep_trying
 from rollout.chat.template import Chat
 from rollout.dispatcher import Dispatcher
 from rollout.engines.base import Engine
-from rollout.envs.adapters.apis.server import agent_server
-from rollout.envs.processes.remote import open_tasks
-from rollout.envs.registry import TaskPlayer
 from rollout.episodes import Episodes
 from rollout.errors import EngineTaken, EngineUnavailable
+from rollout.model.weights.mirror import Mirror
 from rollout.settings import WorkerSpec
-from rollout.weight_sync import WeightSyncer
-from rollout.weights.mirror import Mirror
+from rollout.sync.syncer import WeightSyncer
+from rollout.tasks.agent_apis.server import agent_server
+from rollout.tasks.processes.remote import open_tasks
+from rollout.tasks.registry import TaskPlayer
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from rollout.chat.template import Chat
 from rollout.engines.base import Engine
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine, preflight
-from rollout.modeling.allocator import importing_model_libraries, keep_freed_memory
+from rollout.model.allocator import importing_model_libraries, keep_freed_memory
 from rollout.service import Worker
 from rollout.settings import WorkerSpec
 

@@ -20,11 +20,11 @@ from buffer.cli import command_parser, run_command
 from buffer.errors import ConfigError
 from buffer.messages import Group, TokenSequence, unpack_groups
 from buffer.waiting import Reminder
-from rollout.modeling.allocator import keep_freed_memory
-from rollout.probe import coarsest, tolerance
-from rollout.weights.files import is_adapter
-from trainer.storage.identity import AUDIT, CONFIG, existing_run
-from trainer.weights.versions import version_path
+from rollout.model.allocator import keep_freed_memory
+from rollout.model.weights.files import is_adapter
+from rollout.sync.probe import coarsest, tolerance
+from trainer.publish.versions import version_path
+from trainer.run_folder.identity import AUDIT, CONFIG, existing_run
 
 KINDS = ("fresh", "carried")
 _PROOFS = {

@@ -18,8 +18,8 @@ import msgspec
 from buffer.cli import command_parser, printable, run_command
 from buffer.episodes import Episode
 from buffer.errors import ConfigError, SaltstreamError
-from trainer.storage.episodes import NotKept, kept_steps, read_episodes
-from trainer.storage.identity import existing_run
+from trainer.run_folder.episodes import NotKept, kept_steps, read_episodes
+from trainer.run_folder.identity import existing_run
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from buffer.cli import command_parser, printable, run_command
 from buffer.errors import ConfigError
-from rollout.modeling.allocator import importing_model_libraries
+from rollout.model.allocator import importing_model_libraries
 from trainer.config.parse import from_arguments
 from trainer.evaluation import STDERR
 

@@ -18,18 +18,18 @@ from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
 from buffer.messages import Batch, Position
-from rollout.modeling.allocator import return_freed_memory
+from rollout.model.allocator import return_freed_memory
 from trainer import evaluation
 from trainer.data.dataset import Dataset
-from trainer.learning.learner import RankBatch
-from trainer.learning.learner_group import LearnerGroup
-from trainer.learning.teacher import RemoteTeacher
+from trainer.learner.learner import RankBatch
+from trainer.learner.learner_group import LearnerGroup
+from trainer.learner.teacher import RemoteTeacher
 from trainer.losses import learning_rate
 from trainer.monitoring.metrics import Metrics, step_metrics
 from trainer.monitoring.run_log import RunLog
+from trainer.publish.publisher import Publisher
+from trainer.run_folder.checkpoints import Checkpointer, State
 from trainer.settings import TrainerSettings
-from trainer.storage.checkpoints import Checkpointer, State
-from trainer.weights.publisher import Publisher
 
 TRIM_EVERY = 16  # steps
 

@@ -14,8 +14,8 @@ from buffer.settings import (
     RedisSettings,
     Settings,
 )
+from rollout.model.weights.mirror import LONGEST_CHAIN
 from rollout.settings import Dtype, EngineSettings, EnvSettings, EvalSettings, GeneratorSettings, Kernels
-from rollout.weights.mirror import LONGEST_CHAIN
 
 CPU_MICRO_BATCH = 2048
 

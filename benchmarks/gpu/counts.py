@@ -15,10 +15,10 @@ from benchmarks.gpu.shapes import SAMPLES, as_samples, random_model, random_toke
 from rollout.engines.base import Request
 from rollout.engines.embedded.model_runner import ModelRunner
 from rollout.engines.embedded.scheduler import GPU_LIMITS, Job, Scheduler
-from rollout.modeling.models import ATTENTION, AttentionSurvey
+from rollout.model.models import ATTENTION, AttentionSurvey
 from trainer.distributed.ranks import Ranks
-from trainer.learning.changes import Changes
-from trainer.learning.learner import Learner, RankBatch
+from trainer.learner.changes import Changes
+from trainer.learner.learner import Learner, RankBatch
 from trainer.prefix_tree.packing import pack_trees
 from trainer.settings import TrainerSettings
 

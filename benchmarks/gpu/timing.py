@@ -32,14 +32,14 @@ from benchmarks.versus_trl import Match, coin, run_ours, run_trl
 from buffer.errors import ConfigError
 from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
-from rollout.modeling.devices import best_device
-from rollout.modeling.models import ATTENTION
+from rollout.model.devices import best_device
+from rollout.model.models import ATTENTION
 from rollout.salt import WeightVersion
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch.gpus import find_gpus
 from trainer.launch.placement import place_on_cpu, place_on_gpus
-from trainer.learning.learner import Learner, RankBatch
+from trainer.learner.learner import Learner, RankBatch
 from trainer.losses import LossInputs, ppo
 from trainer.model.footprint import footprint
 from trainer.prefix_tree.packing import pack_trees

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import RESULTS, scratch
-from rollout.tasks.stock import Stock
+from rollout.tasks.builtin.stock import Stock
 from tests.support.runs import as_arguments, lines
 from tests.support.servers import ROOT, Process
 

@@ -3,7 +3,7 @@
 import anyio
 
 from rollout import Step
-from rollout.tasks.stock import Stock
+from rollout.tasks.builtin.stock import Stock
 
 
 class SlowStock(Stock):

@@ -1,1 +1,1 @@
-"""The built-in tasks. They use nothing that a user's task could not."""
+"""The user's task: finding its code, calling it, and playing it as an `Environment`."""

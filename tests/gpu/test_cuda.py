@@ -7,18 +7,18 @@ import torch
 
 from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
-from rollout.modeling.models import load_model
+from rollout.model.models import load_model
 from rollout.salt import WeightVersion
 from tests.support import tiny
 from tests.support.runs import as_arguments, tiny_settings
 from tests.support.servers import torchrun
 from tests.support.sharded import take_steps
-from tests.trainer.learning.test_learner import gradient, learner_for, random_groups
-from tests.trainer.learning.test_sharding import flat
+from tests.trainer.learner.test_learner import gradient, learner_for, random_groups
+from tests.trainer.learner.test_sharding import flat
 from trainer.audit import audit
 from trainer.distributed.ranks import Ranks
-from trainer.learning.learner import Learner
-from trainer.learning.learner_group import LearnerGroup
+from trainer.learner.learner import Learner
+from trainer.learner.learner_group import LearnerGroup
 from trainer.settings import TrainerSettings
 
 

@@ -9,13 +9,13 @@ import torch
 from benchmarks.gpu.shapes import TINY, as_samples, random_model
 from rollout.engines.base import Request, Update
 from rollout.engines.embedded.engine import EmbeddedEngine
-from rollout.modeling.models import ATTENTION, Layer
+from rollout.model.models import ATTENTION, Layer
 from rollout.salt import WeightVersion
 from tests.rollout.weights.published import Published
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch.gpus import find_gpus
-from trainer.learning.learner import Learner, RankBatch
+from trainer.learner.learner import Learner, RankBatch
 from trainer.model.footprint import footprint
 from trainer.prefix_tree import fused_attention
 from trainer.prefix_tree.packing import pack_trees, tree_of

@@ -7,8 +7,8 @@ import torch
 
 from rollout.engines.base import Update
 from rollout.engines.embedded.engine import EmbeddedEngine
+from rollout.model.weights.mirror import Mirror
 from rollout.salt import WeightVersion
-from rollout.weights.mirror import Mirror
 from tests.rollout.weights.published import Published
 from tests.support import simulated_gpu
 from trainer.distributed.ranks import Ranks

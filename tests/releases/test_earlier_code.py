@@ -13,7 +13,7 @@ from tests.support.runs import as_arguments, lines, run_here, tiny_settings
 from tests.support.servers import ROOT, Process
 from trainer.config.parse import build
 from trainer.launch.evaluator import evaluate_model
-from trainer.storage.episodes import read_episodes
+from trainer.run_folder.episodes import read_episodes
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from buffer.errors import ConfigError
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from tests.releases.record import parameters
 from tests.support.runs import assert_accounted, lines
 from tests.support.servers import ROOT, RedisServer
@@ -22,8 +22,8 @@ from trainer.config.parse import from_arguments, read_file
 from trainer.config.schema import SETTINGS
 from trainer.launch.run import check
 from trainer.report.page import render
-from trainer.storage.identity import FORMAT
-from trainer.storage.saved_model import find_model
+from trainer.run_folder.identity import FORMAT
+from trainer.run_folder.saved_model import find_model
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

@@ -8,7 +8,7 @@ from tests.support.servers import Process
 
 SCRIPT = """
 import gc, sys, types
-from rollout.modeling.allocator import importing_model_libraries
+from rollout.model.allocator import importing_model_libraries
 {before}
 frozen = gc.get_freeze_count()
 try:
@@ -36,7 +36,7 @@ def test_the_collector_is_left_as_it_was_found(tmp_path, before, during, after, 
 
 def test_a_file_that_users_code_opened_before_and_never_closed_is_still_written_at_exit(tmp_path):
     script = f"""
-from rollout.modeling.allocator import importing_model_libraries
+from rollout.model.allocator import importing_model_libraries
 notes = open({str(tmp_path / "notes")!r}, "w")
 def note(text):  # with the script's globals it forms a cycle, which only the collector frees
     notes.write(text)

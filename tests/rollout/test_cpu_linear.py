@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollout.modeling import cpu_linear
+from rollout.model import cpu_linear
 
 
 def test_training_through_onednn_gives_the_plain_gradients(monkeypatch):

@@ -14,12 +14,12 @@ from buffer.errors import ConfigError
 from buffer.messages import Lease, Prompt
 from rollout import Step
 from rollout.engines.base import Completion
-from rollout.envs.registry import Tasks
 from rollout.episodes import Episodes
 from rollout.errors import BadSample, EpisodeError
 from rollout.settings import EnvSettings
-from rollout.tasks.gsm8k import final_number
-from rollout.tasks.stock import Stock
+from rollout.tasks.builtin.gsm8k import final_number
+from rollout.tasks.builtin.stock import Stock
+from rollout.tasks.registry import Tasks
 from tests.support.rig import worker_spec
 from tests.support.servers import ROOT
 from trainer.model.tokenizer import load_tokenizer
@@ -242,7 +242,7 @@ def test_gsm8k_finds_the_final_number(text, number):
 
 
 def test_a_worker_that_drives_vllm_loads_no_torch():
-    check = "import sys, rollout.worker, rollout.tasks.stock; sys.exit('torch' in sys.modules)"
+    check = "import sys, rollout.worker, rollout.tasks.builtin.stock; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rollout.weights.files import WEIGHTS
+from rollout.model.weights.files import WEIGHTS
 from tests.support import tiny
 
 

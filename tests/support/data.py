@@ -2,7 +2,7 @@
 
 import json
 
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from trainer.config.parse import build
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset, load_datasets

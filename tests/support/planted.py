@@ -14,9 +14,9 @@ from torch import nn
 
 from rollout import vllm_server
 from rollout.engines.vllm.extension import Extension, RankSync
-from rollout.weights.files import read_manifest
-from rollout.weights.memory import prepare_writes
-from rollout.weights.mirror import Mirror
+from rollout.model.weights.files import read_manifest
+from rollout.model.weights.memory import prepare_writes
+from rollout.model.weights.mirror import Mirror
 
 FILE = "SALTSTREAM_TEST_FAULT"
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 
 from rollout.engines.embedded.paged_attention import paged_attention as paged_operator
-from rollout.modeling.models import Layer, plain_attention
+from rollout.model.models import Layer, plain_attention
 
 
 def _sequences(query, key, query_starts, key_starts, most_queries, most_keys):

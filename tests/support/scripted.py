@@ -7,9 +7,9 @@ import anyio
 from buffer.errors import first_error
 from buffer.messages import Lease, Prompt
 from rollout.engines.base import Completion
-from rollout.envs.adapters.apis.server import agent_server
-from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
+from rollout.tasks.agent_apis.server import agent_server
+from rollout.tasks.processes.remote import open_tasks
 from tests.support.rig import worker_spec
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from tests.trainer.learning.test_learner import random_groups
+from tests.trainer.learner.test_learner import random_groups
 from trainer.config.parse import build
 from trainer.distributed import tensor_files
 from trainer.distributed.ranks import join
-from trainer.learning.learner_group import LearnerGroup
+from trainer.learner.learner_group import LearnerGroup
 from trainer.prefix_tree import tiled_attention
-from trainer.weights.writer import VersionWriter
+from trainer.publish.writer import VersionWriter
 
 
 def batch(kind, step):

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from rollout.tasks.stock import Stock
+from rollout.tasks.builtin.stock import Stock
 
 SPECIAL = ["<|pad|>", "<|open|>", "<|close|>"]
 TEMPLATE = (

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rollout.engines.embedded import paged_attention, paged_kernel
-from rollout.modeling.models import Layer
+from rollout.model.models import Layer
 
 CASES = [  # query heads, key heads, head size, window, softcap, dtype
     (12, 2, 128, None, None, torch.bfloat16),

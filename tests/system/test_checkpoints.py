@@ -7,10 +7,10 @@ import pytest
 
 from tests.rollout.weights.published import assert_same_weights
 from tests.support.runs import run_here, tiny_settings
-from trainer.learning import host_memory, model_io
-from trainer.learning.learner_group import LearnerGroup
-from trainer.storage import checkpoints
-from trainer.weights.versions import published, version_path
+from trainer.learner import host_memory, model_io
+from trainer.learner.learner_group import LearnerGroup
+from trainer.publish.versions import published, version_path
+from trainer.run_folder import checkpoints
 
 
 @pytest.mark.parametrize("room_for_a_copy", [True, False])

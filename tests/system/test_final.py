@@ -24,10 +24,10 @@ from tests.support.servers import RedisServer, VllmServer
 from trainer.config.parse import build, from_arguments
 from trainer.launch.evaluator import evaluate_model
 from trainer.launch.run import check
-from trainer.learning.export import Export
-from trainer.learning.frozen_model import FrozenModel
-from trainer.storage.episodes import read_episodes
-from trainer.storage.saved_model import find_model
+from trainer.learner.export import Export
+from trainer.learner.frozen_model import FrozenModel
+from trainer.run_folder.episodes import read_episodes
+from trainer.run_folder.saved_model import find_model
 
 NEW_TOKENS = 6
 NEAR_TIE = 0.06  # three times the largest gap between vLLM in bfloat16 and transformers, on the tiny models

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.errors import StaleCache, WrongWeights
-from rollout.weight_sync import WeightSyncer
-from rollout.weights import store
+from rollout.model.weights import store
+from rollout.sync.syncer import WeightSyncer
 from tests.support.runs import ASYNC, Recorded, RecordedVllm, assert_accounted, run_here, tiny_settings
 from tests.support.tasks import ROWS
 from trainer.audit import audit, table
@@ -94,7 +94,7 @@ async def test_an_engine_that_loses_its_kv_at_each_sync_gets_one_warning(
     settings = tiny_settings(model, tmp_path, NO_FLUSH | {"trainer.steps": 5, "env.args.turns": 1})
     await run_here(settings, redis, with_fault(AlwaysFlushes, server))
     assert [r.name for r in caplog.records if "keeps no KV across a sync" in r.message] == [
-        "rollout.weight_sync",
+        "rollout.sync.syncer",
         "trainer.monitoring.progress",
     ]
 

@@ -15,7 +15,7 @@ from tests.support.runs import Recorded, lines, on_vllm, run_here, tiny_settings
 from trainer.audit import audit
 from trainer.launch.turns import Turns
 from trainer.launch.workers import OwnWorkers
-from trainer.learning.learner_group import LearnerGroup
+from trainer.learner.learner_group import LearnerGroup
 
 
 async def test_every_engine_is_asleep_during_every_backward_pass(model, tmp_path, redis, server, monkeypatch):

@@ -11,11 +11,11 @@ import pytest
 
 from buffer.errors import ConfigError
 from tests.support.servers import ROOT
-from tests.trainer.storage.test_episodes import episode, fill, noise
+from tests.trainer.run_folder.test_episodes import episode, fill, noise
 from trainer import episodes
-from trainer.storage.episodes import EpisodeWriter
-from trainer.storage.folder import RunFolder
-from trainer.storage.identity import FILE, FORMAT, Identity
+from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.identity import FILE, FORMAT, Identity
 
 HOSTILE = "\x1b[2J\x07a\rb\x9b\x7f\u202e\n== Step 9 é"
 

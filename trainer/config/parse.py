@@ -16,7 +16,7 @@ from buffer.cli import own_variable, without_password
 from buffer.errors import ConfigError
 from buffer.policy import flushes_on_sync
 from buffer.settings import REDIS_URL, RUN_NAME
-from rollout.weights.store import is_url
+from rollout.model.weights.store import is_url
 from trainer.config.schema import SETTINGS, unknown_setting
 from trainer.config.sources import check_sources, unused_env_settings
 from trainer.config.stored import refuse_masked_secrets, stored_settings, with_private_text

@@ -13,7 +13,7 @@ import msgspec
 from buffer.errors import ConfigError
 from buffer.messages import Prompt
 from rollout.chat.template import Chat
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from trainer.config.sources import EVAL, TRAIN, weights_of
 from trainer.config.split import Split
 from trainer.data.order import mixed, shuffled

@@ -14,9 +14,9 @@ import msgspec
 from buffer.errors import ConfigError
 from rollout.chat.messages import Row, media_in, row_messages
 from rollout.chat.template import Chat
-from rollout.envs.loading import load_object
-from rollout.envs.registry import Task, Tasks
 from rollout.errors import EpisodeError
+from rollout.tasks.loading import load_object
+from rollout.tasks.registry import Task, Tasks
 from trainer.config.sources import route_of, sources_of
 from trainer.data.readers import read_rows
 from trainer.data.rows import (

@@ -14,7 +14,7 @@ from torch import distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from buffer.errors import ConfigError, SaltstreamError
-from rollout.modeling.devices import best_device
+from rollout.model.devices import best_device
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # a rank that is frozen, and not dead, is noticed after this
 IDLE_TIMEOUT = timedelta(days=30)  # the other ranks' wait for a command. Rank 0 logs why it is taking long

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from buffer.errors import ConfigError
 from rollout.engines.embedded.kv_store import USABLE
-from rollout.modeling.devices import GB
+from rollout.model.devices import GB
 from trainer.launch.gpus import Gpus
-from trainer.learning.learner import MORE_MEMORY
+from trainer.learner.learner import MORE_MEMORY
 from trainer.model.footprint import Footprint
 from trainer.prefix_tree.packing import largest_tree
 from trainer.settings import Config

@@ -11,11 +11,11 @@ from buffer.cli import printable, shortened, without_password
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Lease, Trajectory
 from rollout.engines.dictated import Dictated
-from rollout.envs.adapters.apis.server import agent_server
-from rollout.envs.processes.remote import open_tasks
 from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
+from rollout.tasks.agent_apis.server import agent_server
+from rollout.tasks.processes.remote import open_tasks
 from trainer.launch.preflight import Prepared
 from trainer.prefix_tree.recompute import recomputation
 

@@ -21,9 +21,9 @@ from buffer.cli import task_environment
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Position, new_lineage
-from rollout.envs.registry import Tasks
-from rollout.modeling.cores import usable_cores
-from rollout.weights import store
+from rollout.model.cores import usable_cores
+from rollout.model.weights import store
+from rollout.tasks.registry import Tasks
 from trainer import evaluation
 from trainer.config.sources import routed_env
 from trainer.config.split import Split
@@ -33,12 +33,13 @@ from trainer.launch.gpus import find_gpus
 from trainer.launch.preflight import Prepared, prepare
 from trainer.launch.redis_server import URL_FILE, find_server
 from trainer.launch.services import services, until_signal
-from trainer.learning.frozen_model import FrozenModel
+from trainer.learner.frozen_model import FrozenModel
 from trainer.monitoring.progress import Progress
-from trainer.settings import Config, TrackSettings, TrainerSettings
-from trainer.storage.episodes import EpisodeWriter
-from trainer.storage.folder import RunFolder
-from trainer.storage.identity import (
+from trainer.publish import versions
+from trainer.publish.publisher import Publisher
+from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.identity import (
     EVAL,
     new_identity,
     read_identity,
@@ -46,9 +47,8 @@ from trainer.storage.identity import (
     write_config,
     write_identity,
 )
-from trainer.storage.saved_model import SavedModel, find_model, with_initial_adapter
-from trainer.weights import versions
-from trainer.weights.publisher import Publisher
+from trainer.run_folder.saved_model import SavedModel, find_model, with_initial_adapter
+from trainer.settings import Config, TrackSettings, TrainerSettings
 
 log = logging.getLogger(__name__)
 

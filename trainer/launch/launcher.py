@@ -14,16 +14,16 @@ from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
-from rollout.modeling.cores import usable_cores
+from rollout.model.cores import usable_cores
 from trainer.config.stored import stored_settings
 from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.preflight import Prepared
 from trainer.launch.redis_server import URL_FILE
 from trainer.launch.services import services, until_signal
 from trainer.launch.workers import OwnWorkers
-from trainer.learning.export import Export
-from trainer.learning.learner_group import LearnerGroup
-from trainer.learning.teacher import RemoteTeacher
+from trainer.learner.export import Export
+from trainer.learner.learner_group import LearnerGroup
+from trainer.learner.teacher import RemoteTeacher
 from trainer.loop import Trainer
 from trainer.losses import learning_rate
 from trainer.monitoring.metrics import WorkerMeter
@@ -31,13 +31,15 @@ from trainer.monitoring.progress import Progress
 from trainer.monitoring.run_log import RunLog
 from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
+from trainer.publish import versions
+from trainer.publish.publisher import Publisher
 from trainer.report import page
-from trainer.storage import checkpoints, final
-from trainer.storage.checkpoints import Checkpointer
-from trainer.storage.episodes import EpisodeWriter
-from trainer.storage.fingerprint import model_fingerprint
-from trainer.storage.folder import RunFolder, WriteFailed
-from trainer.storage.identity import (
+from trainer.run_folder import checkpoints, final
+from trainer.run_folder.checkpoints import Checkpointer
+from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.fingerprint import model_fingerprint
+from trainer.run_folder.folder import RunFolder, WriteFailed
+from trainer.run_folder.identity import (
     FINAL,
     LEDGER,
     REPORT,
@@ -46,9 +48,7 @@ from trainer.storage.identity import (
     write_config,
     write_identity,
 )
-from trainer.storage.records import Records, outcomes
-from trainer.weights import versions
-from trainer.weights.publisher import Publisher
+from trainer.run_folder.records import Records, outcomes
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from buffer.errors import ConfigError
-from rollout.modeling.devices import GB
+from rollout.model.devices import GB
 from rollout.settings import Dtype
 from trainer.launch.budgets import Planner
 from trainer.launch.gpus import Gpus

@@ -12,9 +12,9 @@ from buffer.errors import ConfigError
 from rollout.chat.template import Chat
 from rollout.engines.embedded.staging import check_servable
 from rollout.engines.vllm.client import preflight
-from rollout.envs.registry import Tasks
-from rollout.modeling.models import model_without_weights
+from rollout.model.models import model_without_weights
 from rollout.settings import Dtype, WorkerSpec
+from rollout.tasks.registry import Tasks
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
@@ -28,13 +28,13 @@ from trainer.launch.placement import (
 )
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
-from trainer.learning.objective import Objective
-from trainer.learning.teacher import check_teacher
+from trainer.learner.objective import Objective
+from trainer.learner.teacher import check_teacher
 from trainer.model.footprint import empty_model, footprint
 from trainer.model.tokenizer import load_tokenizer
 from trainer.monitoring.trackers import check_installed
+from trainer.publish.uploads import check_store
 from trainer.settings import Config
-from trainer.weights.uploads import check_store
 
 log = logging.getLogger(__name__)
 

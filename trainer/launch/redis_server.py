@@ -18,7 +18,7 @@ from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
 from buffer.waiting import Reminder
 from trainer.config.stored import PRIVATE
 from trainer.launch.supervisor import Exit, Service, free_port, supervise
-from trainer.storage.folder import RunFolder, WriteFailed
+from trainer.run_folder.folder import RunFolder, WriteFailed
 
 log = logging.getLogger(__name__)
 

@@ -12,19 +12,18 @@ from msgspec.structs import replace
 
 from buffer.cli import task_environment
 from buffer.errors import ConfigError
-from rollout.envs.code_files import code_files, code_hash
-from rollout.envs.registry import Tasks
-from rollout.modeling.allocator import importing_model_libraries
+from rollout.model.allocator import importing_model_libraries
+from rollout.tasks.code_files import code_files, code_hash
+from rollout.tasks.registry import Tasks
 from trainer.config.parse import warn_of_risks
 from trainer.config.sources import routed_env
 from trainer.config.split import Split
 from trainer.data.dataset import Data
-from trainer.settings import Config
-from trainer.storage import checkpoints, final
-from trainer.storage.branch import Branch, find_parent
-from trainer.storage.fingerprint import model_fingerprint
-from trainer.storage.folder import RunFolder
-from trainer.storage.identity import (
+from trainer.run_folder import checkpoints, final
+from trainer.run_folder.branch import Branch, find_parent
+from trainer.run_folder.fingerprint import model_fingerprint
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.identity import (
     FINAL,
     Identity,
     new_identity,
@@ -33,11 +32,12 @@ from trainer.storage.identity import (
     stored_precision,
     warn_of_other_hold_out,
 )
-from trainer.storage.saved_model import with_initial_adapter
+from trainer.run_folder.saved_model import with_initial_adapter
+from trainer.settings import Config
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
     from trainer.launch.preflight import Prepared
-    from trainer.learning.learner_group import LearnerGroup
+    from trainer.learner.learner_group import LearnerGroup
 
 log = logging.getLogger(__name__)
 
@@ -189,6 +189,6 @@ def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
 def _join() -> "LearnerGroup":
     with importing_model_libraries():
         from trainer.distributed.ranks import join
-        from trainer.learning.learner_group import LearnerGroup
+        from trainer.learner.learner_group import LearnerGroup
 
     return LearnerGroup(join())

@@ -15,7 +15,7 @@ from trainer.launch.preflight import Prepared
 from trainer.launch.redis_server import private_redis
 from trainer.launch.supervisor import supervise
 from trainer.launch.workers import OwnWorkers
-from trainer.storage.folder import RunFolder
+from trainer.run_folder.folder import RunFolder
 
 
 @asynccontextmanager

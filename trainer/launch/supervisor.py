@@ -21,7 +21,7 @@ import anyio
 from buffer.cli import ERROR_FILE, OWN_VARIABLES, own_variable, python_path
 from buffer.waiting import in_background
 from trainer.launch.child_log import ChildLog
-from trainer.storage.folder import RunFolder
+from trainer.run_folder.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from trainer.launch.placement import Placement
 from trainer.launch.supervisor import Exit, Restarts, Service, python_environment
 from trainer.launch.turns import Turns
 from trainer.launch.vllm_servers import VllmServer, physical
+from trainer.run_folder.folder import RunFolder
 from trainer.settings import Config
-from trainer.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.modeling.devices import random_tensors, self_check
+from rollout.model.devices import random_tensors, self_check
 from trainer.prefix_tree.head import FEW_LOGITS, Pick, pick
 from trainer.prefix_tree.packing import Tree, tree_of
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rollout.engines.embedded.kv_store import workspace_bytes
-from rollout.modeling.models import model_without_weights
+from rollout.model.models import model_without_weights
 from trainer.model.lora import add_adapter
 from trainer.model.sharded_model import blocks_of
 from trainer.prefix_tree.fused_attention import STORED_KEYS

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from buffer.errors import ConfigError
-from rollout.modeling.models import model_without_weights
+from rollout.model.models import model_without_weights
 from trainer.settings import LoraSettings
 
 

@@ -11,10 +11,10 @@ from transformers import AutoConfig, utils
 from transformers.core_model_loading import revert_weight_conversion
 
 from buffer.errors import ConfigError
+from rollout.model.weights.files import INDEX, WEIGHTS
+from rollout.model.weights.layout import saved_layout
+from rollout.model.weights.naming import Tensors, as_stored, stored_tensors
 from rollout.settings import Dtype
-from rollout.weights.files import INDEX, WEIGHTS
-from rollout.weights.layout import saved_layout
-from rollout.weights.naming import Tensors, as_stored, stored_tensors
 from trainer.model.tokenizer import loading, model_file
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,11 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 from buffer.messages import Kept
-from rollout.modeling.cpu_linear import speed_up_training
-from rollout.modeling.devices import to_device, uses_fused_kernels
-from rollout.modeling.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
-from rollout.modeling.packed_check import why_not_packed
-from rollout.modeling.recurrent import accept_recurrence, recurrent_layers
+from rollout.model.cpu_linear import speed_up_training
+from rollout.model.devices import to_device, uses_fused_kernels
+from rollout.model.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
+from rollout.model.packed_check import why_not_packed
+from rollout.model.recurrent import accept_recurrence, recurrent_layers
 from trainer.distributed.ranks import Ranks
 from trainer.model.compiled import Compiler
 from trainer.model.lora import adapter_off

@@ -12,9 +12,9 @@ from buffer.client.consumer import Overview
 from buffer.episodes import Episode
 from buffer.messages import Batch
 from buffer.policy import staleness, trained_version
-from rollout.probe import coarsest, tolerance
+from rollout.sync.probe import coarsest, tolerance
 from trainer.figures import figures
-from trainer.learning.learner import ForwardStats
+from trainer.learner.learner import ForwardStats
 
 log = logging.getLogger(__name__)
 

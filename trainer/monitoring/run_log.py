@@ -14,8 +14,8 @@ from trainer.monitoring.metrics import Metrics, WorkerMeter, named_metrics, warn
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
-from trainer.storage.episodes import EpisodeWriter
-from trainer.storage.records import Records
+from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.records import Records
 
 
 @dataclass

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from rollout.modeling.devices import random_tensors, self_check, to_device
-from rollout.modeling.models import Layer, plain_attention
+from rollout.model.devices import random_tensors, self_check, to_device
+from rollout.model.models import Layer, plain_attention
 from trainer.prefix_tree.packing import Indices, Tree, tree_of
 from trainer.prefix_tree.recompute import recomputed
 

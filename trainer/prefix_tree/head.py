@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from buffer.messages import Kept
-from rollout.modeling.devices import to_device
+from rollout.model.devices import to_device
 from trainer.prefix_tree.packing import Indices
 from trainer.prefix_tree.recompute import recomputed
 

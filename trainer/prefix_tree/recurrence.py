@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from rollout.modeling.devices import random_tensors, self_check, to_device
-from rollout.modeling.recurrent import run_layer
+from rollout.model.devices import random_tensors, self_check, to_device
+from rollout.model.recurrent import run_layer
 from trainer.prefix_tree.packing import Indices, Tree, tree_of
 
 SHORTEST_RUN = (

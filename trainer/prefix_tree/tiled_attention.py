@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.modeling.devices import to_device
-from rollout.modeling.models import Layer, attention
+from rollout.model.devices import to_device
+from rollout.model.models import Layer, attention
 from trainer.prefix_tree.packing import Tree
 from trainer.prefix_tree.recompute import recomputed
 

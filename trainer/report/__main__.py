@@ -9,8 +9,8 @@ from buffer.cli import command_parser, printable, run_command
 from buffer.errors import ConfigError, SaltstreamError
 from trainer.report.comparison import compare
 from trainer.report.page import render
-from trainer.storage.folder import WriteFailed
-from trainer.storage.identity import REPORT
+from trainer.run_folder.folder import WriteFailed
+from trainer.run_folder.identity import REPORT
 
 COMPARISON = "comparison.html"
 

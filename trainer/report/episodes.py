@@ -13,7 +13,7 @@ import msgspec
 from buffer.cli import printable
 from buffer.episodes import Episode
 from buffer.errors import SaltstreamError
-from trainer.storage.episodes import kept_steps, read_episodes
+from trainer.run_folder.episodes import kept_steps, read_episodes
 
 T = TypeVar("T")
 

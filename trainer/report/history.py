@@ -17,7 +17,7 @@ from buffer.status.folder import holds_evaluation
 from trainer.config.stored import public
 from trainer.report.charts import Point
 from trainer.report.settings import with_defaults
-from trainer.storage.identity import CONFIG, EVAL, METRICS, existing_run
+from trainer.run_folder.identity import CONFIG, EVAL, METRICS, existing_run
 
 T = TypeVar("T")
 Record = TypeVar("Record", "StepRecord", "Evaluation")

@@ -10,7 +10,7 @@ from trainer.report.episodes import Browser, spread
 from trainer.report.history import History, Outcome
 from trainer.report.notices import notices
 from trainer.report.templates import fill
-from trainer.storage.identity import LEDGER, SAMPLES
+from trainer.run_folder.identity import LEDGER, SAMPLES
 
 SHOWN_SAMPLES, TIMELINE_GROUPS = 6, 400
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from rollout.engines.embedded.kv_store import KVStore
 from rollout.engines.embedded.paged_attention import PagedAttention, Paths, lay_out
 from rollout.engines.embedded.scheduler import GPU_LIMITS
-from rollout.modeling.devices import self_check, to_device
-from rollout.modeling.models import hidden_states
+from rollout.model.devices import self_check, to_device
+from rollout.model.models import hidden_states
 
 SIZES = (8, 16, 32, 64, 128, 192, 256, 384, GPU_LIMITS.requests)
 

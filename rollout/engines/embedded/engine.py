@@ -23,13 +23,13 @@ from rollout.engines.embedded.scheduler import CPU_LIMITS, GPU_LIMITS, Job, Sche
 from rollout.engines.embedded.staging import Staged, Stager, cannot_serve, read_weight, weight_named
 from rollout.engines.sync import sync_weights
 from rollout.errors import EpisodeError, WeightsUnreadable
-from rollout.modeling.devices import GB, best_device, uses_fused_kernels
-from rollout.modeling.models import AttentionSurvey
-from rollout.modeling.packed_check import why_not_packed
-from rollout.modeling.recurrent import recurrent_layers
+from rollout.model.devices import GB, best_device, uses_fused_kernels
+from rollout.model.models import AttentionSurvey
+from rollout.model.packed_check import why_not_packed
+from rollout.model.recurrent import recurrent_layers
+from rollout.model.weights.memory import write
+from rollout.model.weights.mirror import Mirror
 from rollout.settings import Dtype, Kernels
-from rollout.weights.memory import write
-from rollout.weights.mirror import Mirror
 
 T = TypeVar("T")
 

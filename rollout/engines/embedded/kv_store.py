@@ -5,7 +5,7 @@ from torch import Tensor
 
 from buffer.errors import ConfigError
 from rollout.engines.embedded.scheduler import GPU_LIMITS
-from rollout.modeling.devices import GB
+from rollout.model.devices import GB
 
 USABLE = 0.9  # the part of a GPU's spare memory that is planned for. The rest goes to fragmentation
 CPU_SLOTS = 32768

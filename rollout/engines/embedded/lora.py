@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollout.weights.adapters import check_plain_lora
-from rollout.weights.files import ADAPTER_WEIGHTS
+from rollout.model.weights.adapters import check_plain_lora
+from rollout.model.weights.files import ADAPTER_WEIGHTS
 
 Adapter = dict[nn.Module, tuple[Tensor, Tensor, float]]
 """For each adapted layer: A as [rank, inputs], B as [outputs, rank], and the scale of their product."""

@@ -14,8 +14,8 @@ from rollout.engines.embedded.paged_attention import PagedAttention, check_paged
 from rollout.engines.embedded.sampler import Draw, sample
 from rollout.engines.embedded.scheduler import Job, Work
 from rollout.engines.embedded.tiled_attention import TiledCacheAttention
-from rollout.modeling.devices import to_device
-from rollout.modeling.models import AttentionBackend, AttentionSurvey, head_logits, hidden_states
+from rollout.model.devices import to_device
+from rollout.model.models import AttentionBackend, AttentionSurvey, head_logits, hidden_states
 
 
 def capture_for(model: Any) -> Capture | None:

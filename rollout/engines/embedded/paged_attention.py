@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.engines.embedded.kv_store import KVStore
-from rollout.modeling.devices import random_tensors, self_check, to_device
-from rollout.modeling.models import Layer, plain_attention
+from rollout.model.devices import random_tensors, self_check, to_device
+from rollout.model.models import Layer, plain_attention
 
 PREFILL_QUERIES = 16  # the most queries in a block. In a pure decode step, each block has one
 

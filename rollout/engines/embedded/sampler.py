@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rollout.engines.embedded.scheduler import Job
-from rollout.modeling.devices import to_device
-from rollout.modeling.models import head_logits
-from rollout.modeling.nucleus import share_within_cap
+from rollout.model.devices import to_device
+from rollout.model.models import head_logits
+from rollout.model.nucleus import share_within_cap
 
 BLOCK = 128  # tokens
 ALMOST_ONE = 1 - 2**-50  # at 1, a draw would fall past the last token that has any probability

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from buffer.errors import ConfigError
 from rollout.engines.embedded.lora import Adapter, halves, read_adapter
-from rollout.modeling.cpu_linear import speed_up_inference
-from rollout.modeling.models import load_model, model_without_weights
-from rollout.modeling.packed_check import why_length_matters
-from rollout.modeling.recurrent import recurrent_layers
+from rollout.model.cpu_linear import speed_up_inference
+from rollout.model.models import load_model, model_without_weights
+from rollout.model.packed_check import why_length_matters
+from rollout.model.recurrent import recurrent_layers
+from rollout.model.weights.files import check_folder, is_adapter
+from rollout.model.weights.layout import Layout, Trace, saved_layout
+from rollout.model.weights.memory import Check, ReadBack, Write, prepare_writes
+from rollout.model.weights.mirror import Fetched
+from rollout.model.weights.naming import as_stored, stored_tensors
+from rollout.model.weights.samples import sample_in
 from rollout.settings import Dtype
-from rollout.weights.files import check_folder, is_adapter
-from rollout.weights.layout import Layout, Trace, saved_layout
-from rollout.weights.memory import Check, ReadBack, Write, prepare_writes
-from rollout.weights.mirror import Fetched
-from rollout.weights.naming import as_stored, stored_tensors
-from rollout.weights.samples import sample_in
 
 # A layer adds its bias to what it reads out. Beside an input this large, the bias is rounded away.
 LARGE = 2.0**100

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from rollout.engines.embedded.kv_store import KVStore
 from rollout.engines.embedded.scheduler import Work
-from rollout.modeling.devices import to_device
-from rollout.modeling.models import Layer, attention
+from rollout.model.devices import to_device
+from rollout.model.models import Layer, attention
 
 TILE_QUERIES = 64
 SMALL_TILE_KEYS = 384

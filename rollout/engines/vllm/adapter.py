@@ -10,11 +10,11 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.utils import parse_fine_tuned_lora_name
 
 from rollout.engines.vllm.api import ADAPTER, ADAPTER_ID
-from rollout.weights.adapters import check_plain_lora
-from rollout.weights.files import ADAPTER_CONFIG
-from rollout.weights.layout import Trace
-from rollout.weights.memory import ReadBack
-from rollout.weights.patches import Named, Sparse
+from rollout.model.weights.adapters import check_plain_lora
+from rollout.model.weights.files import ADAPTER_CONFIG
+from rollout.model.weights.layout import Trace
+from rollout.model.weights.memory import ReadBack
+from rollout.model.weights.patches import Named, Sparse
 
 
 class LoadedAdapter:

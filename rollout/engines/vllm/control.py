@@ -32,8 +32,8 @@ from rollout.engines.vllm.api import (
 )
 from rollout.engines.vllm.top_logprobs import trim_replies
 from rollout.errors import StoreUnavailable, WeightsUnreadable, WrongWeights
-from rollout.weights.files import is_adapter
-from rollout.weights.mirror import Fetched, Mirror
+from rollout.model.weights.files import is_adapter
+from rollout.model.weights.mirror import Fetched, Mirror
 
 T = TypeVar("T")
 

@@ -18,12 +18,12 @@ from rollout.engines.vllm.api import RankReply, Refusal, Refused, lora_flags
 from rollout.engines.vllm.cpu_seeds import never_rewind
 from rollout.engines.vllm.nucleus import take_nucleus_first
 from rollout.errors import WeightsUnreadable
-from rollout.weights.files import check_folder, is_adapter, reading
-from rollout.weights.layout import Layout
-from rollout.weights.memory import ReadBack, Write, prepare_writes
-from rollout.weights.mirror import Fetched
-from rollout.weights.patches import Named
-from rollout.weights.samples import sample_in
+from rollout.model.weights.files import check_folder, is_adapter, reading
+from rollout.model.weights.layout import Layout
+from rollout.model.weights.memory import ReadBack, Write, prepare_writes
+from rollout.model.weights.mirror import Fetched
+from rollout.model.weights.patches import Named
+from rollout.model.weights.samples import sample_in
 
 if TYPE_CHECKING:
     from rollout.engines.vllm.weights import ModelWeights

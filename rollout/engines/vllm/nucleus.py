@@ -3,7 +3,7 @@
 from functools import cache, partial
 from typing import Any
 
-from rollout.modeling.nucleus import share_within_cap
+from rollout.model.nucleus import share_within_cap
 
 
 @cache

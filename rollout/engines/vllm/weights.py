@@ -21,9 +21,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
-from rollout.weights.files import weight_files
-from rollout.weights.layout import Layout, Trace
-from rollout.weights.memory import Check, Write, write
+from rollout.model.weights.files import weight_files
+from rollout.model.weights.layout import Layout, Trace
+from rollout.model.weights.memory import Check, Write, write
 
 
 class ModelWeights:

@@ -15,8 +15,8 @@ from tests.support.runs import as_arguments, lines, tiny_settings
 from tests.support.servers import wait_until
 from trainer.config.parse import build
 from trainer.config.stored import to_toml
-from trainer.storage.episodes import kept_steps, read_episodes
-from trainer.storage.folder import RunFolder
+from trainer.run_folder.episodes import kept_steps, read_episodes
+from trainer.run_folder.folder import RunFolder
 
 
 @pytest.fixture

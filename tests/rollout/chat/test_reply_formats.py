@@ -18,9 +18,9 @@ from rollout import Step
 from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply, ToolCall
-from rollout.envs.registry import Tasks
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
+from rollout.tasks.registry import Tasks
 from tests.rollout.chat.test_tool_calls import (
     FIRST,
     QUESTION,

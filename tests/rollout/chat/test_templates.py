@@ -6,7 +6,7 @@ import pytest
 
 from buffer.errors import ConfigError
 from rollout import Step, Tools
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from tests.support.data import one_row
 from tests.support.scripted import Dictated, play_one, sampled_text
 from tests.support.templates import FAMILIES, chat_for, tokenizer_for

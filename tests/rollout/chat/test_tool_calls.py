@@ -13,8 +13,8 @@ import pytest
 from buffer.errors import ConfigError
 from rollout import Tools
 from rollout.chat.tool_calls import ParsedReply, ToolCall, call_id
-from rollout.envs.registry import Tasks
 from rollout.errors import EpisodeError
+from rollout.tasks.registry import Tasks
 from tests.support.data import one_row
 from tests.support.scripted import Dictated, play_one
 from tests.support.templates import FOLDER, ORIGINALS, chat_for, ends_of, tokenizer_for

@@ -18,9 +18,9 @@ from rollout.engines.vllm.client import GENERATE, VllmEngine, preflight
 from rollout.engines.vllm.control import Control
 from rollout.engines.vllm.http import check_url
 from rollout.errors import EngineUnavailable
+from rollout.model.weights import store
+from rollout.model.weights.files import write_manifest
 from rollout.salt import WeightVersion
-from rollout.weights import store
-from rollout.weights.files import write_manifest
 from rollout.worker import raise_open_file_limit
 
 CALLER = ServerUser("run", "run", "w", 5)

@@ -7,9 +7,9 @@ import torch
 from trainer.config.parse import build
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import read_tensors
-from trainer.learning.learner_group import LearnerGroup
-from trainer.weights.versions import version_path
-from trainer.weights.writer import VersionWriter
+from trainer.learner.learner_group import LearnerGroup
+from trainer.publish.versions import version_path
+from trainer.publish.writer import VersionWriter
 
 
 class Published:

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from rollout.engines.base import Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.errors import WrongWeights
+from rollout.model.weights import samples
+from rollout.model.weights.layout import Trace
+from rollout.model.weights.memory import ReadBack, prepare_writes, write
+from rollout.model.weights.mirror import Mirror
+from rollout.model.weights.patches import PatchWriter, Sparse, read_patch
 from rollout.salt import WeightVersion
-from rollout.weights import samples
-from rollout.weights.layout import Trace
-from rollout.weights.memory import ReadBack, prepare_writes, write
-from rollout.weights.mirror import Mirror
-from rollout.weights.patches import PatchWriter, Sparse, read_patch
 from tests.rollout.weights.published import Published
 from tests.support import tiny
 

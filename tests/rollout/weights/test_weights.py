@@ -15,16 +15,16 @@ from buffer.errors import ConfigError
 from rollout.engines.base import Update
 from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.errors import WeightsUnreadable
+from rollout.model.weights import deltas, store
+from rollout.model.weights.files import MANIFEST, WEIGHTS, checksum, write_manifest
+from rollout.model.weights.mirror import PREFIX, Mirror
 from rollout.salt import WeightVersion
-from rollout.weights import deltas, store
-from rollout.weights.files import MANIFEST, WEIGHTS, checksum, write_manifest
-from rollout.weights.mirror import PREFIX, Mirror
 from tests.rollout.weights.published import Published
 from tests.support import tiny
+from trainer.publish import versions
+from trainer.publish.uploads import Uploads, check_store
+from trainer.run_folder.folder import RunFolder
 from trainer.settings import TrainerSettings
-from trainer.storage.folder import RunFolder
-from trainer.weights import versions
-from trainer.weights.uploads import Uploads, check_store
 
 PATCH = "patch-00000.msgpack"
 

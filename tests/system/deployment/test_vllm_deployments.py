@@ -17,7 +17,7 @@ from buffer.errors import ConfigError
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine, preflight
 from rollout.errors import EngineTaken, WrongWeights
-from rollout.weights.files import INDEX, WEIGHTS
+from rollout.model.weights.files import INDEX, WEIGHTS
 from tests.support import tiny
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, on_vllm, run_here, tiny_settings
 from tests.support.servers import ROOT, VllmServer, wait_until

@@ -14,7 +14,7 @@ from tests.system.test_final import (
     assert_same_replies_on_plain_vllm,
     final,
 )
-from tests.trainer.learning.test_original import config_of
+from tests.trainer.learner.test_original import config_of
 from trainer.audit import audit
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]

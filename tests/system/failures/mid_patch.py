@@ -9,7 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
-from rollout.weights import memory, patches
+from rollout.model.weights import memory, patches
 
 
 def die_if_told(do_half):

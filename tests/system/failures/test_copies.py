@@ -17,11 +17,11 @@ from trainer.audit import audit
 from trainer.config.parse import build
 from trainer.launch.redis_server import private_redis
 from trainer.launch.run import run
-from trainer.storage import checkpoints
-from trainer.storage.fingerprint import model_fingerprint
-from trainer.storage.folder import RunFolder
-from trainer.storage.identity import existing_run
-from trainer.storage.records import Records
+from trainer.run_folder import checkpoints
+from trainer.run_folder.fingerprint import model_fingerprint
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.identity import existing_run
+from trainer.run_folder.records import Records
 
 
 class Server(Recorded):

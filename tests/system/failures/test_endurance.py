@@ -11,16 +11,16 @@ import anyio
 import pytest
 
 from buffer.client.producer import Producer
-from rollout.envs.code_files import code_files
 from rollout.service import Worker
+from rollout.tasks.code_files import code_files
 from tests.support.data import write_rows
 from tests.support.runs import ASYNC, Recorded, as_arguments, lines, run_here, tiny_settings
 from tests.support.servers import Process, wait_until
 from tests.trainer.report.folders import run_folder
 from trainer.config.parse import build
 from trainer.launch.run import run
-from trainer.learning.learner_group import LearnerGroup
-from trainer.storage import checkpoints
+from trainer.learner.learner_group import LearnerGroup
+from trainer.run_folder import checkpoints
 
 
 def with_task(model, folder, code, changes=None):
@@ -216,7 +216,7 @@ import torch
 from pathlib import Path
 from buffer.errors import SaltstreamError
 from trainer.distributed.tensor_files import save_tensors
-from trainer.storage.folder import RunFolder
+from trainer.run_folder.folder import RunFolder
 
 folder = RunFolder(Path("disk/run"))
 try:

@@ -16,9 +16,9 @@ from tests.support.tasks import ROWS
 from trainer.config.parse import build
 from trainer.distributed import tensor_files
 from trainer.launch.run import run
-from trainer.storage import checkpoints
-from trainer.storage.folder import RunFolder
-from trainer.storage.records import Records
+from trainer.run_folder import checkpoints
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.records import Records
 
 LIVELY = {
     f"{ASYNC}.max_staleness_steps": 2,

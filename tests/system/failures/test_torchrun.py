@@ -10,7 +10,7 @@ from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run
 from tests.support.servers import torchrun, wait_until
 from tests.support.tasks import ROWS
 from trainer.audit import audit
-from trainer.storage import checkpoints
+from trainer.run_folder import checkpoints
 
 
 @pytest.mark.slow

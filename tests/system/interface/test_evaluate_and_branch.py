@@ -29,8 +29,8 @@ from trainer.config.parse import build
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
 from trainer.report.page import render
+from trainer.run_folder.episodes import read_episodes
 from trainer.settings import TrainerSettings
-from trainer.storage.episodes import read_episodes
 
 ROWS, HELD_OUT, NEW_TOKENS = 20, 6, 6
 TASK = """

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from buffer.errors import ConfigError
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from tests.support.runs import ASYNC, tiny_settings
 from trainer.config.parse import build, from_arguments
 from trainer.data.dataset import load_datasets

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from tests.support.servers import ROOT
 from trainer.config.parse import from_arguments
 

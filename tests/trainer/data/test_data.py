@@ -8,7 +8,7 @@ import pytest
 
 from buffer.errors import ConfigError
 from rollout.chat.messages import row_messages
-from rollout.envs.registry import Tasks
+from rollout.tasks.registry import Tasks
 from tests.support.data import datasets, rows_of
 from trainer.config.parse import build
 from trainer.model.tokenizer import load_tokenizer

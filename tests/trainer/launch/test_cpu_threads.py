@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rollout.modeling import cores as core_count
+from rollout.model import cores as core_count
 from trainer.config.parse import build
 from trainer.launch import cpu_threads
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from benchmarks.gpu.shapes import QWEN_1_5B, TINY, as_samples, random_model, random_tokens
 from buffer.errors import ConfigError
 from rollout.engines.embedded.kv_store import USABLE, slots_that_fit
-from rollout.modeling import allocator
-from rollout.modeling.devices import GB
-from rollout.modeling.models import ATTENTION
+from rollout.model import allocator
+from rollout.model.devices import GB
+from rollout.model.models import ATTENTION
 from tests.support.runs import ASYNC, run_here, tiny_settings
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
@@ -27,7 +27,7 @@ from trainer.launch.dry_run import dry_run
 from trainer.launch.gpus import Gpus
 from trainer.launch.placement import place_on_gpus, with_precision
 from trainer.launch.run import check
-from trainer.learning.learner import Learner
+from trainer.learner.learner import Learner
 from trainer.model.footprint import empty_model, footprint
 from trainer.prefix_tree.packing import largest_tree, pack_trees
 

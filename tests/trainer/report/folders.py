@@ -6,9 +6,9 @@ import msgspec
 import tomli_w
 
 from buffer.episodes import Episode
-from trainer.storage.episodes import EpisodeWriter
-from trainer.storage.folder import RunFolder
-from trainer.storage.identity import FORMAT, Identity
+from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.identity import FORMAT, Identity
 
 STEP = {
     "time": 100.0,

@@ -1,0 +1,1 @@
+"""Keeps an engine on the newest weights, and checks what it computes with them."""

@@ -1,0 +1,86 @@
+"""Completes a folder of trained weights, so that other tools run the model as our evaluation did."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from transformers import utils
+from transformers.utils import hub
+
+from rollout.model.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
+from trainer.config.text import text_lines
+from trainer.distributed.tensor_files import save_tensors
+from trainer.model import lora
+from trainer.settings import Config
+
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tekken.json",
+    "chat_template.*",
+    f"{hub.CHAT_TEMPLATE_DIR}/*.jinja",
+)
+
+
+class Export:
+    """It reads what it needs of the original model at the start, so that may be moved while the run goes on."""
+
+    def __init__(self, config: Config, tokenizer: Any, stop_tokens: tuple[int, ...]) -> None:
+        name = config.model.name
+        original = Path(hub.cached_file(name, utils.CONFIG_NAME, local_files_only=True) or name).parent
+        # The files are copied, since what `save_pretrained` writes does not load in older versions of transformers.
+        self._files = {
+            path.relative_to(original): path.read_bytes()
+            for pattern in (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
+            for path in original.glob(pattern)
+            if path.is_file()
+        }
+        if config.generator.chat_template not in (None, "none"):
+            own = {"chat_template.json", hub.CHAT_TEMPLATE_DIR}
+            self._files = {path: data for path, data in self._files.items() if path.parts[0] not in own}
+            template = text_lines(
+                Path(config.generator.chat_template).expanduser(), "generator.chat_template"
+            )
+            self._files[Path(hub.CHAT_TEMPLATE_FILE)] = "".join(template).encode()
+        generation = _generation_config(config, tokenizer, stop_tokens)
+        self._files[Path(utils.GENERATION_CONFIG_NAME)] = json.dumps(generation, indent=2).encode() + b"\n"
+        self._prefixes = lora.layer_prefixes(name) if config.trainer.lora.rank else None
+
+    def complete(self, folder: Path) -> None:
+        for name, data in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(data)
+        if self._prefixes and is_adapter(folder):
+            _name_for_both_classes(folder, *self._prefixes)
+
+
+def _generation_config(config: Config, tokenizer: Any, stop_tokens: tuple[int, ...]) -> dict[str, Any]:
+    """The original's is not kept. It may lack a stop token, or ask for a penalty that we never applied."""
+    generator = config.generator
+    temperature = generator.temperature if config.eval.temperature is None else config.eval.temperature
+    sampling = {"temperature": temperature, "top_p": generator.top_p, "top_k": generator.most_kept}
+    tokens = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    return (
+        {name: token for name, token in tokens.items() if token is not None}
+        | {"eos_token_id": list(stop_tokens) or None, "do_sample": temperature > 0}
+        | (sampling if temperature else {})
+    )
+
+
+def _name_for_both_classes(folder: Path, ours: str, originals: str) -> None:
+    """Store each weight under two names, since PEFT and vLLM skip an adapter's weights whose names they do not know.
+
+    For Qwen3.5, `AutoPeftModelForCausalLM` looks for `model.layers.0`. vLLM, and PEFT on the class with the vision
+    tower, look for `model.language_model.layers.0`. The target `layers.0` matches both.
+    """
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    before, after = lora.saved_name(ours), lora.saved_name(originals)
+    tensors |= {name.replace(before, after, 1): tensor.clone() for name, tensor in tensors.items()}
+    save_tensors(tensors, folder / ADAPTER_WEIGHTS)
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    config["target_modules"] = sorted(target.removeprefix(ours) for target in config["target_modules"])
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,62 @@
+"""Copies published versions to `weights.url`.
+
+A folder's manifest is written last, so a version that has one is complete. Every version can be
+rebuilt from the last whole one before it, and nothing in such a chain is deleted while it is needed.
+"""
+
+import secrets
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from buffer.errors import ConfigError
+from rollout.errors import StoreUnavailable, WeightsUnreadable
+from rollout.model.weights import store
+from rollout.model.weights.files import MANIFEST, read_manifest
+from trainer.publish import versions
+
+
+def check_store(url: str) -> None:
+    """Write a file there and delete it."""
+    target = f"{url}/check-{secrets.token_hex(6)}"
+    with tempfile.NamedTemporaryFile() as file:
+        try:
+            store.upload(Path(file.name), target)
+            store.remove(target)
+        except WeightsUnreadable:
+            raise ConfigError(
+                f"Cannot write to {url}: its bucket or folder does not exist. Check weights.url."
+            ) from None
+        except (StoreUnavailable, OSError) as error:
+            raise ConfigError(f"{error} Check weights.url, and that its server is running.") from None
+
+
+class Uploads:
+    """`url` is this run's own folder in the store. Each method is safe to repeat after a failure."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._chains: list[list[str]] = []  # each is a whole version, then the patches that follow it
+
+    def put(self, folder: Path) -> None:
+        for name in (*read_manifest(folder).files, MANIFEST):
+            store.upload(folder / name, f"{self.url}/{folder.name}/{name}")
+
+    def put_version(self, folder: Path) -> None:
+        if not self._chains:  # versions that earlier trainers left count as one chain, and are pruned as one
+            names = store.names_in(self.url)
+            self._chains.append([name for name in names if versions.parse(name) and name != folder.name])
+        self.put(folder)
+        if versions.is_whole(folder):
+            self._chains.append([])
+        self._chains[-1].append(folder.name)
+
+    def prune(self, in_use: Collection[str]) -> None:
+        """`in_use` has the URLs that workers are loading."""
+        newest = [name for chain in self._chains for name in chain][-versions.KEEP :]
+        for chain in self._chains:
+            if not any(name in newest or f"{self.url}/{name}" in in_use for name in chain):
+                while chain:
+                    store.remove(f"{self.url}/{chain[-1]}")
+                    chain.pop()
+        self._chains = [chain for chain in self._chains if chain]
