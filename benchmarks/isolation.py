@@ -76,7 +76,7 @@ async def play(folder: Path, name: str, episodes: int, processes: int | None, ho
         "processes": processes,
     }
     spec, engine = worker_spec(folder, env | {"timeout_s": 900}, n_samples_per_prompt=8), FakeEngine()
-    engine.label = "run:a:0"
+    engine.version = "run:a:0"
     async with open_tasks(spec.env, ".", print) as tasks:
         if processes != 0:
             await tasks._pool.loaded.wait()

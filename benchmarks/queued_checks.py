@@ -36,7 +36,7 @@ class Timed(VllmEngine):
 
     async def sync(self, update: Update) -> Synced:
         synced = await super().sync(update)
-        if update.label.version == 1:
+        if update.version.number == 1:
             self.loaded_at = time.monotonic()
         return synced
 

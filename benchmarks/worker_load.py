@@ -47,8 +47,12 @@ async def memory(folder, url, chat) -> float:
     lengths, port = [], free_port()
 
     async def control(request):
-        status = Status(id="x", label="run:a:0", dtype="float32", max_context=10**5, progress=0)
-        reply = ServerStatus(status) if request.path.endswith("status") else {"label": "run:a:0"}
+        status = Status(id="x", version="run:a:0", dtype="float32", max_context=10**5, progress=0)
+        reply = (
+            ServerStatus(status, [], 0, 2**31, True)
+            if request.path.endswith("status")
+            else {"label": "run:a:0"}
+        )
         return web.Response(body=msgspec.json.encode(reply))
 
     async def generate(request):
@@ -91,7 +95,7 @@ async def turn_costs(folder, chat) -> dict[int, float]:
             self.turn += 1
             costs[self.turn].append(time.perf_counter() - self.answered)
             self.answered = time.perf_counter()
-            return Completion(tokens=reply, logprobs=[-1.0] * 64, labels=[("run:a:0", 64)])
+            return Completion(tokens=reply, logprobs=[-1.0] * 64, versions=[("run:a:0", 64)])
 
     spec = worker_spec(
         folder, {"name": "benchmarks.worker_load:Wordy"}, context=10**5, n_samples_per_prompt=1, max_turns=40

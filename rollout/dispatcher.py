@@ -31,7 +31,7 @@ class Dispatcher:
                 change, retry_s = self._changed.next(), None
                 live = self._syncer.live
                 if live and (room := self._room()) > 0:
-                    claim = await self._producer.claim(live.lineage, live.version, room)
+                    claim = await self._producer.claim(live.lineage, live.number, room)
                     retry_s = claim.retry_s
                     for lease in claim.leases:
                         groups.start_soon(self._play_lease, lease, self._producer.held[lease.id])

@@ -201,20 +201,20 @@ class Conversation:
         return named
 
     def _record(self, context: "array[int]", reply: Completion) -> None:
-        if not 0 < len(reply.tokens) == len(reply.logprobs) == sum(count for _, count in reply.labels):
+        if not 0 < len(reply.tokens) == len(reply.logprobs) == sum(count for _, count in reply.versions):
             raise BadSample("The engine's reply lacks a logprob or a version for some token")
         if not math.isfinite(sum(reply.logprobs)):
             raise BadSample("The engine gave a logprob that is not a finite number")
         if len(reply.kept) != (len(reply.tokens) if self._top_k else 0):
             raise BadSample("The engine's reply does not say what each token was drawn from")
         spans, end = [], len(context)
-        for text, count in reply.labels:
-            label = WeightVersion.parse(text)
-            if label is None or not label.continues(self._start):
+        for text, count in reply.versions:
+            version = WeightVersion.parse(text)
+            if version is None or not version.continues(self._start):
                 raise BadSample(
                     f"The engine answered with weights {text!r} for a group begun at {self._start}"
                 )
-            spans.append(Span(end, end := end + count, label.version))
+            spans.append(Span(end, end := end + count, version.number))
 
         raw = context.tobytes()
         history = next((h for h in reversed(self._histories) if raw.startswith(h.tokens.tobytes())), None)

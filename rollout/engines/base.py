@@ -1,9 +1,13 @@
-"""The protocol between a worker and its engine: tokens in, tokens out, weights in between."""
+"""The protocol between a worker and its engine: tokens in, tokens out, and new weights in between.
+
+An engine reports a version as the text of a `WeightVersion`. Other text means that it serves no run's weights.
+`Update`, `Synced` and `Status` also travel to and from vLLM servers, as JSON in which the version's key is "label".
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rollout.salt import WeightVersion
 
@@ -11,58 +15,85 @@ from rollout.salt import WeightVersion
 class Request(Struct, frozen=True, kw_only=True):
     tokens: Sequence[int]
     max_tokens: int
-    temperature: float = 1.0  # 0 is greedy
+    # A temperature of 0 is greedy.
+    temperature: float = 1.0
     stop_tokens: tuple[int, ...] = ()
-    stop_strings: tuple[str, ...] = ()  # the tokens that complete one are included
+    # The reply includes the tokens that complete a stop string.
+    stop_strings: tuple[str, ...] = ()
     salt: str | None = None
     seed: int = 0
-    top_k: int = 0  # draw from only the most likely tokens. 0: from all
-    # Of those, draw from the fewest that have this share of their probability. It needs `top_k`.
-    # If that is `TOP_P_CAP`, the share is of the whole vocabulary's probability.
+    # Draw from only this many of the likeliest tokens. With 0, draw from all.
+    top_k: int = 0
+    # Of those tokens, draw from the fewest that hold this share of their probability. This needs `top_k`.
+    # If `top_k` is `TOP_P_CAP`, the share is of the whole vocabulary's probability.
     top_p: float = 1.0
-    # Served before all that are not urgent, and in their place if the engine is full. Commits wait for our checks.
+    # An urgent request is served first, and displaces another if the engine is full. The checks after a sync are
+    # urgent, because no group is committed until they end.
     urgent: bool = False
 
 
 class Completion(Struct, frozen=True, kw_only=True):
-    tokens: list[int]  # a stop token is included
-    logprobs: list[float]  # at the request's temperature, or at 1 if that is 0
-    labels: list[tuple[str, int]]  # each weight version as text, and how many tokens in a row it sampled
+    # The tokens include the stop token, if one ended the reply.
+    tokens: list[int]
+    # The logprobs are at the request's temperature, or at 1 if the request was greedy.
+    logprobs: list[float]
+    # Each version, and how many tokens in a row it sampled. After a sync in mid-reply, this might be
+    # [("run:a:3", 20), ("run:a:4", 7)].
+    versions: list[tuple[str, int]]
     cached_tokens: int = 0
-    # With `top_k`, what each token was drawn from. Its logprob is normalised over those.
+    # With `top_k`, these are the ids that each token was drawn from. Its logprob is normalised over them.
     kept: list[list[int]] = []
 
 
 class Update(Struct, frozen=True):
-    label: WeightVersion
-    path: str  # a folder or a URL, with a model or a LoRA adapter
-    last_flush: int = -1  # flush if the engine's version is below this
-    prove: bool = True  # read the weights back. Without that they are always loaded whole
+    """Asks an engine to serve a version."""
+
+    version: WeightVersion = field(name="label")
+    # A folder or a URL that holds a model or a LoRA adapter.
+    path: str
+    # The engine flushes its cache if the number of its present version is below this.
+    last_flush: int = -1
+    # Whether to read the weights back after loading them. Without that check they are always loaded whole.
+    prove: bool = True
 
 
 class Synced(Struct, frozen=True):
-    label: str  # newer than the one asked for, if another worker got there first
+    """An engine's answer to an `Update`."""
+
+    # This is newer than the version that was asked for, if another worker of the engine got there first.
+    version: str = field(name="label")
     paused_seconds: float = 0.0
     flushed: bool = False
-    adapter: str = ""  # the LoRA adapter that requests must name, if there is one
-    proved: bool = False  # the weights under `label` were read back, and found right
-    proof_seconds: float = 0.0  # the part of the pause that this took
-    repaired: str = ""  # what was wrong, if the weights had to be loaded a second time
+    # The LoRA adapter that requests must name, if there is one.
+    adapter: str = ""
+    # Whether the weights were read back and found right, and how much of the pause that took.
+    proved: bool = False
+    proof_seconds: float = 0.0
+    # What was wrong, if the weights had to be loaded a second time.
+    repaired: str = ""
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    id: str  # the same for all workers of one engine, until it restarts
-    label: str
+    # All workers of one engine see the same id, until the engine restarts.
+    id: str
+    version: str = field(name="label")
     dtype: str
     max_context: int
-    progress: int  # grows as long as the engine gets work done, fetching weights included
-    cache_block: int | None = None  # tokens in a block of the prefix cache. 0: no such cache. None: unknown
-    evicts: bool = True  # False if it is known to have evicted no KV since its last flush
-    paused: bool = False  # it was left paused, with no sync under way
-    asleep: bool = False  # it has given its GPU memory back, and serves nothing until the next sync
-    open_requests: int = 0  # of this worker
-    note: str = ""  # what the engine chose, for the trainer to print
-    warning: str = ""  # why it gave up a fast path, also for the trainer to print
+    # This count grows as long as the engine gets any work done, which includes fetching weights.
+    progress: int
+    # The tokens in a block of the prefix cache. It is 0 if there is no such cache, and None if that is not known.
+    cache_block: int | None = None
+    # False if the engine is known to have evicted no KV since its last flush.
+    evicts: bool = True
+    # Whether the engine was left paused, with no sync under way.
+    paused: bool = False
+    # Whether the engine has given its GPU memory back. It then serves nothing until the next sync.
+    asleep: bool = False
+    # Only this worker's requests are counted.
+    open_requests: int = 0
+    # The trainer prints these two: what the engine chose to run with, and why it gave up a fast path.
+    note: str = ""
+    warning: str = ""
 
 
 class Sampler(Protocol):
@@ -74,7 +105,10 @@ class Engine(Sampler, Protocol):
     name: str
 
     async def score(self, tokens: list[int]) -> tuple[list[float], str]:
-        """The logprob of each token after the first, using no cached KV, and the label. It is always urgent."""
+        """The logprob of each token after the first, and the version that computed them.
+
+        The request is urgent, and uses no cached KV.
+        """
 
     async def sync(self, update: Update) -> Synced:
         """Load and prove new weights through `sync.sync_weights`. Running requests pause once, and then carry on."""

@@ -6,10 +6,10 @@ from rollout.engines.base import Completion, Request, Sampler
 class Dictated:
     """It gives its replies in order, and passes any further request to `then`. Without that it repeats the last."""
 
-    def __init__(self, replies: list[list[int]], label: str, then: Sampler | None = None) -> None:
+    def __init__(self, replies: list[list[int]], version: str, then: Sampler | None = None) -> None:
         self._then = then
         self._replies = replies
-        self._label = label
+        self._version = version
         self._turn = 0
 
     async def generate(self, request: Request) -> Completion:
@@ -19,5 +19,5 @@ class Dictated:
         self._turn += 1
         kept = [[token] for token in tokens if request.top_k]
         return Completion(
-            tokens=tokens, logprobs=[0.0] * len(tokens), labels=[(self._label, len(tokens))], kept=kept
+            tokens=tokens, logprobs=[0.0] * len(tokens), versions=[(self._version, len(tokens))], kept=kept
         )

@@ -1,7 +1,7 @@
 """Judges whether an engine computes what the trainer does. docs/freshness.md has the measurements.
 
-The read-back proves the weights. The probe sees what is done with them: the model's config, the engine's loader
-and its kernels.
+The read-back proves that the engine has the right weights. The probe tests what the engine does with them, which
+depends on the model's config, the engine's loader and its kernels.
 """
 
 import numpy as np
@@ -12,11 +12,12 @@ TOLERANCE = {"float32": 1e-4, "float16": 0.03, "bfloat16": 0.15}
 """The largest mean gap in logprob that counts as numerical noise."""
 
 
-TRIES = 3  # kernels round differently from one batch to the next
+# Kernels round differently from one batch to the next, so a probe that fails is tried again.
+TRIES = 3
 
 
 def tolerance(dtype: str, chosen: float | None = None) -> float:
-    """`chosen` is `engine.probe_tolerance`."""
+    """The allowed gap: `chosen`, which is `engine.probe_tolerance`, or else the noise of `dtype`."""
     return chosen or TOLERANCE.get(dtype, TOLERANCE["bfloat16"])
 
 

@@ -1,7 +1,9 @@
-"""Keeps an engine on the run's newest weights, and knows what it is serving.
+"""Keeps an engine on the run's newest weights, and knows which version it is serving.
 
-`live` advances only after a load has ended, so a salt is never ahead of the engine. `verified`
-advances only after the weights, the cache and the probe have all been checked, and no group is committed ahead of it.
+The syncer tracks two versions. `live` is the one that the engine serves. It advances only after a load has ended,
+and new groups take their salt from it, so a salt is never ahead of the engine. `verified` advances only once the
+weights, the probe and the cache have all been checked. A group is committed only when `verified` has reached the
+last version that sampled it.
 """
 
 import asyncio
@@ -57,6 +59,7 @@ class WeightSyncer:
         self._run_id = producer.view.run_id
         self._status: Status | None = None
         self._cache: CacheProof | None = None
+        self._weights_proved = False
         self._inspect_at = 0.0
         self._progressed_at = time.monotonic()
         self._refused_since = math.inf
@@ -67,10 +70,11 @@ class WeightSyncer:
         self._changed.notify()
 
     def with_proofs(self, group: Group) -> Group:
-        """The group, with a record of what was proved. `verified` must have reached its last version."""
+        """A copy of the group that records what was proved. Call this once `verified` has reached its last version."""
         assert self._cache is not None
-        proved = self._spec.engine.prove_weights
-        return msgspec.structs.replace(group, weights_proved=proved, cache_proved=self._cache.proved)
+        return msgspec.structs.replace(
+            group, weights_proved=self._weights_proved, cache_proved=self._cache.proved
+        )
 
     async def run(self) -> None:
         while True:
@@ -79,14 +83,15 @@ class WeightSyncer:
                 if time.monotonic() >= self._inspect_at:
                     await self._inspect()
                 view = self._producer.view
-                # An engine that a failed sync left paused cannot sleep until another has repaired it.
+                # If a failed sync left the engine paused, it cannot sleep until another sync has repaired it.
                 broken = self._status is not None and self._status.paused and not self.verified
                 if self._takes_turns and view.sleep and view.weights and not broken:
                     await self._sleep(view.weights)
                 elif self._target(view.weights) != self.verified and await self._sync():
                     continue
                 self._refused_since = math.inf
-                if not self._producer.held:  # a good time, since it delays nothing
+                # No group is running, so the extra request delays nothing.
+                if not self._producer.held:
                     await self._prepare_for_flush()
             except _Asleep:
                 continue
@@ -97,7 +102,10 @@ class WeightSyncer:
                 await change.wait()
 
     def _target(self, weights: Weights | None) -> WeightVersion | None:
-        """The version to load. It is the current one while Redis is empty, is behind, or holds another run."""
+        """The version that the engine should serve.
+
+        The engine keeps its present version while Redis is empty, is behind the engine, or holds another run.
+        """
         if weights is None or self._producer.view.run_id != self._run_id:
             return self.verified
         target = WeightVersion(self._run_id, weights.lineage, weights.version)
@@ -105,7 +113,7 @@ class WeightSyncer:
         return self.verified if behind else target
 
     async def _inspect(self) -> None:
-        """Notice an engine that restarted, was left paused, was changed by others or is stuck."""
+        """Notice if the engine has restarted, was left paused, was changed by others, or is stuck."""
         before, status = self._status, await self._read_status("report its status")
         now = time.monotonic()
         self._status, self._producer.engine_id = status, status.id
@@ -122,10 +130,10 @@ class WeightSyncer:
         elif now - self._progressed_at > self._spec.engine.timeout_s:
             raise self._stuck("answer its requests")
 
-        label = WeightVersion.parse(status.label)
+        version = WeightVersion.parse(status.version)
         intact = before is not None and status.id == before.id and not status.paused
-        if intact and label and self.verified and label.continues(self.verified):
-            self._advance(label, self.verified)
+        if intact and version and self.verified and version.continues(self.verified):
+            self._advance(version, self.verified)
         else:
             if self.verified:
                 log.warning(
@@ -142,7 +150,7 @@ class WeightSyncer:
             await self._producer.beat()
 
     async def _sync(self) -> bool:
-        """Load the newest version and check it. False if the engine is already past that one."""
+        """Load the newest version and check it. Returns False if the engine is already at or past that version."""
         producer, report = self._producer, self._producer.report
         await self._prepare_for_flush()
         try:
@@ -158,57 +166,56 @@ class WeightSyncer:
             producer.unpin()
         report.paused_seconds += synced.paused_seconds
         report.proof_seconds += synced.proof_seconds
-        if self._spec.engine.prove_weights and not synced.proved:
-            raise ConfigError(
-                f"The engine ({self._engine.name}) cannot read its weights back. If it runs an earlier release of "
-                "Saltstream, restart it on this one. Otherwise set engine.prove_weights=false."
-            )
+        self._weights_proved = synced.proved
         if synced.repaired:
-            self._warn(
-                f"had wrong weights for version {target.version}, and was repaired: {synced.repaired}."
-            )
+            self._warn(f"had wrong weights for version {target.number}, and was repaired: {synced.repaired}.")
         self._progressed_at = time.monotonic()
-        self._advance(WeightVersion.parse(synced.label), self.verified)
+        self._advance(WeightVersion.parse(synced.version), self.verified)
         if self.live != target:
             return False
         began = time.monotonic()
         passed = await self._probe(view.weights, target) and await self._check_cache(target, view.last_flush)
         report.probe_seconds += time.monotonic() - began
         if passed:
-            report.version = target.version
+            report.version = target.number
             self._advance(self.live, target)
         return True
 
     async def _load(self, update: Update) -> Synced:
         seconds = self._spec.engine.timeout_s
         loading = keep_trying(lambda: self._engine.sync(update), seconds, on=StoreUnavailable)
-        return await self._wait_for(loading, f"load version {update.label.version}", works_asleep=True)
+        return await self._wait_for(loading, f"load version {update.version.number}", works_asleep=True)
 
     async def _probe(self, weights: Weights, target: WeightVersion) -> bool:
-        """False if another sync overlapped the probe, which must then be repeated."""
+        """Compare the engine's logprobs with the trainer's. Returns False if another sync overlapped the probe."""
         if weights.probe is None:
             return True
         allowed = probe.tolerance(self.dtype, self._spec.engine.probe_tolerance)
         for _ in range(probe.TRIES):
-            scored, label = await self._wait_for(self._engine.score(weights.probe.tokens), "answer the probe")
-            if label != str(target):
+            scored, version = await self._wait_for(
+                self._engine.score(weights.probe.tokens), "answer the probe"
+            )
+            if version != str(target):
                 return False
             if (gap := probe.mean_gap(weights.probe, scored)) <= allowed:
                 return True
         why = probe.explain(gap, allowed, first=self.verified is None, proved=self._spec.engine.prove_weights)
         raise WrongWeights(
-            f"The engine ({self._engine.name}) failed the probe for version {target.version}, {probe.TRIES} times. "
+            f"The engine ({self._engine.name}) failed the probe for version {target.number}, {probe.TRIES} times. "
             + why
         )
 
     async def _prepare_for_flush(self) -> None:
-        """A run that flushed at its last sync will at its next."""
+        """If the next sync will flush, make sure that the cache still holds the tokens which test the flush.
+
+        A run that flushed at its last sync will also flush at its next one.
+        """
         if self._producer.report.asleep_at:
             return
-        if self._cache and self.verified and self._producer.view.last_flush >= self.verified.version:
+        if self._cache and self.verified and self._producer.view.last_flush >= self.verified.number:
             if not (await self._read_status("report its status")).evicts:
                 return
-            # While groups run, the engine's cache turns over all the time.
+            # Running groups evict old KV all the time, so while there are any, the tokens are always sent again.
             work_done = time.monotonic_ns() if self._producer.held else self._producer.report.groups
             with suppress(BadSample):
                 await self._wait_for(self._cache.keep_warm(work_done), "answer the check of its cache")
@@ -217,7 +224,8 @@ class WeightSyncer:
         assert self._cache is not None
         try:
             await self._wait_for(self._cache.check(version, last_flush), "answer the check of its cache")
-        except BadSample:  # the engine restarted or dropped the request
+        # The engine restarted, or dropped the request.
+        except BadSample:
             self._advance(None, None)
             self.recheck()
             return False
@@ -230,7 +238,8 @@ class WeightSyncer:
     async def _tolerate(self, error: Exception) -> None:
         """Pause before another try, and raise `error` once it has lasted one and a half leases.
 
-        In that time a dead run's hold on the server ends, or the trainer publishes lost weights again.
+        That is long enough for a dead run's hold on the server to end, or for the trainer to publish lost weights
+        again.
         """
         view = self._producer.view
         if self._refused_since == math.inf:
@@ -247,9 +256,9 @@ class WeightSyncer:
             self._changed.notify()
 
     async def _wait_for(self, call: Awaitable[T], what: str, *, works_asleep: bool = False) -> T:
-        """Wait for a call to the engine for any length of time, so long as the engine gets work of some kind done.
+        """Wait for a call to the engine for any length of time, so long as the engine gets some work done.
 
-        Reading its status, which shows that, also renews this run's hold on a server.
+        The engine's status shows whether it does. Reading the status also renews this run's hold on a vLLM server.
         """
         seconds = self._spec.engine.timeout_s
         interval = min(self._producer.view.lease_s, seconds) / 5

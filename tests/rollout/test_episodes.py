@@ -39,7 +39,7 @@ class Scripted:
         tokens = self.reply[: request.max_tokens]
         turn = sorted({len(r.tokens) for r in self.requests}).index(len(request.tokens))
         reply = Completion(
-            tokens=tokens, logprobs=[-1.0] * len(tokens), labels=[(f"run:a:{3 + turn}", len(tokens))]
+            tokens=tokens, logprobs=[-1.0] * len(tokens), versions=[(f"run:a:{3 + turn}", len(tokens))]
         )
         await anyio.lowlevel.checkpoint()
         return replace(reply, **self.changes)
@@ -145,8 +145,8 @@ async def test_one_salt_is_sent_on_every_turn_across_syncs(play, use_salt, salt)
 
 @pytest.mark.parametrize(
     "changes",
-    [{"labels": [(label, 2)]} for label in ("default", "run:a:2", "run:b:3", "other:a:3")]
-    + [{"logprobs": [-1.0, math.nan]}, {"logprobs": [-1.0]}, {"labels": []}],
+    [{"versions": [(version, 2)]} for version in ("default", "run:a:2", "run:b:3", "other:a:3")]
+    + [{"logprobs": [-1.0, math.nan]}, {"logprobs": [-1.0]}, {"versions": []}],
     ids=str,
 )
 async def test_a_reply_that_cannot_be_trusted_voids_its_group(play, changes):

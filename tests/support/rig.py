@@ -65,7 +65,7 @@ class FakeEngine:
 
     def __init__(self, delay=lambda request: 0.001, load_seconds=0.0):
         self.delay, self.load_seconds = delay, load_seconds
-        self.id, self.label = str(id(self)), "default"
+        self.id, self.version = str(id(self)), "default"
         self.requests, self.syncs = [], []
         self.open = self.done = self.aborted = 0
 
@@ -80,20 +80,20 @@ class FakeEngine:
         finally:
             self.open -= 1
         self.done += 1
-        return Completion(tokens=[1], logprobs=[-1.0], labels=[(self.label, 1)])
+        return Completion(tokens=[1], logprobs=[-1.0], versions=[(self.version, 1)])
 
     async def sync(self, update):
-        plan = sync_action(WeightVersion.parse(self.label), update.label, update.last_flush)
+        plan = sync_action(WeightVersion.parse(self.version), update.version, update.last_flush)
         if plan != "keep":
             await asyncio.sleep(self.load_seconds)
-            self.label = str(update.label)
-            self.syncs.append((update.label.version, plan == "load_and_flush"))
-        return Synced(self.label)
+            self.version = str(update.version)
+            self.syncs.append((update.version.number, plan == "load_and_flush"))
+        return Synced(self.version)
 
     async def status(self):
         return Status(
             id=self.id,
-            label=self.label,
+            version=self.version,
             dtype="float32",
             max_context=10**6,
             progress=self.done,

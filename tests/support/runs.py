@@ -79,7 +79,7 @@ class Recorded(EmbeddedEngine):
 
     async def sync(self, update):
         synced = await super().sync(update)
-        self.syncs.append((update.label.version, synced.flushed))
+        self.syncs.append((update.version.number, synced.flushed))
         self.proved.append(synced.proved)
         return synced
 
@@ -127,7 +127,7 @@ class RecordedVllm(VllmEngine):
     async def sync(self, update):
         synced = await super().sync(update)
         if synced.paused_seconds:
-            self.loads.append(update.label.version)
+            self.loads.append(update.version.number)
             self.proved.append(synced.proved)
         return synced
 

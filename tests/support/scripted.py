@@ -21,7 +21,7 @@ class Dictated:
         tokens = self.replies[min(len(self.requests), len(self.replies) - 1)][: request.max_tokens]
         self.requests.append(request)
         await anyio.sleep(self.seconds)
-        return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), labels=[("run:a:0", len(tokens))])
+        return Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), versions=[("run:a:0", len(tokens))])
 
 
 async def play_group(folder, chat, engine, name, row=None, env=None, warn=print, ticket=0, **generator):

@@ -125,8 +125,8 @@ async def test_staleness_counts_from_the_start_of_a_trajectory_that_spans_three_
             if ticket_of(request) == 0:
                 turns[len(request.tokens)] += 1
                 version = len(turns) - 1
-                await eventually(lambda: int(self.label[-1]) >= version)
-                return replace(await super().generate(request), labels=[(f"run:a:{version}", 1)])
+                await eventually(lambda: int(self.version[-1]) >= version)
+                return replace(await super().generate(request), versions=[(f"run:a:{version}", 1)])
             return await super().generate(request)
 
     async with open_rig(
@@ -186,7 +186,7 @@ async def test_an_engine_that_restarts_with_base_weights_is_flushed_and_its_resu
         await rig.add_worker(engine)
         await rig.train(2)
         await eventually(lambda: engine.open)
-        engine.id, engine.label = "restarted", "default"
+        engine.id, engine.version = "restarted", "default"
         await rig.train()
         assert (await rig.counts())["rejected"] >= 1
     rig.assert_rules_held()
@@ -209,7 +209,7 @@ async def test_an_engine_that_only_gives_nan_is_counted_and_stops_its_worker(red
 async def test_no_request_carries_a_salt_ahead_of_its_engine(redis, tmp_path):
     class Watchful(FakeEngine):
         async def generate(self, request):
-            assert int(request.salt.rpartition("v")[2]) <= int(self.label.rpartition(":")[2])
+            assert int(request.salt.rpartition("v")[2]) <= int(self.version.rpartition(":")[2])
             return await super().generate(request)
 
     async with open_rig(redis.url, tmp_path, rules(steps=20, batch_size=4, bound=3)) as rig:

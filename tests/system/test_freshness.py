@@ -93,8 +93,8 @@ async def test_groups_of_a_version_that_fails_the_probe_never_reach_the_buffer(m
     class GoesWrong(Recorded):
         async def score(self, tokens):
             await anyio.sleep(0.2)  # groups finish meanwhile, and must be held back
-            scored, label = await super().score(tokens)
-            return [logprob + label.endswith(":1") for logprob in scored], label
+            scored, version = await super().score(tokens)
+            return [logprob + version.endswith(":1") for logprob in scored], version
 
     with pytest.raises(WrongWeights, match="failed the probe for version 1.*earlier versions passed"):
         await run_here(tiny_settings(model, tmp_path), redis, GoesWrong)
@@ -108,8 +108,8 @@ async def test_a_probe_that_overlaps_another_sync_is_repeated(model, tmp_path, r
 
         async def score(self, tokens):
             self.probes += 1
-            scored, label = await super().score(tokens)
-            return ([0.0] * len(scored), f"{label}9") if self.probes == 2 else (scored, label)
+            scored, version = await super().score(tokens)
+            return ([0.0] * len(scored), f"{version}9") if self.probes == 2 else (scored, version)
 
     settings = tiny_settings(model, tmp_path, {"trainer.steps": 2})
     (engine,) = await run_here(settings, redis, Overtaken)

@@ -87,7 +87,7 @@ async def test_an_adapter_replaced_under_one_name_keeps_old_salts_and_serves_new
         await generate("other", PROMPT[:8], 20)
         await sync(2, last_flush=2)
         reply = await running
-        assert len(reply.labels) == 2 and gap(adapters[0][1], reply, after=reply.labels[0][1]) < 1e-4
+        assert len(reply.versions) == 2 and gap(adapters[0][1], reply, after=reply.versions[0][1]) < 1e-4
     finally:
         await engine.close()
 

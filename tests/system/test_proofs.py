@@ -7,7 +7,6 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
-from buffer.errors import ConfigError
 from rollout.errors import StaleCache, WrongWeights
 from rollout.model.weights import store
 from rollout.sync.syncer import WeightSyncer
@@ -89,7 +88,7 @@ async def test_an_engine_that_loses_its_kv_at_each_sync_gets_one_warning(
 ):
     class AlwaysFlushes:
         async def sync(self, update):
-            return await super().sync(replace(update, last_flush=update.label.version))
+            return await super().sync(replace(update, last_flush=update.version.number))
 
     settings = tiny_settings(model, tmp_path, NO_FLUSH | {"trainer.steps": 5, "env.args.turns": 1})
     await run_here(settings, redis, with_fault(AlwaysFlushes, server))
@@ -106,8 +105,8 @@ class Noisy(Recorded):
 
     async def score(self, tokens):
         self.probes += 1
-        scored, label = await super().score(tokens)
-        return [logprob + 0.01 * bool(self.probes % self.sound_every) for logprob in scored], label
+        scored, version = await super().score(tokens)
+        return [logprob + 0.01 * bool(self.probes % self.sound_every) for logprob in scored], version
 
 
 async def test_a_probe_is_tried_three_times_and_its_tolerance_can_be_set(model, tmp_path, redis):
@@ -124,14 +123,13 @@ async def test_a_probe_is_tried_three_times_and_its_tolerance_can_be_set(model, 
     assert audit(tmp_path / "lenient/run")["tolerance"] == 0.02
 
 
-async def test_an_engine_that_cannot_prove_its_weights_is_refused_with_the_fix(model, tmp_path, redis):
-    class Earlier(Recorded):
+async def test_groups_claim_no_proof_that_their_engine_did_not_give(model, tmp_path, redis):
+    class Unproved(Recorded):
         async def sync(self, update):
             return await super().sync(replace(update, prove=False))
 
-    with pytest.raises(ConfigError, match="cannot read its weights back.*engine.prove_weights=false"):
-        await run_here(tiny_settings(model, tmp_path, BFLOAT16), redis, Earlier)
-    assert not redis.entries("run", "groups")
+    await run_here(tiny_settings(model, tmp_path, {"run.audit": True, "trainer.steps": 1}), redis, Unproved)
+    assert audit(tmp_path / "run")["weights_proved"] == 0
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ class EmbeddedEngine:
         self._mirror = Mirror()
         self._serving = Staged()
         self._adapter = Attached({}, self._device)
-        self._label = ""
+        self._version = ""
         self._syncing, self._unpaused = asyncio.Lock(), asyncio.Event()
         self._asleep = False
         self._passes = 0
@@ -111,7 +111,7 @@ class EmbeddedEngine:
                 self._asleep = False
                 await self._on_thread(self._wake)
                 await self.resume()
-            return await sync_weights(self, self._label, update)
+            return await sync_weights(self, self._version, update)
 
     async def sleep(self) -> None:
         async with self._syncing:
@@ -146,8 +146,8 @@ class EmbeddedEngine:
     async def flush(self) -> None:
         await self._on_thread(self._scheduler.flush)
 
-    async def set_label(self, label: str) -> None:
-        self._label = label
+    async def set_version(self, version: str) -> None:
+        self._version = version
 
     async def resume(self) -> None:
         self._unpaused.set()
@@ -155,7 +155,7 @@ class EmbeddedEngine:
     async def status(self) -> Status:
         return Status(
             id=self._id,
-            label=self._label,
+            version=self._version,
             dtype=self._dtype,
             max_context=self._max_context,
             progress=self._passes + self._mirror.progress,
@@ -213,7 +213,7 @@ class EmbeddedEngine:
             raise
         self._passes += 1
         replies = [
-            job.append(token, logprob, self._label, kept)
+            job.append(token, logprob, self._version, kept)
             for job, (token, logprob, kept) in zip(sampling, drawn, strict=True)
         ]
         return [(job, reply) for job, reply in zip(sampling, replies, strict=True) if reply]
@@ -221,7 +221,7 @@ class EmbeddedEngine:
     @torch.inference_mode()
     def _score(self, tokens: list[int]) -> tuple[list[float], str]:
         assert self._runner is not None
-        return self._runner.score(tokens), self._label
+        return self._runner.score(tokens), self._version
 
     def _sleep(self) -> None:
         assert self._runner is not None

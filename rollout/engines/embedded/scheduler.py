@@ -38,7 +38,7 @@ class Job:
         self.ended = False  # finished or cancelled
         self._logprobs: list[float] = []
         self._kept: list[list[int]] = []
-        self._labels: list[tuple[str, int]] = []
+        self._versions: list[tuple[str, int]] = []
         self._cached: int | None = None
 
     def note_cached(self) -> None:
@@ -46,15 +46,15 @@ class Job:
             self._cached = len(self.slots)
 
     def append(
-        self, token: int, logprob: float, label: str, kept: list[int] | None = None
+        self, token: int, logprob: float, version: str, kept: list[int] | None = None
     ) -> Completion | None:
         """Add a sampled token. Returns the reply if that was its last."""
         self.tokens.append(token)
         self._logprobs.append(logprob)
         if kept:
             self._kept.append(kept)
-        before = self._labels.pop()[1] if self._labels and self._labels[-1][0] == label else 0
-        self._labels.append((label, before + 1))
+        before = self._versions.pop()[1] if self._versions and self._versions[-1][0] == version else 0
+        self._versions.append((version, before + 1))
         stopped = token in self.request.stop_tokens or any(map(self._ends_with, self.request.stop_strings))
         if not stopped and len(self._logprobs) < self.request.max_tokens:
             return None
@@ -62,7 +62,7 @@ class Job:
         return Completion(
             tokens=self.tokens[len(self.request.tokens) :],
             logprobs=self._logprobs,
-            labels=self._labels,
+            versions=self._versions,
             cached_tokens=self._cached or 0,
             kept=self._kept,
         )

@@ -18,7 +18,7 @@ from rollout.model.weights.patches import Named, Sparse
 
 
 class LoadedAdapter:
-    """`sample` is of the files in `folder`."""
+    """Loads the adapter in `folder`. `sample` has some values from its files, for `read_back` to compare with."""
 
     def __init__(self, worker: Any, folder: str, sample: list[Named]) -> None:
         check_plain_lora(json.loads(Path(folder, ADAPTER_CONFIG).read_bytes()))
@@ -32,9 +32,8 @@ class LoadedAdapter:
             layer, is_a = parse_fine_tuned_lora_name(name, mapper and mapper.get_rename_mapper())
             lora = adapter.loras[layer]
             half = trace.source(name, lora.lora_a if is_a else lora.lora_b)
-            scaled = torch.from_numpy(values).to(half.dtype) * (
-                1 if is_a else lora.scaling
-            )  # as vLLM keeps B
+            # vLLM stores the matrix B already multiplied by the adapter's scale.
+            scaled = torch.from_numpy(values).to(half.dtype) * (1 if is_a else lora.scaling)
             self._sample.append((name, Sparse(positions, scaled.float().numpy())))
         if hasattr(manager.model, "get_language_model"):
             adapter.loras = _within_language_model(manager.model, adapter.loras)
@@ -44,7 +43,8 @@ class LoadedAdapter:
                 manager.remove_oldest_adapter()
             manager.add_adapter(adapter)
             manager.activate_adapter(ADAPTER_ID)
-        worker.pin_lora(ADAPTER_ID)  # once evicted, it would be looked for at the requests' path
+        # If vLLM evicted the adapter, it would try to load it from the path in the requests, which is only a name.
+        worker.pin_lora(ADAPTER_ID)
         self._layout = trace.layout(self._in_use())
 
     def read_back(self) -> list[str]:
@@ -65,7 +65,11 @@ class LoadedAdapter:
 
 
 def _within_language_model(model: Any, loras: dict[str, Any]) -> dict[str, Any]:
-    """The trainer may have loaded only the language model of one that also takes images. Its names then start there."""
+    """Add the language model's prefix to the names of the layers that lack it.
+
+    Of a model that also takes images, the trainer may have loaded only the language model. It then says
+    `model.layers.0` where vLLM says `language_model.model.layers.0`.
+    """
     inner = model.get_language_model()
     prefix = next(name for name, module in model.named_modules() if module is inner)
     own_parts = dict(model.named_children())

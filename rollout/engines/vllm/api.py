@@ -8,7 +8,8 @@ from buffer.errors import ConfigError, SaltstreamError
 from rollout.engines.base import Status, Update
 from rollout.errors import EngineTaken, EngineUnavailable, StoreUnavailable, WeightsUnreadable, WrongWeights
 
-CONTROL = "/inference/v1/saltstream"  # under /inference, so that --api-key guards it
+# Our routes are under /inference, so that vLLM's --api-key guards them.
+CONTROL = "/inference/v1/saltstream"
 
 # vLLM hashes an adapter's name and path into its cache blocks. Requests therefore always give this
 # name and path, whatever the version, or a later turn would lose its prefix at each sync.
@@ -31,13 +32,13 @@ _ERRORS: dict[Reason, type[SaltstreamError]] = {
 
 
 def lora_flags(rank: int) -> list[str]:
-    """vLLM reserves room for a few sizes of adapter only."""
+    """The flags that let a server hold an adapter of this rank. vLLM accepts only a few values for the largest rank."""
     room = next((size for size in (8, 16, 32, 64, 128, 256, 320) if size >= rank), 512)
     return ["--enable-lora", "--max-lora-rank", str(room)]
 
 
 class ServerUser(Struct, frozen=True):
-    """Who is asking. A run holds a server until `lease_s` after its workers' last call."""
+    """The worker that makes a call. Its run has the server to itself until `lease_s` after its workers' last call."""
 
     run_id: str
     run_name: str
@@ -52,10 +53,12 @@ class SyncCall(Struct, frozen=True):
 
 class ServerStatus(Struct, frozen=True):
     status: Status
-    missing_flags: list[str] = []
-    max_logprobs: int = 0  # for each sampled token
-    vocabulary: int = 2**31
-    urgent_first: bool = False  # whether urgent requests go ahead of episodes
+    missing_flags: list[str]
+    # The most logprobs that a request may ask for at each sampled token.
+    max_logprobs: int
+    vocabulary: int
+    # Whether urgent requests go ahead of episodes.
+    urgent_first: bool
 
 
 class Refusal(Struct, frozen=True):
@@ -67,14 +70,14 @@ class Refusal(Struct, frozen=True):
 
 
 class Refused(Exception):
-    """Raised inside the server, and sent as its `refusal`."""
+    """Raised inside the server, which then sends `refusal` to the worker."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         self.refusal = Refusal(reason, message)
 
 
 class RankReply(Struct, frozen=True):
-    """From one of the server's model workers."""
+    """What one of the server's model workers returns from a step of a sync."""
 
     result: Any = None
     refusal: Refusal | None = None

@@ -22,17 +22,18 @@ from rollout.errors import BadSample, EngineUnavailable, EpisodeError, NoAnswer,
 T = TypeVar("T")
 
 GENERATE = "/inference/v1/generate"
-SLEEP = f"{CONTROL}/sleep"
-NOT_A_NUMBER = -9999.0  # how vLLM writes NaN and -inf
-URGENT = -1  # a priority. vLLM serves lower numbers first, and other requests have 0
+# vLLM writes NaN and -inf as this number.
+NOT_A_NUMBER = -9999.0
+# This is a priority. vLLM serves lower numbers first, and other requests have 0.
+URGENT = -1
 START_IT = "Start it with: python -m rollout.vllm_server MODEL"
 CHECKS_WAIT = (
     "makes the checks after each sync wait behind episodes, and no group is committed until they end. That is only "
-    "slow. Restart it on this release of Saltstream, with no --scheduling-policy or --scheduler-cls of your own."
+    "slow. Restart it with no --scheduling-policy or --scheduler-cls of your own."
 )
 
-# Sent in full, or the server fills them in from the model's generation_config.json, and the
-# logprobs then belong to a distribution other than the one that the trainer computes.
+# Every request sets all of these. The server would fill in a missing one from the model's generation_config.json,
+# and the logprobs would then belong to another distribution than the one that the trainer computes.
 _PLAIN_SAMPLING = {
     "n": 1,
     "min_p": 0.0,
@@ -46,7 +47,8 @@ _PLAIN_SAMPLING = {
 }
 
 
-encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode  # contexts are held as array.array
+# A request's tokens may be an array.array.
+encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode
 
 
 class _Candidate(Struct, gc=False):
@@ -55,7 +57,8 @@ class _Candidate(Struct, gc=False):
 
 
 class _Sampled(Logprob):
-    top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")  # read only with top-k
+    # These are decoded only with top-k.
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")
 
 
 class _Logprobs(Struct):
@@ -90,7 +93,7 @@ class _Generated(Struct):
 
 
 class VllmEngine:
-    """A request that meets an outage is retried for `caller.lease_s`, then the engine counts as down."""
+    """If the server cannot be reached, a request is retried for `caller.lease_s`. Then the engine counts as down."""
 
     def __init__(self, url: str, caller: ServerUser) -> None:
         self.name = check_url(url)
@@ -120,12 +123,12 @@ class VllmEngine:
             tokens=tokens,
             logprobs=logprobs,
             kept=kept,
-            labels=[(span.version, span.end - span.start) for span in choice.weight_versions or []],
+            versions=[(span.version, span.end - span.start) for span in choice.weight_versions or []],
             cached_tokens=(details and details.cached_tokens) or 0,
         )
 
     async def logprobs_needed(self, top_k: int) -> int:
-        """How many to ask for at each token. Asking for more than the vocabulary has would kill the engine."""
+        """How many logprobs to ask for at each token. Asking for more than the vocabulary has would kill the engine."""
         if not top_k:
             return 0
         server = self._server or await self._server_status()
@@ -151,7 +154,7 @@ class VllmEngine:
         return synced
 
     async def sleep(self) -> None:
-        await self._post(SLEEP, self._caller, dict)
+        await self._post(f"{CONTROL}/sleep", self._caller, dict)
 
     async def status(self) -> Status:
         server = await self._server_status()
@@ -210,7 +213,8 @@ class VllmEngine:
                 status, content = response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
             self._outages += 1
-            reason = type(error).__name__  # its text can quote the request's headers
+            # The error's own text is left out, because it can quote the request's headers with the API key.
+            reason = type(error).__name__
             raise EngineUnavailable(f"Cannot reach vLLM at {self.name} ({reason}). {START_IT}") from None
         if status == 200:
             with suppress(msgspec.DecodeError):
@@ -226,22 +230,19 @@ class VllmEngine:
             return ConfigError(f"{where} {KEY_REFUSED}")
         if status in TRY_AGAIN:
             return EngineUnavailable(f"{where} answered {status}: {text}")
-        if path == SLEEP and status == 404:
-            return ConfigError(
-                f"{where} cannot lend its GPU memory. Restart it on this release of Saltstream."
-            )
         if path == GENERATE and status == 404 and self._adapter:
             return BadSample(f"{where} restarted, and has lost the adapter")
         if path == GENERATE and status in (400, 413, 422):
             return EpisodeError(f"{where} refused a request: {text}")
         return ConfigError(
-            f"The server at {self.name} answered {status} to {path}, so it is not vLLM with the flags that "
-            f"training needs (--enable-scale-out, --middleware, --worker-extension-cls). {START_IT}"
+            f"The server at {self.name} answered {status} to {path}, so it is not vLLM with this release of "
+            "Saltstream and the flags that training needs (--enable-scale-out, --middleware, --worker-extension-cls). "
+            + START_IT
         )
 
 
 async def preflight(url: str, seconds: float, top_k: int = 0) -> Status:
-    """Wait for a server and check its flags, without laying claim to it."""
+    """Wait for a server and check its flags, without reserving it for a run."""
     engine = VllmEngine(url, ServerUser("", "", "", lease_s=0))
     try:
         with anyio.fail_after(seconds + 60):
@@ -261,7 +262,7 @@ def _number(entry: Logprob | _Candidate) -> float:
 
 
 def _drawn_from(token: int, entry: _Sampled) -> tuple[float, list[int]]:
-    """The tokens that top-k and top-p kept, after the sampled one's logprob among them."""
+    """The sampled token's logprob among the tokens that top-k and top-p kept, and the ids of those tokens."""
     candidates = msgspec.json.decode(entry.top_logprobs, type=list[_Candidate])
     kept = {one.token_id: value for one in candidates if not math.isnan(value := _number(one))}
     kept[token] = _number(entry)

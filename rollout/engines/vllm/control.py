@@ -1,8 +1,8 @@
-"""Runs inside vLLM's API server, and carries out each weight sync, and each going to sleep, as a whole.
+"""Runs inside vLLM's API server, and carries out a weight sync, or going to sleep, as one action.
 
-Driven over HTTP, a sync is several calls, from the pause to the resume. A worker that died
-between two would leave the server paused, and one that froze could later label weights that it did
-not load. Here they run under one lock, and finish whatever becomes of the caller.
+If a worker drove a sync over HTTP, it would make several calls from the pause to the resume. A worker that died
+between two calls would leave the server paused. One that froze could later set the version of weights that it had
+not loaded. Here the steps run under one lock, and they finish whatever becomes of the caller.
 """
 
 import asyncio
@@ -42,9 +42,11 @@ _PROGRESS = ("vllm:generation_tokens", "vllm:prompt_tokens")
 
 
 class Control:
-    """`engine` is vLLM's EngineClient, `args` its parsed flags, and `progress` a token counter.
+    """Answers our routes, and has the `SyncSteps` of a vLLM server.
 
-    `offer_adapter` lets requests name the adapter. Before it is loaded, one that did would kill the engine.
+    `engine` is vLLM's EngineClient, `args` are its parsed flags, and `progress` counts the tokens that it has
+    processed. `offer_adapter` lets requests name the LoRA adapter. A request that named it before it was loaded
+    would kill the engine.
     """
 
     def __init__(
@@ -61,31 +63,42 @@ class Control:
         self._id = secrets.token_hex(6)
         self._lock = asyncio.Lock()
         self._mirror = Mirror()
-        self._held = ""  # the id of the version in the engine, which the next one's patch applies to
+        # The id of the engine's weights, which the next version's patch must apply to.
+        self._held = ""
         self._proved = False
-        self._label = ""  # as it is between syncs
-        self._turn_edges = 0  # how often a turn has begun or ended
-        self._asleep = False  # all of its memory is given back
-        self._must_wake = False  # some of it may be, which is also so after a failure to sleep or to wake
+        # The engine's version outside a sync. `status` reports this while a sync is under way.
+        self._version = ""
+        # This counts each start and each end of a sync or a sleep, so it is odd while one is under way.
+        self._starts_and_ends = 0
+        # Whether the engine has given all of its GPU memory back.
+        self._asleep = False
+        # Whether it may have given some back. This stays true after a failure to sleep or to wake.
+        self._must_wake = False
         self._adapter = ""
-        self._overwritten = False  # whether a sync has replaced the weights that the server started with
-        self._acting_for: list[ServerUser] = []  # whose hold lasts as long as the turn does
-        self._users: dict[ServerUser, float] = {}  # when each worker's hold on this server ends
+        # Whether a sync has replaced the weights that the server started with.
+        self._overwritten = False
+        # The caller of the sync or sleep under way. It keeps its hold on the server however long that takes.
+        self._acting_for: list[ServerUser] = []
+        # When each worker's hold on this server ends.
+        self._users: dict[ServerUser, float] = {}
 
     async def status(self, caller: ServerUser) -> ServerStatus | Refusal:
-        """It takes no lock, so that it answers however long a download takes. It hides our own pauses."""
+        """The server's status, in which the pause of a sync under way does not show.
+
+        This takes no lock, so that it answers however long a download takes.
+        """
         if refusal := self._admit(caller):
             return refusal
-        edges = self._turn_edges
-        label, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
+        before = self._starts_and_ends
+        version, paused = await asyncio.gather(self._engine.get_weight_version(), self._engine.is_paused())
         self._admit(caller)
-        if edges % 2 or edges != self._turn_edges:
-            label, paused = self._label, False
+        if before % 2 or before != self._starts_and_ends:
+            version, paused = self._version, False
         cache = self._engine.vllm_config.cache_config
         model = self._engine.model_config
         status = Status(
             id=self._id,
-            label=label,
+            version=version,
             dtype=str(model.dtype).removeprefix("torch."),
             max_context=model.max_model_len,
             progress=self._progress() + self._mirror.progress,
@@ -106,19 +119,21 @@ class Control:
         return ServerStatus(status, missing, max_logprobs, vocabulary, urgent_first)
 
     async def sync(self, call: SyncCall) -> Synced | Refusal:
-        return await asyncio.shield(self._take_turn(call.caller, partial(self._sync, call.update)))
+        return await asyncio.shield(self._exclusively(call.caller, partial(self._sync, call.update)))
 
     async def sleep(self, caller: ServerUser) -> dict[str, str] | Refusal:
-        return await asyncio.shield(self._take_turn(caller, self._sleep))
+        return await asyncio.shield(self._exclusively(caller, self._sleep))
 
     async def leave(self, caller: ServerUser) -> dict[str, str]:
-        async with self._lock:  # wait for a sync under way, which would renew the caller's hold
+        # Wait for any sync under way, because its end would renew the caller's hold.
+        async with self._lock:
             self._users.pop(caller, None)
         return {}
 
     def _admit(self, caller: ServerUser) -> Refusal | None:
         """Renew the caller's hold on the server, or refuse if another run has one."""
-        if not caller.run_id:  # a preflight check, which takes no hold
+        # A caller with no run is only checking the server's flags, and takes no hold.
+        if not caller.run_id:
             return None
         now = time.monotonic()
         self._users = {user: until for user, until in self._users.items() if until > now}
@@ -130,25 +145,26 @@ class Control:
         self._users[caller] = now + caller.lease_s
         return None
 
-    async def _take_turn(self, caller: ServerUser, action: Callable[[bool], Awaitable[T]]) -> T | Refusal:
-        """Run `action` with the server to itself. It is told whether the server was left paused."""
+    async def _exclusively(self, caller: ServerUser, action: Callable[[bool], Awaitable[T]]) -> T | Refusal:
+        """Run `action` with the server to itself. `action` is told whether a failure had left the server paused."""
         async with self._lock:
             if refusal := self._admit(caller):
                 return refusal
-            self._label, paused = await asyncio.gather(
+            self._version, paused = await asyncio.gather(
                 self._engine.get_weight_version(), self._engine.is_paused()
             )
-            self._acting_for, self._turn_edges = [caller], self._turn_edges + 1
+            self._acting_for, self._starts_and_ends = [caller], self._starts_and_ends + 1
             try:
                 return await action(paused and not self._asleep)
             finally:
-                self._acting_for, self._turn_edges = [], self._turn_edges + 1
-                self._admit(caller)  # renew the hold, which may have run out meanwhile
+                self._acting_for, self._starts_and_ends = [], self._starts_and_ends + 1
+                # Renew the caller's hold, which may have run out meanwhile.
+                self._admit(caller)
 
     async def _sleep(self, left_paused: bool) -> dict[str, str] | Refusal:
         if self._asleep:
             return {}
-        # A GPU's engine would report success without the flag, and keep its memory. A CPU's refuses the flag.
+        # Without the flag, vLLM on a GPU would report success and keep its memory. On a CPU it refuses the flag.
         on_cpu = self._engine.vllm_config.device_config.device_type == "cpu"
         if not (on_cpu or self._engine.model_config.enable_sleep_mode):
             return Refusal("wrong_flags", "cannot lend its GPU memory. Start it with --enable-sleep-mode.")
@@ -170,30 +186,28 @@ class Control:
         self._must_wake = False
 
     async def _sync(self, update: Update, left_paused: bool) -> Synced | Refusal:
-        repair = left_paused or update.prove > self._proved
+        # Weights that were loaded without a read-back are loaded again if this update asks for one.
+        repair = left_paused or (update.prove and not self._proved)
         try:
             if self._must_wake:
                 await self._wake()
-            synced = await sync_weights(self, self._label, update, repair=repair)
+            synced = await sync_weights(self, self._version, update, repair=repair)
         except Refused as refused:
             return refused.refusal
         except WrongWeights as error:
             return Refusal("wrong_weights", f"is left paused. {error}")
         except Exception as error:
-            return Refusal("failed", f"could not load version {update.label.version}: {error}")
+            return Refusal("failed", f"could not load version {update.version.number}: {error}")
         if synced.paused_seconds:
-            self._label, self._proved = synced.label, synced.proved
+            self._version, self._proved = synced.version, synced.proved
         return msgspec.structs.replace(synced, adapter=self._adapter)
 
     async def _on_every_rank(self, step: str, **arguments: object) -> list[Any]:
-        """Each rank's result from `RankSync`'s method of that name. A failure on any of them is raised."""
-        core, call = (
-            self._engine.engine_core,
-            ("saltstream", None, (step, msgspec.to_builtins(arguments)), None),
-        )
-        if hasattr(
-            core, "call_utility_all_async"
-        ):  # `collective_rpc` returns one data-parallel rank's results
+        """Call `RankSync`'s method `step` on every rank, and return the results. Any rank's failure is raised."""
+        core = self._engine.engine_core
+        call = ("saltstream", None, (step, msgspec.to_builtins(arguments)), None)
+        # With data parallelism, `collective_rpc` would return the results of only one of the engines.
+        if hasattr(core, "call_utility_all_async"):
             engines = await core.call_utility_all_async("collective_rpc", *call)
         else:
             engines = [await self._engine.collective_rpc(*call)]
@@ -244,11 +258,12 @@ class Control:
         if not await self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RuntimeError("the prefix cache was not flushed")
 
-    async def set_label(self, label: str) -> None:
-        await self._engine.update_weight_version(label)
+    async def set_version(self, version: str) -> None:
+        await self._engine.update_weight_version(version)
 
     async def resume(self) -> None:
-        with suppress(Exception):  # if this fails, `status` reports the pause and a worker repairs it
+        # If resuming fails, `status` reports the pause, and a worker repairs it.
+        with suppress(Exception):
             await self._engine.resume_generation()
 
 
@@ -267,7 +282,10 @@ def _offer_adapter(app: Any) -> None:
 
 
 class Routes:
-    """Adds our routes on the first request. It is a `--middleware`, the only hook that needs no installed plugin."""
+    """Adds our routes to vLLM's server when the first request arrives.
+
+    It is given as `--middleware`, which is vLLM's only hook that needs no installed plugin.
+    """
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._inner = app

@@ -9,7 +9,10 @@ from typing import Any
 
 
 def never_rewind(runner: Any) -> None:
-    """The draws stay random, but a seed's tokens then depend on where its prompt was cut."""
+    """Hide the generators from the code that winds them back.
+
+    The draws stay random, but the tokens that a seed gives then depend on where its prompt was cut.
+    """
     bookkeeping = runner._bookkeeping_sync
 
     def without_generators(*args: object, **options: object) -> Any:

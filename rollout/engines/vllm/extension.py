@@ -1,7 +1,7 @@
-"""Mixed into each of vLLM's model workers: one rank's part in a sync.
+"""One rank's part in a sync. vLLM mixes `Extension` into each of its model workers.
 
-The engine does not generate during a call to a worker, and an exception there would kill it. So slow
-preparation runs on a thread, and errors are returned.
+The engine does not generate during a call to a model worker, and an exception there would kill it. So the slow
+preparation runs on a thread, and errors are returned instead of raised.
 """
 
 import functools
@@ -44,9 +44,13 @@ _SHAPE = (
 
 
 @dataclass
-class Prepared:
-    whole: str  # a folder, or empty for patches
+class PendingLoad:
+    """What a rank works out before the pause, so that little is left to do during it."""
+
+    # A whole version has its folder, and the sample to read back.
+    whole: str
     sample: list[Named]
+    # Patches have their writes, and the read-back with its positions already found.
     writes: list[Write] = field(default_factory=list)
     proof: ReadBack | None = None
 
@@ -57,7 +61,7 @@ class RankSync:
         self._worker = worker
         self._model = worker.model_runner.get_model()
         self._thread = ThreadPoolExecutor(1, "prepare")
-        self._prepared: Future[Prepared]
+        self._prepared: Future[PendingLoad]
         self._layout: Layout
         self._read_back: Callable[[], list[str]]
         if worker.device.type == "cpu" and hasattr(worker.model_runner, "_bookkeeping_sync"):
@@ -80,10 +84,12 @@ class RankSync:
         from rollout.engines.vllm.weights import refresh_head
 
         prepared = self._prepared.result()
-        del self._prepared  # a large model's patch takes much memory
+        # A large model's patch takes much memory, so it must not outlive this call.
+        del self._prepared
         if prepared.whole and is_adapter(prepared.whole):
             self._read_back = LoadedAdapter(self._worker, prepared.whole, prepared.sample).read_back
-        elif not (prepared.sample or prepared.proof):  # nothing is to be proved, so vLLM's own reload will do
+        elif not (prepared.sample or prepared.proof):
+            # Nothing is to be read back, so we need no layout, and vLLM's own reload will do.
             self._worker.reload_weights(weights_path=prepared.whole)
             refresh_head(self._model)
         else:
@@ -98,14 +104,14 @@ class RankSync:
     def read_back(self) -> list[str]:
         return self._read_back()
 
-    def _prepare(self, version: Fetched, prove: bool) -> Prepared:
+    def _prepare(self, version: Fetched, prove: bool) -> PendingLoad:
         with reading(version.newest):
             if version.whole:
                 self._check(version.whole, prove)
-                return Prepared(version.whole, sample_in(version.whole) if prove else [])
+                return PendingLoad(version.whole, sample_in(version.whole) if prove else [])
             writes = prepare_writes(version.patches, self._layout)
             sample = sample_in(version.newest, whole=False)
-            return Prepared("", [], writes, ReadBack(sample, self._layout, required=()))
+            return PendingLoad("", [], writes, ReadBack(sample, self._layout, required=()))
 
     def _check(self, folder: str, prove: bool) -> None:
         config, served = check_folder(folder), self._worker.vllm_config
@@ -123,9 +129,8 @@ class RankSync:
         for name in _SHAPE:
             ours = config.get(name, config.get("text_config", {}).get(name))
             theirs = getattr(served.model_config.hf_config if name in config else text, name, None)
-            if (
-                name == "tie_word_embeddings"
-            ):  # vLLM clears it if a checkpoint also stores the head, and ties it later
+            # vLLM clears this setting if a checkpoint also stores the head, and ties the weights later.
+            if name == "tie_word_embeddings":
                 theirs = theirs or getattr(served.model_config, "word_embeddings_untied_by_checkpoint", False)
             if None not in (ours, theirs) and ours != theirs:
                 raise Refused(

@@ -36,7 +36,8 @@ def open_session(seconds_per_request: float | None = None) -> aiohttp.ClientSess
     if key := _api_key():
         headers["Authorization"] = f"Bearer {key}"
     return aiohttp.ClientSession(
-        # No limit, so that a sync never queues behind requests. vLLM drops idle sockets at 5 s.
+        # Connections are not limited, so that a sync never queues behind requests. We close an idle one before vLLM
+        # does, which is after 5 s.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         timeout=aiohttp.ClientTimeout(total=seconds_per_request, sock_connect=10),
         headers=headers,

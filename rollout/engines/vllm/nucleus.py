@@ -1,4 +1,4 @@
-"""Has vLLM take top-p's nucleus from the whole vocabulary where top-k is only our cap."""
+"""Makes vLLM take top-p's nucleus from the whole vocabulary, when top-k is only our cap on the nucleus's size."""
 
 from functools import cache, partial
 from typing import Any
@@ -8,7 +8,7 @@ from rollout.model.nucleus import share_within_cap
 
 @cache
 def take_nucleus_first() -> None:
-    """Both of vLLM's model runners truncate through one of these functions."""
+    """Wrap the two functions through which vLLM's model runners apply top-k and top-p."""
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
     sampler.apply_top_k_top_p_pytorch = partial(_truncate, sampler.apply_top_k_top_p_pytorch)

@@ -41,6 +41,6 @@ class MakesRoomAsync(MakesRoom, AsyncScheduler):  # type: ignore[misc]
 
 
 def build(vllm_config: Any, **arguments: object) -> MakesRoom:
-    """This is the `--scheduler-cls`. vLLM decides only as it starts whether it schedules asynchronously."""
+    """This function is the `--scheduler-cls`, because vLLM decides only as it starts whether to schedule ahead."""
     chosen = MakesRoomAsync if vllm_config.scheduler_config.async_scheduling else MakesRoom
     return chosen(vllm_config=vllm_config, **arguments)

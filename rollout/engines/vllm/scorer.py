@@ -1,4 +1,4 @@
-"""Has any vLLM server score given tokens, through its public routes. The server needs none of our flags."""
+"""Asks any vLLM server for the logprobs of given tokens. It uses public routes, and needs none of our flags."""
 
 import math
 from typing import Self, TypeVar
@@ -14,7 +14,8 @@ from rollout.errors import EngineUnavailable
 
 T = TypeVar("T")
 
-LEAST_SECONDS = 30.0  # for one answer, however short the patience
+# One answer may take this long, even if the patience is shorter.
+LEAST_SECONDS = 30.0
 
 
 class _Model(Struct):
@@ -38,7 +39,7 @@ class _Completion(Struct):
 
 
 class Scorer:
-    """An outage is waited out for `patience` seconds, and an answer may take as long."""
+    """The scorer waits `patience` seconds for an outage to end, and as long for one answer."""
 
     def __init__(self, url: str, patience: float) -> None:
         self.url, self._patience = check_url(url), patience
@@ -51,7 +52,7 @@ class Scorer:
         await self._http.close()
 
     async def max_context(self) -> int:
-        """The most tokens that it scores. It needs room to sample one more."""
+        """The most tokens that the server can score. It needs room to sample one more."""
         return (await self._call("/v1/models", None, _Models)).data[0].max_model_len - 1
 
     async def detokenize(self, tokens: list[int]) -> str:
@@ -82,7 +83,8 @@ class Scorer:
             async with self._http.request("POST" if body else "GET", self.url + path, json=body) as response:
                 status, content = response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            reason = type(error).__name__  # its text can quote the request's headers
+            # The error's own text is left out, because it can quote the request's headers with the API key.
+            reason = type(error).__name__
             raise EngineUnavailable(
                 f"{where} does not answer ({reason}). Start it with: vllm serve MODEL"
             ) from None

@@ -1,7 +1,7 @@
 """Learns which tokens top-k and top-p kept, by asking vLLM for the logprobs of its likeliest tokens.
 
-Those that it left out have a logprob of -inf. vLLM's own `--return-sampling-mask` needs a model runner that the CPU
-build and some models lack.
+A token that was left out has a logprob of -inf there. vLLM's own `--return-sampling-mask` would say the same, but it
+needs a model runner that the CPU build and some models lack.
 """
 
 from typing import Any
@@ -10,12 +10,12 @@ import numpy as np
 
 
 def logprobs_for(top_k: int) -> int:
-    """vLLM also keeps every token that ties with the k-th, and in bfloat16 many do."""
+    """How many logprobs to ask for. vLLM also keeps every token that ties with the k-th, and in bfloat16 many do."""
     return top_k + max(32, top_k // 4)
 
 
 def trim_replies() -> None:
-    """Runs in the API server. It would otherwise build an object for each of hundreds of -inf at every token."""
+    """Make the API server drop the logprobs of -inf. It would otherwise build hundreds of objects at every token."""
     from vllm.v1.engine.logprobs import LogprobsProcessor
 
     update = LogprobsProcessor.update_from_output

@@ -29,7 +29,8 @@ from rollout.model.weights.memory import Check, Write, write
 class ModelWeights:
     def __init__(self, model: Any, config: Any, device: torch.device) -> None:
         self._model, self._config, self._device = model, config, device
-        self._slots: dict[str, tuple[Any, str]] = {  # tied weights have one for each of their layers
+        # Each weight's layer, and its name in that layer. A tied weight has a slot for each of its layers.
+        self._slots: dict[str, tuple[Any, str]] = {
             f"{name}.{leaf}".lstrip("."): (layer, leaf)
             for name, layer in model.named_modules()
             for leaf, weight in layer._parameters.items()
@@ -41,14 +42,15 @@ class ModelWeights:
         has_head = any(isinstance(layer, ParallelLMHead) for layer in model.modules())
         self._linear = (LinearBase, ParallelLMHead if has_head else VocabParallelEmbedding)
         for layer, leaf in self._slots.values():
-            as_built = get_layerwise_info(layer).restore_metadata[0].get(leaf)  # on the meta device
+            # vLLM remembers each weight's shape and dtype from before packing, as a tensor on the meta device.
+            as_built = get_layerwise_info(layer).restore_metadata[0].get(leaf)
             now = layer._parameters[leaf]
             if as_built is not None and (as_built.shape, as_built.dtype) != (now.shape, now.dtype):
                 empty = torch.zeros(as_built.shape, dtype=as_built.dtype, device="cpu")
                 self._unpacked[layer][leaf] = restore_layer_refs(_like(as_built, empty), layer)
 
     def load(self, folder: str) -> Layout:
-        """Returns where the loader put each of the checkpoint's values."""
+        """Load a whole version. Returns where vLLM's loader put each of the checkpoint's values."""
         trace, packed = Trace(), {layer: dict(layer._parameters) for layer in self._unpacked}
         try:
             for layer, unpacked in self._unpacked.items():
@@ -92,7 +94,8 @@ class ModelWeights:
 
     def _pack(self, layer: Any) -> None:
         unpacked, in_use = self._unpacked[layer], dict(layer._parameters)
-        before = {  # packing can keep a weight's shape, so the first time we compare values
+        # Packing can keep a weight's shape. So the first time, we find the packed weights by comparing values.
+        before = {
             leaf: _like(weight, weight.data.to("cpu", copy=True))
             for leaf, weight in in_use.items()
             if not self._knows_packed and weight is not None and leaf not in unpacked
@@ -100,18 +103,23 @@ class ModelWeights:
         for leaf, weight in unpacked.items():
             layer._parameters[leaf] = _like(weight, weight.data.to(self._device))
         if self._device.type == "cpu" and hasattr(layer.quant_method, "moe_kernel"):
-            layer.quant_method.moe_kernel = None  # a CPU's experts are packed only when their kernel is made
+            # On a CPU, vLLM packs the experts only when it makes their kernel.
+            layer.quant_method.moe_kernel = None
         layer.quant_method.process_weights_after_loading(layer)
         for leaf, weight in before.items():
             if not torch.equal(weight, layer._parameters[leaf].to(weight)):
                 unpacked[leaf] = weight
-        for leaf in unpacked if self._device.type != "cpu" else ():  # CUDA graphs read at fixed addresses
+        # CUDA graphs read the weights at fixed addresses, so the packed values go into the tensors already in use.
+        for leaf in unpacked if self._device.type != "cpu" else ():
             in_use[leaf].data.copy_(layer._parameters[leaf])
             layer._parameters[leaf] = in_use[leaf]
 
 
 def refresh_head(model: Any) -> None:
-    """On a CPU the head computes with a packed copy of its weights, which vLLM's own reload skips if they are tied."""
+    """Pack the output head again after vLLM's own reload.
+
+    On a CPU the head computes with a packed copy of its weights, which that reload skips if they are tied.
+    """
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
             layer.quant_method.process_weights_after_loading(layer)
@@ -131,7 +139,7 @@ def _like(parameter: Tensor, data: Tensor) -> Tensor:
 
 
 def _same_values(packed: Tensor, plain: Tensor) -> bool:
-    """Whether every bit pattern is in both equally often. Zeros are left out, since packing pads with them."""
+    """Whether both tensors hold each bit pattern equally often. Zeros do not count, since packing pads with them."""
     counts = torch.zeros(2**16, dtype=torch.long)
     for sign, tensor in ((1, packed), (-1, plain)):
         for part in tensor.data.flatten().split(2**24):

@@ -1,4 +1,7 @@
-"""Reads the `<file>.delta` of format 1: a file's exclusive or with its version before, in Zstandard."""
+"""Reads the `<file>.delta` files in a store of format 1, which runs of that release left behind.
+
+A delta is the exclusive or of a file with its previous version, compressed with Zstandard.
+"""
 
 from pathlib import Path
 

@@ -29,13 +29,16 @@ Name = Annotated[str, Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
 
 class Entry(Struct, frozen=True, omit_defaults=True):
     checksum: str
-    whole: bool = True  # False only in a store of format 1, where `<name>.delta` stands in for the file
+    # This is False only in a store of format 1, where `<name>.delta` stands in for the file.
+    whole: bool = True
 
 
 class Manifest(Struct, frozen=True):
     files: dict[Name, Entry]
-    previous: Name | None = None  # the folder beside this one that its patch applies to
-    patch_from: str = ""  # the checksum of that folder's manifest, and so the id of the weights in it
+    # If this version has a patch, `previous` names the folder beside it that the patch applies to.
+    previous: Name | None = None
+    # The checksum of that folder's manifest, which serves as the id of its weights.
+    patch_from: str = ""
 
 
 def checksum(path: Path) -> str:
@@ -61,7 +64,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 def parse_manifest(text: bytes) -> Manifest:
     fields = msgspec.json.decode(text, type=dict)
-    if fields.get("format") == 1:  # such a checkpoint has a bare checksum for each file
+    # A checkpoint of format 1 has a bare checksum for each file.
+    if fields.get("format") == 1:
         files = msgspec.convert(fields.get("files"), dict[str, str])
         fields["files"] = {name: {"checksum": digest} for name, digest in files.items()}
     return msgspec.convert(fields, Manifest)

@@ -1,9 +1,9 @@
 """Where each value of a checkpoint lies in a model's memory.
 
-Loaders fuse q, k and v, stack experts, transpose, pad, and keep one slice for each tensor-parallel rank. We keep
-no table of that. We watch the loader at work and note every copy that it makes, from a window of one tensor to
-a window of another. Any position can then be followed along those copies. Where a loader applies a function to each
-value, as Mamba's takes -exp(A), we note that too.
+A loader may fuse q, k and v, stack experts, transpose, pad, or keep one slice for each tensor-parallel rank. We have
+no table of what each loader does. Instead, a `Trace` watches the loader at work and notes every copy that it makes.
+The resulting `Layout` can follow any position of the checkpoint along those copies, to its place in the model.
+`Trace.__torch_dispatch__` has an example.
 """
 
 from collections import Counter, defaultdict
@@ -25,13 +25,15 @@ _CLONES = (_OPS.clone.default, _OPS._to_copy.default, _OPS._pin_memory.default)
 
 
 class _End(NamedTuple):
-    """A named tensor where copies begin or end. Those in between are known by their storage."""
+    """A named tensor at which copies begin or end. The tensors in between are known only by their storage."""
 
     name: str
     is_source: bool
 
 
 class _Window(NamedTuple):
+    """The part of a tensor's memory that a copy reads or writes. Dimensions of size 1 have no stride here."""
+
     owner: Hashable
     offset: int
     strides: tuple[int, ...]
@@ -41,7 +43,8 @@ class _Copy(NamedTuple):
     shape: tuple[int, ...]
     source: _Window
     target: _Window
-    function: Callable[[Tensor], Tensor] | None = None  # of each value on its way
+    # A function that is applied to each value on its way.
+    function: Callable[[Tensor], Tensor] | None = None
 
     def move(self, given: Sparse) -> Sparse:
         """Those of the values that lie in the source window, at their positions in the target."""
@@ -51,15 +54,17 @@ class _Copy(NamedTuple):
         positions, values = given.positions[inside], given.values[inside]
         if function:
             values = function(as_tensor(values)).float().cpu().numpy()
-        if not len(positions) or (
-            span == prod(shape) and source.strides == target.strides
-        ):  # one unbroken run
+        # If both windows are contiguous and in the same order, every position moves by the same amount.
+        if not len(positions) or (span == prod(shape) and source.strides == target.strides):
             shift = target.offset - source.offset
             return Sparse(positions + shift if shift else positions, values)
+        # Otherwise, find each position's index in every dimension, and apply the target's strides to it. In a 2 x 3
+        # matrix, position 5 is [1, 2]. If the copy transposes, the target's strides are (1, 2), which gives 1 + 4.
         rest, moved = positions - source.offset, np.full(len(positions), target.offset)
         dimensions = zip(source.strides, shape, target.strides, strict=True)
         for stride, size, target_stride in sorted(dimensions, reverse=True):
-            index = rest // stride  # several times as fast as np.divmod
+            # These two lines are several times as fast as np.divmod.
+            index = rest // stride
             rest -= index * stride
             # Drop what the inner dimensions cannot reach, such as the other tensor-parallel ranks' columns.
             span -= (size - 1) * stride
@@ -70,17 +75,21 @@ class _Copy(NamedTuple):
 
 
 class Layout:
-    """From named source tensors to named target tensors."""
+    """Maps positions in named source tensors to positions in named target tensors."""
 
     def __init__(self, copies: list[_Copy], shapes: dict[_End, tuple[int, ...]]) -> None:
-        self.shapes = {end.name: shape for end, shape in shapes.items() if not end.is_source}  # the targets'
+        # The shape of each target.
+        self.shapes = {end.name: shape for end, shape in shapes.items() if not end.is_source}
         self._copies, self._shapes = copies, shapes
         self._leaving: dict[Hashable, list[_Copy]] = defaultdict(list)
         for copy in copies:
             self._leaving[copy.source.owner].append(copy)
 
     def place(self, tensors: Iterable[Named]) -> Iterator[Named]:
-        """The same values by target. One that the loader drops is left out, and a tied one comes twice."""
+        """The given values at their places in the targets.
+
+        A value that the loader drops is left out, and a value of a tied weight comes twice.
+        """
         for name, given in tensors:
             yield from self._follow(_End(name, True), given)
 
@@ -95,6 +104,8 @@ class Layout:
         return {end.name for end in reached if isinstance(end, _End) and not end.is_source}
 
     def reversed(self) -> "Layout":
+        """The layout from the targets to the sources. Copies that apply a function are left out."""
+
         def turned(window: _Window) -> _Window:
             end = window.owner
             return (
@@ -119,17 +130,18 @@ class Layout:
 
 
 class Trace(TorchDispatchMode):
-    """Name a loader's inputs with `source`, run it inside `with trace`, and give its results to `layout`."""
+    """Notes a loader's copies. Name its inputs with `source`, run it inside `with trace`, and then call `layout`."""
 
     def __init__(self) -> None:
         super().__init__()
         self._copies: list[_Copy] = []
-        self._storages: list[StorageWeakRef] = []  # they free their data, but no other can take their address
+        # A weak reference lets a storage free its data, but keeps its id from being given to another storage.
+        self._storages: list[StorageWeakRef] = []
         self._shapes: dict[_End, tuple[int, ...]] = {}
-        self._computed: set[Hashable] = set()  # storages whose values came out of a function
-        self._rewrites: Counter[int] = (
-            Counter()
-        )  # a storage that is overwritten with such values counts as a new one
+        # The storages whose values came out of a function.
+        self._computed: set[Hashable] = set()
+        # How often each storage was overwritten with such values. After each time, it counts as a new storage.
+        self._rewrites: Counter[int] = Counter()
 
     def source(self, name: str, tensor: Tensor) -> Tensor:
         self._note(tensor, self._named(_End(name, True), tensor), self._window(tensor))
@@ -141,6 +153,25 @@ class Trace(TorchDispatchMode):
         return Layout(self._copies, self._shapes)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Torch calls this for every operator inside `with trace`. It runs the operator, and notes what was copied.
+
+        Say that a loader fuses two 2 x 4 matrices of the checkpoint into one 4 x 4 weight:
+
+            qk[:2].copy_(q)
+            qk[2:].copy_(k)
+
+        Slicing only makes a view, so it is not noted. The second `copy_` is noted as a copy of shape (2, 4), from
+        offset 0 of k's storage to offset 8 of qk's. The layout can then tell that position 5 of "k" is position 13
+        of "qk". A clone, a cast, `cat` and `stack` are copies in the same way.
+
+        Mamba's loader also computes with a weight:
+
+            A.copy_(stored)
+            A.copy_(-exp(A))
+
+        `exp` and the minus are noted as copies that apply a function to each value. The last copy would lead back to
+        A, in a circle. So from then on, A's storage counts as a new one.
+        """
         result = op(*args, **kwargs or {})
         pairs: Iterable[tuple[Tensor, Tensor]] = ()
         if op is _OPS.copy_.default and isinstance(args[1], Tensor) and args[1].numel() == result.numel():
@@ -169,7 +200,8 @@ class Trace(TorchDispatchMode):
         return _Window(end, 0, tuple(prod(shape[dim + 1 :]) for dim, size in enumerate(shape) if size > 1))
 
     def _note(self, like: Tensor, source: _Window, target: _Window, function: Any = None) -> None:
-        # A stride of 0 repeats values, and a copy within one tensor could lead round in a circle.
+        # Two kinds of copy are ignored. One with a stride of 0 only repeats values, and one within a single storage
+        # could lead round in a circle.
         if like.numel() and all(source.strides) and source.owner != target.owner:
             self._copies.append(
                 _Copy(tuple(size for size in like.shape if size > 1), source, target, function)
@@ -189,7 +221,7 @@ def _is_function_of_each_value(op: Any, args: Any) -> bool:
 
 
 def as_tensor(values: NDArray[Any]) -> Tensor:
-    """The `values` of a `Sparse`."""
+    """The `values` of a `Sparse` as a tensor, in which int16 becomes the bfloat16 that it stands for."""
     tensor = torch.from_numpy(values)
     return tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor
 
@@ -197,7 +229,10 @@ def as_tensor(values: NDArray[Any]) -> Tensor:
 def saved_layout(
     rename: Callable[[dict[str, Tensor]], dict[str, Tensor]], weights: dict[str, Tensor]
 ) -> Layout:
-    """From a model's weights to the tensors in its files, which `rename` makes of them. It moves no data."""
+    """The layout from a model's weights to the tensors in its files, which `rename` makes of them.
+
+    `rename` runs on tensors of the meta device, so no data is moved.
+    """
     # Tied weights are one tensor under two names, and so are their stand-ins.
     empty = {id(weight): torch.empty(weight.shape, device="meta") for weight in weights.values()}
     trace = Trace()

@@ -15,20 +15,22 @@ from rollout.model.cores import usable_cores
 from rollout.model.weights.layout import Layout, as_tensor
 from rollout.model.weights.patches import Named, Packed, Sparse, read_shares
 
-NEGLIGIBLE = 1e-20  # kernels round the very smallest numbers to zero
+# Kernels round the very smallest numbers to zero, so a difference below this does not count.
+NEGLIGIBLE = 1e-20
 MOST_THREADS = 8
 
-Write = tuple[str, Tensor, Tensor]  # a weight's name, positions in it, and their new values
+# A weight's name, positions in it, and their new values.
+Write = tuple[str, Tensor, Tensor]
 
 
 def prepare_writes(patches: Iterable[str], layout: Layout) -> list[Write]:
-    """`patches` are folders, oldest first. The writes keep that order, so that the newest value wins."""
+    """Decode the patches in these folders, oldest first. The writes keep that order, so the newest value wins."""
 
     def decode(packed: Packed) -> list[Write]:
         placed = layout.place([packed.unpack()])
         return [(name, torch.from_numpy(part.positions), as_tensor(part.values)) for name, part in placed]
 
-    # One file at a time: `map` takes in all of its input at once, and a large model's patch has gigabytes.
+    # `map` takes in all of its input at once, and a large model's patch has gigabytes. So it gets one file at a time.
     shares = (share for patch in patches for share in read_shares(patch, "changes"))
     with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as threads:
         return [each for share in shares for writes in threads.map(decode, share) for each in writes]
@@ -52,9 +54,8 @@ class Check:
             rows, columns = np.divmod(self._positions, shape[1])
             used = np.bincount(columns) > 0
             self._columns = torch.from_numpy(np.flatnonzero(used))
-            self._places = torch.from_numpy(
-                (used.cumsum()[columns] - 1) * shape[0] + rows
-            )  # in [columns, rows]
+            # Where each sampled value is in the result of `read_through`, which is [used columns, rows].
+            self._places = torch.from_numpy((used.cumsum()[columns] - 1) * shape[0] + rows)
 
     def read_from(self, weight: Tensor) -> Tensor:
         return weight.take(torch.from_numpy(self._positions).to(weight.device))
@@ -62,14 +63,20 @@ class Check:
     def read_through(
         self, layer: Callable[[Tensor], Tensor], dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """Given a one-hot row, a linear layer returns a column of its weights bit for bit, however it stores them."""
+        """Read a linear layer's weights by running it, which works however the layer stores them.
+
+        Given the one-hot row [0, 1, 0], the layer returns column 1 of its weights, bit for bit.
+        """
         one_hot = torch.zeros(len(self._columns), self._shape[1], dtype=dtype)
         one_hot.scatter_(1, self._columns[:, None], 1)
         return layer(one_hot.to(device)).take(self._places.to(device))
 
 
 class ReadBack:
-    """`sample` is of a checkpoint. Each `required` weight, by default every one, must be loaded from it."""
+    """Compares an engine's weights with a `sample` of a checkpoint.
+
+    Each weight in `required`, which by default is every one, must also have been loaded from that checkpoint.
+    """
 
     def __init__(self, sample: list[Named], layout: Layout, required: Iterable[str] | None = None) -> None:
         parts = defaultdict(list)
@@ -84,7 +91,7 @@ class ReadBack:
         ]
 
     def run(self, read: Callable[[Check], Tensor]) -> list[str]:
-        """A line for each weight that is wrong. One in a coarser dtype must be its sample, rounded."""
+        """Returns a line for each wrong weight. A weight in a coarser dtype must equal its sample after rounding."""
         lines = [f"{name} is not a copy of anything in the checkpoint" for name in self._unloaded]
         for check in self._checks:
             found = read(check)

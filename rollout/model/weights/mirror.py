@@ -1,7 +1,8 @@
-"""Brings a published version within an engine's reach: the patches that lead to it, or else the whole of it.
+"""Fetches a published version into local folders: the patches that lead to it, or else the whole of it.
 
-Most versions are published only as a patch. The whole of one is rebuilt from the last whole version before it.
-Nothing is handed out before all of its checksums match.
+Most versions are published only as a patch. If version 4 is whole and 5 and 6 are patches, an engine that has
+version 4 gets those two patches. A new engine gets a copy of version 4 to which both have been applied. Nothing is
+handed out before all of its checksums match.
 """
 
 import errno
@@ -27,15 +28,18 @@ from rollout.model.weights.files import MANIFEST, Manifest, checksums, parse_man
 
 PREFIX = "saltstream-weights-"
 LONGEST_CHAIN = 256
-MOST_PATCHES = 8  # an engine that is further behind loads a whole version, which then takes less memory
+# An engine that is further behind than this loads a whole version, which then takes less memory.
+MOST_PATCHES = 8
 
 
 class Fetched(Struct, frozen=True):
-    """A version as local folders. They last until the next fetch succeeds."""
+    """A version as local folders, which last until the next fetch succeeds."""
 
-    id: str  # empty if it has no manifest
+    # The checksum of the version's manifest. It is empty if there is no manifest.
+    id: str
+    # Either the folder of the whole version, or the folders of the patches that lead to it, oldest first.
     whole: str = ""
-    patches: list[str] = []  # oldest first, if `whole` is empty
+    patches: list[str] = []
 
     @property
     def newest(self) -> str:
@@ -70,19 +74,21 @@ class _Version(Struct, frozen=True):
 
 class Mirror:
     def __init__(self) -> None:
-        self.progress = 0  # grows while a fetch gets on
+        # This count grows as long as a fetch makes progress.
+        self.progress = 0
         self._root: Path | None = None
-        self._lock = threading.Lock()  # a cancelled fetch keeps running, and could overlap the next
+        # A fetch that was cancelled keeps running on its thread, and must not overlap the next one.
+        self._lock = threading.Lock()
 
     def fetch(self, location: str, held: str = "") -> Fetched:
-        """`held` is the id of the version that the caller has, and can patch."""
+        """Fetch the version at `location`. `held` is the id of the version that the caller has, and can patch."""
         if not store.is_url(location) and not Path(location, MANIFEST).exists():
-            return Fetched("", location)  # such as a folder straight from `save_pretrained`
+            # A trainer of the user's own may publish a folder straight from `save_pretrained`.
+            return Fetched("", location)
         with self._lock, reading(location):
             version = _Version.at(location)
-            with suppress(
-                WeightsUnreadable, OSError, ValueError
-            ):  # a whole version may make up for a lost patch
+            # If a patch is lost or damaged, a later whole version may make up for it.
+            with suppress(WeightsUnreadable, OSError, ValueError):
                 if held and (chain := _patches_since(held, version)):
                     return Fetched(version.id, patches=self._patches(chain))
             return Fetched(version.id, self._whole(version))
@@ -106,7 +112,8 @@ class Mirror:
         with self._new_folder() as folder:
             self._copy(base, names if chain else base.manifest.files, folder)
             for later in reversed(chain):
-                for file in patches.patch_files(folder):  # the last one stays, for its sample
+                # Only the newest patch stays in the folder, because the read-back uses its sample.
+                for file in patches.patch_files(folder):
                     file.unlink()
                 patches.apply_to_files(self._copy(later, later.names(of_patch=True), folder), folder)
             return str(folder)
@@ -145,7 +152,7 @@ class Mirror:
 
     @contextmanager
     def _new_folder(self) -> Iterator[Path]:
-        """It replaces the one before, unless filling it fails."""
+        """Yields an empty folder. Once the caller has filled it without an error, the previous folder is deleted."""
         self._root = root = self._root or _scratch_folder(self)
         folder = Path(tempfile.mkdtemp(dir=root))
         try:
@@ -162,7 +169,7 @@ class Mirror:
 
 
 def _patches_since(held: str, version: _Version) -> list[_Version]:
-    """Oldest first. It is empty if no short chain of patches leads from `held` to `version`."""
+    """The patches that lead from `held` to `version`, oldest first. The list is empty if no short chain does."""
     chain = []
     for earlier in islice(version.history(), MOST_PATCHES):
         chain.append(earlier)
@@ -174,7 +181,7 @@ def _patches_since(held: str, version: _Version) -> list[_Version]:
 
 
 def _scratch_folder(owner: object) -> Path:
-    """A folder under $TMPDIR, locked while it is in use. Those of killed processes are cleared away."""
+    """A folder under $TMPDIR, which is locked while `owner` lives. Unlocked folders of killed processes are deleted."""
     for other in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with suppress(OSError):
             _remove(other, _lock(other))

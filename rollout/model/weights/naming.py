@@ -14,7 +14,7 @@ Tensors = dict[str, Tensor]
 
 
 def stored_tensors(folder: Path) -> Tensors:
-    """They are mapped from the folder's safetensors files, and not read. Empty if it has none."""
+    """The tensors in a folder's safetensors files, if it has any. They are mapped into memory, and not read."""
     tensors: Tensors = {}
     for path in filter(Path.exists, weight_files(folder)):
         with safe_open(path, "pt") as file:
@@ -23,10 +23,11 @@ def stored_tensors(folder: Path) -> Tensors:
 
 
 def as_stored(model: Any, stored: Collection[str], weights: Tensors) -> Tensors:
-    """Some of the model's `weights`, under those of their names that are in `stored`, or all if that is empty.
+    """Some of the model's `weights`, as a checkpoint with the tensor names in `stored` has them.
 
-    Transformers undoes what it did in loading, such as stacking experts. Beyond that, a checkpoint may store a tied
-    weight under either name or both, and may leave out the base model's prefix, as GPT-2's does.
+    Transformers first undoes what it did in loading, such as stacking experts. If `stored` is empty, that is the
+    result. Otherwise only the names in `stored` are kept, because a checkpoint may store a tied weight under either
+    name or both. It may also leave out the base model's prefix, as GPT-2's does.
     """
     saved: Tensors = revert_weight_conversion(model, weights)
     if not stored:

@@ -1,7 +1,7 @@
-"""A patch: the bfloat16 weights that an update changed, and a sample of the result to prove an engine by.
+"""A patch holds the bfloat16 weights that an update changed, and a sample of the result for engines to read back.
 
-Both are lists of values at positions in the checkpoint's tensors, so a sample is a patch that should change
-nothing. Each rank of the trainer writes one file, for its own share of the weights.
+Both parts are lists of values at positions in the checkpoint's tensors. Each rank of the trainer writes one file,
+for its own share of the weights.
 """
 
 import json
@@ -23,8 +23,10 @@ PREFIX = "patch-"
 class Sparse(NamedTuple):
     """Some of a tensor's values."""
 
-    positions: NDArray[np.int64]  # ascending, in the flattened tensor
-    values: NDArray[Any]  # float32, or the bits of bfloat16 as int16, since NumPy has no such type
+    # The positions are in the flattened tensor, in ascending order.
+    positions: NDArray[np.int64]
+    # The values are float32, or the bits of bfloat16 as int16, since NumPy has no bfloat16.
+    values: NDArray[Any]
 
 
 Named = tuple[str, Sparse]
@@ -35,12 +37,14 @@ class Packed(Struct, array_like=True):
 
     name: str
     gap_bytes: Literal[1, 2, 4, 8]
-    gaps: bytes  # from each position to the next, in Zstandard
+    # The positions 3, 4 and 9 are stored as the gaps 3, 1 and 5, and compressed with Zstandard.
+    gaps: bytes
     values: bytes
 
     def unpack(self) -> Named:
         positions = np.frombuffer(zstandard.decompress(self.gaps), f"<u{self.gap_bytes}").astype(np.int64)
-        values = np.frombuffer(self.values, "<i2").copy()  # torch wants an array that can be written
+        # The copy is needed because torch wants an array that can be written to.
+        values = np.frombuffer(self.values, "<i2").copy()
         return self.name, Sparse(positions.cumsum(out=positions), values)
 
 
@@ -74,12 +78,12 @@ def patch_files(folder: Path | str) -> list[Path]:
 
 
 def read_patch(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[Named]:
-    """A name comes once for each rank that had a share of that tensor."""
+    """The tensors in one part of a patch. A name comes once for each rank that had a share of that tensor."""
     return (packed.unpack() for share in read_shares(folder, part) for packed in share)
 
 
 def read_shares(folder: Path | str, part: Literal["changes", "sample"]) -> Iterator[list[Packed]]:
-    """The tensors in each rank's file, which is read only when its turn comes."""
+    """The tensors in each rank's file. A file is read only when the iteration reaches it."""
     if not (files := patch_files(folder)):
         raise FileNotFoundError(f"{folder} has no patch")
     for file in files:
@@ -91,7 +95,8 @@ def apply_to_files(patch: Path | str, model: Path) -> None:
     tensors = {}
     for file in weight_files(model):
         data = np.memmap(file, np.uint8, "r+")
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")  # the header's length, then the header
+        # A safetensors file has its header's length in 8 bytes, then the header, and then the data.
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
         for name, entry in json.loads(data[8:start].tobytes()).items():
             if entry.get("dtype") == "BF16":
                 first, end = entry["data_offsets"]

@@ -1,7 +1,8 @@
-"""Which of a version's values an engine must read back. docs/freshness.md says what a sample can miss.
+"""Chooses which of a version's values an engine must read back. docs/freshness.md says what a sample can miss.
 
-A linear layer is read one column at a time, so a matrix's sample keeps to few columns. They are spread over
-equal bands, so that each tensor-parallel rank has some of them.
+An engine reads a linear layer one column at a time, so a matrix's sample keeps to a few columns. The columns are
+divided into equal bands, and one is taken from each, so that every tensor-parallel rank has some. With 1,024
+columns, that is one from 0 to 127, one from 128 to 255, and so on.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,50 +21,63 @@ from rollout.model.weights.patches import Named, Sparse, patch_files, read_patch
 Positions = NDArray[np.int64]
 
 BANDS = 8
-CANDIDATES = 256  # of a matrix's changes, among which one is looked for in each band
-ROWS_AIMED = 16  # read in each chosen column, when it is known what changed
-ROWS_BLIND = 256  # and when it is not
+# At most this many of a matrix's changes are looked through, to find one in each band.
+CANDIDATES = 256
+# How many rows are read in each chosen column, if it is known which values changed, and if it is not.
+ROWS_AIMED = 16
+ROWS_BLIND = 256
 ADAPTER_VALUES = 4096
 
 
 def aim(shape: Sequence[int], changed: Positions, random: Generator) -> Positions:
-    """Some of the `changed` positions: for each matrix, one in every band of columns and of rows that has any."""
+    """Pick some of the `changed` positions, since only those can show that an engine missed the update.
+
+    Each matrix gives one from every band of columns, and from every band of rows, that has a change.
+    """
     count, height, width = _matrices(shape)
     if width <= BANDS:
-        return changed[:0]  # such a tensor is read whole
+        # So narrow a tensor is read back whole anyway.
+        return changed[:0]
     aimed = []
     for within in np.split(changed, changed.searchsorted(np.arange(1, count) * height * width)):
         candidates = random.permutation(within[_spread(len(within), CANDIDATES, random)])
         rows, columns = np.divmod(candidates % (height * width), width)
         by_column = _one_in_each_band(np.arange(len(candidates)), columns * BANDS // width)
-        # Those chosen for their columns come last, so that they also stand for their rows' bands.
+        # The last candidate of a band wins. Those chosen for their columns are put last, so that they also serve for
+        # their bands of rows, and fewer columns have to be read.
         order = np.concatenate([np.arange(len(candidates)), by_column])
         aimed += [candidates[by_column], candidates[_one_in_each_band(order, rows[order] * BANDS // height)]]
     return _distinct(np.concatenate(aimed))
 
 
 def choose(shape: Sequence[int], aimed: Positions | None, random: Generator) -> Positions:
-    """All of a vector, and a grid in each matrix. `aimed` is None if nobody knows what changed."""
+    """The positions to read back: all of a vector, and a grid of rows and columns in each matrix.
+
+    `aimed` is the result of `aim`, or None if it is not known which values changed.
+    """
     count, height, width = _matrices(shape)
     if width <= BANDS:
         return np.arange(prod(shape))
     chosen = []
     for start in range(0, count * height * width, height * width):
         columns = _spread(width, BANDS, random)
-        if aimed is None:  # one whole column passes through every row, such as each token's embedding
+        if aimed is None:
+            # One whole column is read, so that every row is checked, such as each token's embedding.
             chosen.append(start + np.arange(height) * width + random.choice(columns))
         else:
             chosen.append(own := aimed[slice(*aimed.searchsorted([start, start + height * width]))])
-            columns[own % width * BANDS // width] = own % width  # these are read anyway
+            # The aimed positions' columns have to be read anyway, so the grid uses them.
+            columns[own % width * BANDS // width] = own % width
         rows = _spread(height, ROWS_BLIND if aimed is None else ROWS_AIMED, random)
         chosen.append((start + rows[:, None] * width + columns).ravel())
     return _distinct(np.concatenate(chosen))
 
 
 def sample_in(folder: Path | str, *, whole: bool = True) -> list[Named]:
-    """The trainer's sample, which comes with a patch and covers the weights that train.
+    """The sample to read back for the version in `folder`.
 
-    For a `whole` version, every other tensor gets a new one from the folder's files.
+    A patch comes with the trainer's sample, which covers the weights that train. For a `whole` version, a sample of
+    every other tensor is drawn from the folder's files.
     """
     sample = list(read_patch(folder, "sample")) if patch_files(folder) or not whole else []
     return sample + list(_draw(Path(folder), {name for name, _ in sample}) if whole else ())

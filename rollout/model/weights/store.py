@@ -17,7 +17,7 @@ def is_url(location: str) -> bool:
 
 @contextmanager
 def _opened(url: str) -> Iterator[tuple[Any, str]]:
-    """Yields the file system and the path in it. Each backend has errors of its own, which are sorted here."""
+    """Yields the file system and the path in it, and turns each backend's own errors into ours."""
     import fsspec
 
     if "::" in url or re.match(r"\w+://[^/]*:[^/]*@", url):
@@ -34,7 +34,8 @@ def _opened(url: str) -> Iterator[tuple[Any, str]]:
     except (FileNotFoundError, NotADirectoryError):
         raise WeightsUnreadable(f"{url} is missing.") from None
     except Exception as error:
-        if getattr(error, "errno", None) == errno.ENOSPC:  # a disk is full, which the caller can name
+        # A disk is full. The caller knows which one, and explains that.
+        if getattr(error, "errno", None) == errno.ENOSPC:
             raise
         if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
             raise ConfigError(
@@ -58,7 +59,8 @@ def download(url: str, file: Path, on_progress: Callable[[], object]) -> None:
 
 def upload(file: Path, url: str) -> None:
     with _opened(url) as (system, path):
-        if path.startswith("/"):  # only on a real file system: in an object store, makedirs creates a bucket
+        # Folders are made only on a real file system. In an object store, `makedirs` would create a bucket.
+        if path.startswith("/"):
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
         system.put_file(str(file), path)
 

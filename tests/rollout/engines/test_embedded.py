@@ -121,7 +121,7 @@ def test_the_scheduler_gives_each_job_the_kv_of_its_own_prefix_and_salt(data):
                 assert slot < slots
                 assert contents[slot] == (job.request.salt, job.tokens[: position + 1])
         for job in sampling:
-            job.append(data.draw(st.integers(0, 1)), 0.0, "label")
+            job.append(data.draw(st.integers(0, 1)), 0.0, "version")
     pytest.fail("some job never finished")
 
 

@@ -30,12 +30,12 @@ class Driver:
     def __init__(self, engine, run_id, versions):
         self.engine, self.run_id, self.versions = engine, run_id, versions
 
-    def label(self, version, lineage="a"):
+    def name_of(self, version, lineage="a"):
         return str(WeightVersion(self.run_id, lineage, version))
 
     async def sync(self, version, last_flush=-1, lineage="a", path=None):
-        label = WeightVersion(self.run_id, lineage, version)
-        return await self.engine.sync(Update(label, path or self.versions[version], last_flush))
+        target = WeightVersion(self.run_id, lineage, version)
+        return await self.engine.sync(Update(target, path or self.versions[version], last_flush))
 
     async def generate(self, salt, tokens=PROMPT, max_tokens=12, **options):
         return await self.engine.generate(Request(tokens=tokens, max_tokens=max_tokens, salt=salt, **options))
@@ -47,9 +47,9 @@ class Driver:
         await self.generate("other", PROMPT[:8], max_tokens=20)  # by its end, the long one is under way
         await self.sync(1, last_flush)
         reply = await running
-        assert [label for label, _ in reply.labels] == [self.label(0), self.label(1)]
+        assert [version for version, _ in reply.versions] == [self.name_of(0), self.name_of(1)]
         assert len(reply.tokens) == length
-        return reply, reply.labels[0][1]
+        return reply, reply.versions[0][1]
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ async def driver(server, versions):
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 async def test_logprobs_are_those_of_the_whole_distribution_at_the_temperature(driver, versions, temperature):
     reply = await driver.generate("s", temperature=temperature)
-    assert reply.labels == [(driver.label(0), 12)]
+    assert reply.versions == [(driver.name_of(0), 12)]
     assert gaps(versions[0], PROMPT, reply, temperature).max() < NOISE
 
 
@@ -145,7 +145,7 @@ async def test_turn_two_hits_after_a_sync(driver):
     assert not (await driver.sync(1)).flushed
     second = await driver.generate("s", PROMPT + first.tokens + PROMPT[:9])
     assert second.cached_tokens > len(PROMPT)
-    assert second.labels == [(driver.label(1), 12)]
+    assert second.versions == [(driver.name_of(1), 12)]
 
 
 @pytest.mark.parametrize("old_salt", ["old", None])
@@ -193,7 +193,7 @@ async def test_an_engine_never_goes_back_and_loads_a_version_once(driver, versio
     await driver.sync(1, lineage="b")
     for late in (driver.sync(1, lineage="b"), driver.sync(0, lineage="b"), driver.sync(2, lineage="a")):
         synced = await late
-        assert (synced.label, synced.paused_seconds) == (driver.label(1, "b"), 0)
+        assert (synced.version, synced.paused_seconds) == (driver.name_of(1, "b"), 0)
     assert gaps(versions[1], PROMPT, await driver.generate("s")).max() < NOISE
 
 
@@ -204,15 +204,15 @@ async def test_bad_files_never_reach_the_engine(driver, versions, tmp_path, dama
     with pytest.raises(WeightsUnreadable, match="missing or damaged"):
         await driver.sync(1, path=str(file.parent))
     reply = await driver.generate("s")
-    assert reply.labels == [(driver.label(0), 12)]
+    assert reply.versions == [(driver.name_of(0), 12)]
     assert gaps(versions[0], PROMPT, reply).max() < NOISE
 
 
 async def test_scoring_uses_no_cached_kv(driver, versions):
     await driver.engine.score(PROMPT[:70])
     await driver.sync(1)
-    scored, label = await driver.engine.score(PROMPT[:70])
-    assert label == driver.label(1)
+    scored, version = await driver.engine.score(PROMPT[:70])
+    assert version == driver.name_of(1)
     assert scored == pytest.approx(
         tiny.plain_logprobs(tiny.plain_model(versions[1]), PROMPT[:70]).tolist(), abs=NOISE
     )

@@ -187,7 +187,7 @@ class SlowProbe(FakeEngine):
     async def score(self, tokens):
         answer_at = self.reads + 20
         await eventually(lambda: self.reads >= answer_at)
-        return PROBE.logprobs, self.label
+        return PROBE.logprobs, self.version
 
     async def status(self):
         self.reads += 1

@@ -73,7 +73,7 @@ async def test_weights_are_overwritten_under_the_same_graph_and_salts_and_flushe
 
     async def ask(salt, version):
         reply = await engine.generate(Request(tokens=PROMPT, max_tokens=8, salt=salt))
-        assert reply.labels == [(f"run:a:{version}", 8)]
+        assert reply.versions == [(f"run:a:{version}", 8)]
         return reply.cached_tokens, bool(tiny.gaps(versions[version], PROMPT, reply).max() < 1e-4)
 
     assert await ask("old", 0) == (0, True)
@@ -82,7 +82,7 @@ async def test_weights_are_overwritten_under_the_same_graph_and_salts_and_flushe
     running = asyncio.ensure_future(engine.generate(Request(tokens=PROMPT, max_tokens=500, salt="new")))
     await ask("other", 1)
     await engine.sync(Update(WeightVersion("run", "a", 2), versions[2], last_flush=2))
-    (_, before), _ = (reply := await running).labels
+    (_, before), _ = (reply := await running).versions
     assert tiny.gaps(versions[2], PROMPT, reply)[before:].max() < 1e-4
     assert await ask("old", 2) == (0, True) and len(recorded) == 1
     await engine.close()

@@ -85,13 +85,13 @@ class Driver:
 
     async def assert_stopped_until_sound(self, paths, version):
         """A request waits while the weights are wrong, and is then sampled by the right ones alone."""
-        assert WeightVersion.parse((await self.engine.status()).label) is None
+        assert WeightVersion.parse((await self.engine.status()).version) is None
         waiting = asyncio.ensure_future(self.engine.generate(REQUEST))
         await anyio.sleep(0.3)
         assert not waiting.done()
         self.plant("")
         synced = await self.sync(paths, version)
-        assert synced.flushed and (await waiting).labels == [(synced.label, 4)]
+        assert synced.flushed and (await waiting).versions == [(synced.version, 4)]
 
 
 @pytest.fixture
@@ -188,7 +188,7 @@ async def test_nothing_is_sampled_after_a_load_fails_on_one_rank(faulty_vllm, pu
 async def test_a_run_stops_at_version_1_on_an_engine_that_keeps_version_0(model, tmp_path, redis, server):
     class Frozen(planted.Planted, Recorded):
         async def sync(self, update):
-            self.fault = "frozen" if update.label.version else ""
+            self.fault = "frozen" if update.version.number else ""
             return await super().sync(update)
 
     class FrozenVllm(RecordedVllm):
@@ -196,7 +196,7 @@ async def test_a_run_stops_at_version_1_on_an_engine_that_keeps_version_0(model,
             super().__init__(server.url, view)
 
         async def sync(self, update):
-            server.fault.write_text("frozen" if update.label.version else "")
+            server.fault.write_text("frozen" if update.version.number else "")
             return await super().sync(update)
 
     with pytest.raises(WrongWeights, match="weights of version 1, "):

@@ -92,7 +92,9 @@ async def test_every_sampling_field_is_sent_and_no_salt_means_no_field(mock):
 
 async def test_top_k_needs_room_for_logprobs_and_is_normalised_over_those_that_came(mock):
     """The reply lists only half of the probability, as it would if too many tokens tied."""
-    server = ServerStatus((await control(Core()).status(CALLER)).status, [], max_logprobs=40, vocabulary=99)
+    server = ServerStatus(
+        (await control(Core()).status(CALLER)).status, [], max_logprobs=40, vocabulary=99, urgent_first=True
+    )
 
     async def status(_):
         return web.Response(body=msgspec.json.encode(server))
@@ -127,7 +129,7 @@ async def test_a_sync_does_not_queue_behind_a_thousand_open_requests(mock):
     with anyio.fail_after(30):
         while len(held) < 1000:
             await anyio.sleep(0.01)
-        assert (await mock.engine.sync(Update(WeightVersion("run", "a", 1), "path"))).label == "1000"
+        assert (await mock.engine.sync(Update(WeightVersion("run", "a", 1), "path"))).version == "1000"
         assert len(await requests) == 1000
 
 
@@ -153,8 +155,16 @@ async def test_a_server_that_would_make_checks_wait_is_used_with_a_warning(mock)
 
     await mock.serve({f"{CONTROL}/status": status})
     assert "no --scheduling-policy or --scheduler-cls" in (await mock.engine.status()).warning
-    with pytest.raises(ConfigError, match="cannot lend its GPU memory. Restart it"):
-        await mock.engine.sleep()
+
+
+async def test_a_server_of_an_earlier_release_is_told_how_to_start(mock):
+    async def status(_):
+        known = {"id": "a", "label": "default", "dtype": "float32", "max_context": 99, "progress": 0}
+        return web.json_response({"status": known, "missing_flags": [], "max_logprobs": 20, "vocabulary": 99})
+
+    await mock.serve({f"{CONTROL}/status": status})
+    with pytest.raises(ConfigError, match="this release of Saltstream.*python -m rollout.vllm_server"):
+        await preflight(mock.url, 0)
 
 
 @pytest.mark.parametrize("url", ["localhost:8000", "http://u:secret@h", "http://h:port"])
@@ -182,7 +192,7 @@ class Core:
     )
 
     def __init__(self, fails=None):
-        self.fails, self.label, self.paused, self.steps = fails, "default", False, []
+        self.fails, self.version, self.paused, self.steps = fails, "default", False, []
         self.engine_core = self
 
     async def sleep(self, level, mode):
@@ -198,7 +208,7 @@ class Core:
         self.paused = False
 
     async def get_weight_version(self):
-        return self.label
+        return self.version
 
     async def is_paused(self):
         return self.paused
@@ -219,9 +229,9 @@ class Core:
         self.steps.append("flush")
         return reset_running_requests and self.fails != "flush"
 
-    async def update_weight_version(self, label):
-        self.steps.append(label)
-        self.label = label
+    async def update_weight_version(self, version):
+        self.steps.append(version)
+        self.version = version
 
     async def resume_generation(self):
         self.steps.append("resume")
@@ -246,9 +256,9 @@ async def test_a_sync_is_one_pause_and_ends_even_if_its_caller_dies():
         await anyio.sleep(0.001)
     call.cancel()
     status = (await server.status(CALLER)).status
-    assert (status.label, status.paused) == ("default", False)  # so other workers see nothing to repair
+    assert (status.version, status.paused) == ("default", False)  # so other workers see nothing to repair
     await server.leave(CALLER)
-    assert (await server.status(CALLER)).status.label == "run:a:1"
+    assert (await server.status(CALLER)).status.version == "run:a:1"
     assert core.steps[2:] == ["pause keep False", "broken", "load", "read_back", "flush", "run:a:1", "resume"]
 
 
@@ -260,7 +270,7 @@ async def test_after_a_failure_on_any_rank_the_server_stays_paused_until_a_sync_
     server = control(core := Core(fails=step))
     assert message in (await server.sync(SYNC)).message
     status = (await server.status(CALLER)).status
-    assert WeightVersion.parse(status.label) is None and status.paused and "resume" not in core.steps
+    assert WeightVersion.parse(status.version) is None and status.paused and "resume" not in core.steps
     core.fails = None
     assert (await server.sync(SYNC)).proved and not core.paused
 
@@ -300,7 +310,7 @@ async def test_status_answers_during_a_download_and_counts_it_as_progress(tmp_pa
     monkeypatch.setattr(store, "download", slowly)
     server, caller = control(Core()), ServerUser("run", "run", "w", 0.01)
     call = asyncio.ensure_future(
-        server.sync(SyncCall(caller, Update(SYNC.update.label, f"file://{tmp_path}")))
+        server.sync(SyncCall(caller, Update(SYNC.update.version, f"file://{tmp_path}")))
     )
     try:
         with anyio.fail_after(20):
@@ -310,7 +320,7 @@ async def test_status_answers_during_a_download_and_counts_it_as_progress(tmp_pa
         assert (await server.status(ServerUser("other", "other", "w", 5))).refused == "taken"
     finally:
         done.set()
-    assert (await call).label == "run:a:1"
+    assert (await call).version == "run:a:1"
 
 
 async def test_another_run_may_load_only_once_the_first_has_gone_quiet():

@@ -31,7 +31,7 @@ async def assert_sleeps_and_wakes(driver, version, while_asleep=lambda: None, no
     for _ in range(2):
         await driver.engine.sleep()
         status = await driver.engine.status()
-        assert (status.asleep, status.paused, status.label) == (True, False, driver.label(0))
+        assert (status.asleep, status.paused, status.version) == (True, False, driver.name_of(0))
     while_asleep()
     waiting = asyncio.ensure_future(driver.generate("during", max_tokens=1))
     await anyio.sleep(0.3)
@@ -39,7 +39,7 @@ async def assert_sleeps_and_wakes(driver, version, while_asleep=lambda: None, no
 
     assert not (await driver.sync(version)).repaired
     status = await driver.engine.status()
-    assert (status.asleep, status.paused, status.label) == (False, False, driver.label(version))
+    assert (status.asleep, status.paused, status.version) == (False, False, driver.name_of(version))
     assert len((await waiting).tokens) == 1
     # A GPU's KV is gone after a sleep, so a hit would read memory that holds nothing.
     reply = await driver.generate("before")

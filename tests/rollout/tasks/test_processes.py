@@ -47,7 +47,7 @@ async def play_groups(folder, env, groups, samples):
         [],
         set(),
     )
-    engine.label = "run:a:0"
+    engine.version = "run:a:0"
 
     async def play(ticket):
         group = await episodes.play_group(Lease(str(ticket), prompt_at(ticket), "a", 0, 0), "w", "float32")
@@ -208,7 +208,7 @@ async def test_a_reply_that_breaks_our_own_code_costs_only_its_prompt(redis, tmp
             return (
                 reply
                 if request.tokens[1] != 2 + 3
-                else type(reply)(tokens=[-1], logprobs=[0.0], labels=reply.labels)
+                else type(reply)(tokens=[-1], logprobs=[0.0], versions=reply.versions)
             )
 
     async with open_rig(redis.url, tmp_path, rules(3, 2)) as rig:

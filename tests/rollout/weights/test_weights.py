@@ -223,7 +223,7 @@ async def test_one_changed_bit_in_a_local_folder_never_reaches_the_engine(tmp_pa
     engine = EmbeddedEngine("float32", 64, 64)
     with pytest.raises(WeightsUnreadable, match="does not match its checksum"):
         await engine.sync(Update(WeightVersion("run", "a", 0), str(path)))
-    assert (await engine.status()).label == ""
+    assert (await engine.status()).version == ""
 
 
 @pytest.mark.parametrize(

@@ -83,11 +83,11 @@ def test_no_route_that_controls_the_server_is_open_without_a_key(vllm):
 
 async def test_a_server_that_serves_another_live_run_is_refused(model, tmp_path, redis, vllm):
     other = VllmEngine(vllm.url, ServerUser("other", "their-run", "w", 60))
-    label = (await other.status()).label
+    version = (await other.status()).version
     try:
         with pytest.raises(EngineTaken, match="serves the live run 'their-run'"):
             await run_here(tiny_settings(model, tmp_path, {"redis.lease_s": 1}), redis, on_vllm(vllm))
-        assert (await other.status()).label == label
+        assert (await other.status()).version == version
     finally:
         await other.close()
 

@@ -71,7 +71,8 @@ class Status(http.server.BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(b'{"status": {"id": "", "label": "", "dtype": "", "max_context": 9, "progress": 0}}')
+        self.wfile.write(b'{"status": {"id": "", "label": "", "dtype": "", "max_context": 9, "progress": 0},')
+        self.wfile.write(b'"missing_flags": [], "max_logprobs": 0, "vocabulary": 9, "urgent_first": true}')
 with http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Status) as server:
     server.handle_request()
 time.sleep(3600)
