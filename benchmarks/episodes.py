@@ -30,14 +30,13 @@ from msgspec.structs import replace
 from redis import Redis
 
 from benchmarks.common import CORES, MODEL, alternate, medians, redis_server, report, scratch
-from buffer.episodes import Episode, episodes_of
-from buffer.messages import Group, Trajectory, Transition, pack_groups, unpack_groups
+from buffer.messages import Episode, Group, Trajectory, Transition, episodes_of, pack_groups, unpack_groups
 from rollout.chat.episode_log import EpisodeLog
 from tests.support.runs import ASYNC, as_arguments, lines
 from tests.support.servers import ROOT, Process
-from trainer.run_folder.episodes import EpisodeWriter, read_episodes
+from trainer.run_folder.episode_files import EpisodeWriter, read_episodes
 from trainer.run_folder.folder import RunFolder
-from trainer.run_folder.identity import FILE
+from trainer.run_folder.layout import IDENTITY
 
 SAMPLES, SHORT_RUN, TARGET = 8, 100, 0.02
 SIDES = ("workers", "Redis", "trainer")
@@ -150,7 +149,7 @@ def reading(demo: Path, episodes: list[Episode], rounds: int) -> dict[str, dict[
     functions, commands = {}, {}
     for name, steps in (("short", SHORT_RUN), ("long", 10 * SHORT_RUN)):
         with (folder := RunFolder(demo.with_name(name))).owned(60):
-            shutil.copy(demo / FILE, folder.path)
+            shutil.copy(demo / IDENTITY, folder.path)
             writer = EpisodeWriter(folder, 0, 1000)
             for step in range(1, steps + 1):
                 writer.write(step, [replace(episode, step=step) for episode in episodes])

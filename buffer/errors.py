@@ -1,5 +1,7 @@
 """The failures that a user is told about in plain words, without a traceback of ours."""
 
+import errno
+
 
 class SaltstreamError(Exception):
     """Something failed while running. The message names the cause and the fix."""
@@ -31,6 +33,10 @@ class Replaced(SaltstreamError):
 
     def __init__(self) -> None:
         super().__init__("Another trainer took over this run while this one was unresponsive. Stopping.")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def first_error(error: BaseException) -> BaseException:

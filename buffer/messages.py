@@ -1,5 +1,10 @@
-"""The vocabulary of a run. All of it is plain data: nothing executable crosses the wire."""
+"""The data that crosses Redis. All of it is plain data, so nothing executable does.
 
+An episode is one play of one prompt. Its `Trajectory` has its tokens, which are what the trainer learns from.
+An `Episode` leaves the tokens out, and is what evaluation counts and people read.
+"""
+
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -195,6 +200,73 @@ class Group(Struct, frozen=True, kw_only=True):
     def end_version(self) -> int:
         versions = (sequence.spans[-1].version for one in self.played for sequence in one.sequences)
         return max(versions, default=self.start_version)
+
+
+class Episode(Struct, frozen=True, kw_only=True):
+    """An episode's messages and rewards, without its tokens. It is a line of the run folder's `episodes/`."""
+
+    step: int  # the step that trained on it, or after which it was evaluated
+    prompt_id: str
+    task: str  # the name of the prompt's source or route
+    messages: list[dict[str, Any]]
+    reward: float | None  # None if it has no score, and so was not trained on
+    rewards: dict[str, float]  # unweighted, by function. A function that abstained is absent
+    turn_rewards: list[float]  # one for each reply. They add up to `reward`
+    metrics: dict[str, float]
+    finish: str
+    sample: int = 0  # its place in its group
+    scored: bool = True  # whether `reward` is the task's. It is not if a limit ended the episode first
+    preset: bool = False  # whether `reward` is `env.unfinished_reward`
+    error: str = ""  # why the task failed on it
+    truncated: bool = False  # whether it ran out of tokens
+
+    @property
+    def rank(self) -> float:
+        """A key that sorts episodes from the worst to the best. Those with no score come first."""
+        return -math.inf if self.reward is None else self.reward
+
+
+def episodes_of(group: Group, step: int = 0, task: str = "") -> list[Episode]:
+    return [
+        Episode(
+            step=step,
+            prompt_id=group.prompt_id,
+            task=task,
+            messages=trajectory.messages,
+            reward=trajectory.reward if sample < len(group.trajectories) else None,
+            rewards=trajectory.rewards,
+            turn_rewards=[transition.reward for transition in trajectory.transitions],
+            metrics=trajectory.metrics,
+            finish=trajectory.finish,
+            sample=sample,
+            scored=trajectory.scored,
+            preset=trajectory.preset,
+            error=trajectory.error,
+            truncated=trajectory.truncated,
+        )
+        for sample, trajectory in enumerate(group.played)
+    ]
+
+
+class Piece(Struct, frozen=True):
+    source: Literal["prompt", "model", "environment"]
+    text: str
+    version: int | None = None  # the version that sampled it, if its source is the model
+
+
+class DecodedTrajectory(Struct, frozen=True):
+    """A trajectory's tokens as text. It is a line of samples.jsonl, and Redis has the newest for the status."""
+
+    step: int
+    prompt_id: str
+    salt: str
+    start_version: int
+    reward: float
+    rewards: list[float]  # those of its whole group
+    finish: str
+    pieces: list[Piece]
+    omitted: int = 0  # how many further pieces were left out
+    unscored: int = 0  # how many further episodes of its group have no reward
 
 
 SkipReason = Literal["error", "stale", "zero_variance"]

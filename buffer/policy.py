@@ -5,7 +5,7 @@ from itertools import accumulate, takewhile
 
 from msgspec import Struct
 
-from buffer.settings import BufferConfig, FullyAsyncSettings
+from buffer.settings import FullyAsyncSettings, Rules
 
 FAILURES_IN_A_ROW = 16
 
@@ -27,7 +27,7 @@ def staleness(step: int, start_version: int) -> int:
     return trained_version(step) - start_version
 
 
-def oldest_allowed(step: int, rules: BufferConfig) -> int:
+def oldest_allowed(step: int, rules: Rules) -> int:
     """The lowest start version that `step` may train on."""
     return staleness(step, 0) - rules.fully_async.max_staleness_steps
 
@@ -37,7 +37,7 @@ def flushes_on_sync(settings: FullyAsyncSettings) -> bool:
 
 
 def choose_batch(
-    ready: list[Cohort], running: list[Cohort], step: int, rules: BufferConfig, *, early: bool = False
+    ready: list[Cohort], running: list[Cohort], step: int, rules: Rules, *, early: bool = False
 ) -> list[Cohort] | None:
     """The groups to take for `step`, or None to wait for more.
 
@@ -78,7 +78,7 @@ def _split(cohorts: Iterable[Cohort], wanted: int) -> tuple[list[Cohort], list[C
     return first, rest
 
 
-def _fit(cohorts: list[Cohort], step: int, rules: BufferConfig) -> bool:
+def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
     """Whether the batches from `step` on have room for every group before it passes the staleness bound."""
     cohorts = sorted(cohorts, key=lambda cohort: cohort.start_version)
     oldest = oldest_allowed(step, rules)
@@ -88,7 +88,7 @@ def _fit(cohorts: list[Cohort], step: int, rules: BufferConfig) -> bool:
     )
 
 
-def prompts_wanted(step: int, rules: BufferConfig) -> int:
+def prompts_wanted(step: int, rules: Rules) -> int:
     """How many prompts should be open once `step` has its batch.
 
     It is one batch more than admission can use, so that workers never wait for prompts, and no

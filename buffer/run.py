@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from buffer.errors import ConfigError, SaltstreamError, first_error
 from buffer.messages import Batch, Position, Probe, Prompt, Weights, new_lineage
-from buffer.settings import CONNECT_SECONDS, BufferConfig
+from buffer.settings import CONNECT_SECONDS, Rules
 from buffer.waiting import in_background
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Plan:
 
     redis_url: str
     name: str
-    rules: BufferConfig
+    rules: Rules
     prompt_at: Callable[[int], Prompt]
     worker_spec: str  # JSON
 

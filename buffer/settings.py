@@ -46,7 +46,7 @@ class FullyAsyncSettings(Settings, frozen=True, kw_only=True):
         return self.max_staleness_steps > 0 if self.enabled is None else self.enabled
 
 
-class BufferConfig(Struct, frozen=True, kw_only=True):
+class Rules(Struct, frozen=True, kw_only=True):
     """What the buffer enforces in one run."""
 
     steps: int

@@ -14,11 +14,12 @@ from importlib import metadata, util
 from itertools import pairwise
 from pathlib import Path
 
-from buffer.cli import python_path, run_command, version
 from buffer.errors import ConfigError
+from rollout.cli import run_command, version
 from rollout.engines.vllm.api import SCHEDULER
 from rollout.engines.vllm.top_logprobs import logprobs_for
 from rollout.settings import MOST_KEPT
+from rollout.variables import python_path
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,17 @@ from contextlib import suppress
 
 import anyio
 
-from buffer.cli import add_run_arguments, command_parser, run_command, stop_signals, task_environment
 from buffer.client.producer import Producer, RunView
 from buffer.settings import CONNECT_SECONDS
 from rollout.chat.template import Chat
+from rollout.cli import add_run_arguments, command_parser, run_command, stop_signals
 from rollout.engines.base import Engine
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine, preflight
 from rollout.model.allocator import importing_model_libraries, keep_freed_memory
 from rollout.service import Worker
 from rollout.settings import WorkerSpec
+from rollout.variables import task_environment
 
 
 def _arguments() -> argparse.Namespace:

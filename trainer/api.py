@@ -14,9 +14,9 @@ import tomli_w
 from msgspec.structs import replace
 
 from buffer import ConfigError, Plan
-from buffer.cli import start_logging
-from trainer.config.parse import build, read_file, value_of
-from trainer.settings import Config
+from rollout.cli import start_logging
+from trainer.config.parse import build, read_file
+from trainer.settings import Config, value_of
 
 # True during `train` or `plan`. Loading the task imports the user's script, which must not start another run.
 _inside = ContextVar("inside", default=False)

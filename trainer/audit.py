@@ -5,26 +5,27 @@ the engines or the prefix trees, so it cannot share their mistakes.
 """
 
 import json
-import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from buffer.cli import command_parser, run_command
 from buffer.errors import ConfigError
-from buffer.messages import Group, TokenSequence, unpack_groups
+from buffer.messages import Group, TokenSequence
 from buffer.waiting import Reminder
+from rollout.cli import command_parser, run_command
 from rollout.model.allocator import keep_freed_memory
 from rollout.model.weights.files import is_adapter
 from rollout.sync.probe import coarsest, tolerance
 from trainer.publish.versions import version_path
-from trainer.run_folder.identity import AUDIT, CONFIG, existing_run
+from trainer.run_folder.config_files import read_config
+from trainer.run_folder.identity import existing_run
+from trainer.run_folder.layout import AUDIT, CONFIG
+from trainer.run_folder.records import audited_groups
 
 KINDS = ("fresh", "carried")
 _PROOFS = {
@@ -95,24 +96,19 @@ def audit(run_dir: Path) -> dict[str, Any]:
 
 
 def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
+    """The sampling temperature, `engine.probe_tolerance`, and the groups of each step."""
     first_step = existing_run(run_dir).first_step
-    path = run_dir / CONFIG
+    config, steps = read_config(run_dir), audited_groups(run_dir)
     try:
-        config = tomllib.loads(path.read_text(encoding="utf-8"))
-        temperature, chosen_tolerance = (
-            config["generator"]["temperature"],
-            config["engine"].get("probe_tolerance"),
-        )
-        steps = {}
-        for path in (run_dir / AUDIT).glob("step-*.msgpack"):
-            steps[int(path.stem.removeprefix("step-"))] = unpack_groups(path.read_bytes())
-    except (OSError, ValueError, KeyError, RecursionError, msgspec.DecodeError) as error:
-        raise ConfigError(f"{path} is missing or damaged ({error}). Restore it.") from None
+        temperature = config["generator"]["temperature"]
+        chosen_tolerance = config["engine"].get("probe_tolerance")
+    except KeyError as error:
+        raise ConfigError(f"{run_dir / CONFIG} is missing or damaged ({error}). Restore it.") from None
     if not steps:
         raise ConfigError(f"{run_dir} has kept no groups to audit. Train a run with run.audit=true.")
     if missing := set(range(first_step + 1, max(steps))) - steps.keys():
         raise ConfigError(f"{run_dir / AUDIT} lacks the groups of step {min(missing)}. Restore them.")
-    return temperature, chosen_tolerance, dict(sorted(steps.items()))
+    return temperature, chosen_tolerance, steps
 
 
 def _load(path: Path) -> Any:

@@ -11,59 +11,17 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from buffer.cli import command_parser, printable, run_command
-from buffer.episodes import Episode
 from buffer.errors import ConfigError, SaltstreamError
-from trainer.run_folder.episodes import NotKept, kept_steps, read_episodes
+from buffer.messages import Episode
+from rollout.cli import command_parser, run_command
+from trainer.episode_view import episode_lines, for_terminal
+from trainer.run_folder.episode_files import NotKept, kept_steps, read_episodes
 from trainer.run_folder.identity import existing_run
 
 log = logging.getLogger(__name__)
-
-
-def as_text(episode: Episode) -> str:
-    """Each line of a message follows a `|`, so that its text cannot be mistaken for ours."""
-    task = f", task {episode.task}" if episode.task else ""
-    no_score = "No score" if episode.error else "No score, since the task gave None"
-    reward = no_score if episode.reward is None else f"Reward {episode.reward:g}"
-    lines = [
-        f"== Step {episode.step}, prompt {episode.prompt_id}, sample {episode.sample}{task}",
-        f"{reward}{_named(' (', episode.rewards, ')')}. Finish: {episode.finish}"
-        + _named(". Metrics: ", episode.metrics),
-    ]
-    replies = [index for index, message in enumerate(episode.messages) if message.get("role") == "assistant"]
-    # The prompt may hold example replies, which come first and have no reward.
-    rewards = dict(zip(reversed(replies), reversed(episode.turn_rewards), strict=False))
-    for index, message in enumerate(episode.messages):
-        for label, text in _parts(message):
-            for number, line in enumerate(text.split("\n")):
-                lines.append(f"{'' if number else label:>11} | {line}")
-        if len(episode.turn_rewards) > 1 and index in rewards:
-            lines.append(f"{'':>11} = reward {rewards[index]:g}")
-    lines += [f"{'' if n else 'error':>11} | {line}" for n, line in enumerate(episode.error.splitlines())]
-    return "".join(printable(line).replace("\n", "\\n") + "\n" for line in lines)
-
-
-def _named(before: str, values: dict[str, float], after: str = "") -> str:
-    listed = ", ".join(f"{name} {value:g}" for name, value in values.items())
-    return listed and before + listed + after
-
-
-def _parts(message: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """A label and a text for the message's reasoning, its content and each of its tool calls."""
-    if reasoning := message.get("reasoning_content"):
-        yield "reasoning", _plain(reasoning)
-    name = f"[{message['name']}] " if message.get("name") else ""
-    yield str(message.get("role")), name + _plain(message.get("content") or "")
-    for call in message.get("tool_calls") or []:
-        yield "tool call", _plain(call)
-
-
-def _plain(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 @dataclass
@@ -122,6 +80,15 @@ def _check_has_episodes(run_dir: Path, evaluation: bool) -> None:
     )
 
 
+def _print(episode: Episode, *, as_json: bool) -> None:
+    if as_json:
+        # json.dumps escapes all but printable ASCII, so the line holds nothing that a terminal would obey.
+        print(json.dumps(msgspec.to_builtins(episode)), flush=True)
+    else:
+        text, encoding = for_terminal(episode_lines(episode)), sys.stdout.encoding
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
+
+
 def main() -> int:
     parser = command_parser("trainer.episodes", __doc__)
     parser.add_argument("run_dir", metavar="RUN_DIR", type=Path)
@@ -138,10 +105,7 @@ def main() -> int:
     reader, shown = _Reader(arguments.run_dir, arguments.eval, arguments.task), 0
     try:
         for episode in _choose(reader, arguments):
-            # json.dumps escapes all but ASCII, and so also what a terminal would obey.
-            text = json.dumps(msgspec.to_builtins(episode)) if arguments.jsonl else as_text(episode)
-            encoding = sys.stdout.encoding
-            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            _print(episode, as_json=arguments.jsonl)
             shown += 1
     except NotKept:
         _check_has_episodes(arguments.run_dir, arguments.eval)

@@ -9,8 +9,9 @@ import json
 import os
 from typing import Any
 
-from buffer.cli import command_parser, printable, run_command
 from buffer.errors import ConfigError
+from buffer.text import printable
+from rollout.cli import command_parser, run_command
 from rollout.model.allocator import importing_model_libraries
 from trainer.config.parse import from_arguments
 from trainer.evaluation import STDERR
@@ -55,7 +56,7 @@ def main() -> None:
     config = from_arguments(arguments.settings)
 
     with importing_model_libraries():
-        from trainer.launch.evaluator import evaluate_model
+        from trainer.launch.eval_job import evaluate_model
 
     result = evaluate_model(config)
     print(json.dumps(result) if arguments.json else table(result))

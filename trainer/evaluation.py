@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from buffer.client.consumer import Consumer
 from buffer.client.evaluation import Score
-from buffer.episodes import Episode
 from buffer.errors import ConfigError, SaltstreamError
+from buffer.messages import Episode
 from trainer.data.dataset import Dataset
 from trainer.figures import figures
 from trainer.settings import TrainerSettings

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from buffer.episodes import Episode
+from buffer.messages import Episode
 
 Figures = dict[str, float]
 

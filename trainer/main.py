@@ -5,8 +5,9 @@ With no arguments it runs the demo. A value is read as TOML, or else as plain te
 
 import argparse
 
-from buffer.cli import command_parser, run_command, task_environment
+from rollout.cli import command_parser, run_command
 from rollout.model.allocator import importing_model_libraries, keep_freed_memory
+from rollout.variables import task_environment
 from trainer.config.parse import from_arguments
 from trainer.config.schema import SETTINGS
 

@@ -1,5 +1,6 @@
 """The config file's tables: the trainer's own, and those that the other packages declare."""
 
+from keyword import iskeyword
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
@@ -7,11 +8,11 @@ from msgspec import Meta, field
 from buffer.settings import (
     CONNECT_SECONDS,
     MAX_SECONDS,
-    BufferConfig,
     FullyAsyncSettings,
     Natural,
     Positive,
     RedisSettings,
+    Rules,
     Settings,
 )
 from rollout.model.weights.mirror import LONGEST_CHAIN
@@ -206,8 +207,8 @@ class Config(Settings, frozen=True, kw_only=True):
     teacher: TeacherSettings = TeacherSettings()
 
     @property
-    def rules(self) -> BufferConfig:
-        return BufferConfig(
+    def rules(self) -> Rules:
+        return Rules(
             steps=self.trainer.steps,
             batch_size=self.trainer.batch_size,
             fully_async=self.trainer.fully_async,
@@ -215,3 +216,11 @@ class Config(Settings, frozen=True, kw_only=True):
             replacements=self.trainer.max_replacements,
             redis=self.redis,
         )
+
+
+def value_of(config: Config, name: str) -> Any:
+    """The setting with a dotted name, such as "run.from"."""
+    value: Any = config
+    for part in name.split("."):
+        value = getattr(value, f"{part}_" if iskeyword(part) else part)
+    return value

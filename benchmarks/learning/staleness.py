@@ -39,7 +39,7 @@ from buffer.messages import pack_groups, unpack_groups
 from tests.support.runs import ASYNC
 from trainer.audit import audit
 from trainer.losses import LOSSES
-from trainer.run_folder.identity import AUDIT
+from trainer.run_folder.layout import AUDIT
 
 TURNS, LAST, LEAST_CARRIED = 2, 5, 1 / 3
 BOUND = f"{ASYNC}.max_staleness_steps"

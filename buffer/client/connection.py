@@ -20,10 +20,10 @@ import redis.retry
 from redis import exceptions
 from redis.backoff import NoBackoff
 
-from buffer.cli import without_password
 from buffer.errors import ConfigError, RedisUnavailable
 from buffer.messages import FORMAT
 from buffer.settings import RUN_NAME
+from buffer.text import without_password
 from buffer.waiting import keep_trying
 
 log = logging.getLogger(__name__)

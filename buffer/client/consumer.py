@@ -19,6 +19,7 @@ from buffer.errors import SaltstreamError
 from buffer.messages import (
     FORMAT,
     Batch,
+    DecodedTrajectory,
     Position,
     Prompt,
     Skip,
@@ -28,8 +29,7 @@ from buffer.messages import (
     unpack_groups,
 )
 from buffer.policy import Cohort
-from buffer.settings import BufferConfig
-from buffer.transcript import Transcript
+from buffer.settings import Rules
 from buffer.waiting import Reminder
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Consumer:
     `prompt_at` gives the prompt for each ticket from 0 up, and must always give the same one.
     """
 
-    def __init__(self, url: str, run: str, rules: BufferConfig, prompt_at: Callable[[int], Prompt]) -> None:
+    def __init__(self, url: str, run: str, rules: Rules, prompt_at: Callable[[int], Prompt]) -> None:
         self.connection = RedisConnection(url, run, "trainer")
         self._rules = rules
         self._prompt_at = prompt_at
@@ -152,7 +152,7 @@ class Consumer:
         self._checkpoint = step
         await self._do("checkpointed", checkpoint=step)
 
-    async def show(self, sample: Transcript) -> None:
+    async def show(self, sample: DecodedTrajectory) -> None:
         """Leave a trajectory for `buffer.status` to print."""
         await self._do("show", sample=msgspec.json.encode(sample).decode())
 

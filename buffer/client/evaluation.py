@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from buffer.client.connection import RedisConnection
 from buffer.client.session import RedisOutOfSync, Session
-from buffer.episodes import Episode
-from buffer.messages import Prompt
+from buffer.messages import Episode, Prompt
 from buffer.waiting import Reminder
 
 WINDOW = 512  # prompts in Redis at a time

@@ -9,14 +9,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from buffer.cli import printable, shortened
 from buffer.client.activity import Activity
 from buffer.client.connection import RedisConnection, check_format
 from buffer.client.evaluation import Score
-from buffer.episodes import episodes_of
 from buffer.errors import GroupTooLarge, SaltstreamError
-from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, pack_groups
+from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, episodes_of, pack_groups
 from buffer.settings import RedisSettings
+from buffer.text import printable, shortened
 from buffer.waiting import keep_trying
 
 T = TypeVar("T")

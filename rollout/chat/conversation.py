@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from buffer.cli import printable, shortened
 from buffer.messages import Finish, Kept, Span, TokenSequence, Trajectory, Transition
+from buffer.text import printable, shortened
 from rollout.chat.episode_log import EpisodeLog
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat

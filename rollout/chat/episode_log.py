@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 
-from buffer.cli import printable
+from buffer.text import printable
 from rollout.chat.messages import Message
 from rollout.limits import check_names
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from buffer.cli import PACKAGES
+from rollout.variables import PACKAGES
 
 
 def code_files(name: str, workdir: str) -> list[Path]:

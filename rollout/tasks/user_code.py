@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
-from buffer.cli import shortened
+from buffer.text import shortened
 from rollout.errors import HeldUp, TaskRaised, TimedOut
 from rollout.limits import ERROR_CHARS
 

@@ -3,8 +3,8 @@ import pickle
 import msgspec
 import pytest
 
-from buffer.cli import printable, without_password
 from buffer.messages import Lease, new_lineage, pack_groups, unpack_groups
+from buffer.text import printable, without_password
 from tests.support.rig import group_for, prompt_at
 
 

@@ -12,8 +12,8 @@ from tests.support.data import write_rows
 from tests.support.runs import as_arguments, lines, run_here, tiny_settings
 from tests.support.servers import ROOT, Process
 from trainer.config.parse import build
-from trainer.launch.evaluator import evaluate_model
-from trainer.run_folder.episodes import read_episodes
+from trainer.launch.eval_job import evaluate_model
+from trainer.run_folder.episode_files import read_episodes
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from buffer.cli import PACKAGES
 from buffer.errors import ConfigError
 from rollout import vllm_server
+from rollout.variables import PACKAGES
 from tests.support.servers import ROOT
 
 
@@ -144,10 +144,10 @@ def test_only_a_listed_version_of_vllm_is_started(start, tmp_path, version, allo
 
 ASK_A_CHILD = """
 import os, subprocess, sys
-from buffer.cli import python_path
+from rollout.variables import python_path
 assert python_path(same_python=True) == ""
 child = '''
-import importlib.util, rollout.engines.vllm.control, buffer.cli as console
+import importlib.util, rollout.engines.vllm.control, rollout.variables as console
 print(console.__file__, importlib.util.find_spec("neighbour"), console.python_path(same_python=True))
 '''
 subprocess.run([sys.executable, "-c", child], env={"PYTHONPATH": python_path()}, check=True)
@@ -165,7 +165,7 @@ def test_installed_from_a_wheel_another_python_gets_our_packages_and_none_beside
     console, neighbour, grandchilds_path = output.split()
     links = Path(console).parents[1]
     assert neighbour == "None" and set(grandchilds_path.split(":")) == {str(links)}
-    assert not links.exists() and (site / "buffer/cli.py").exists()
+    assert not links.exists() and (site / "rollout/variables.py").exists()
 
 
 def test_the_pins_the_image_and_the_tested_build_name_one_release_within_our_ranges():

@@ -14,7 +14,7 @@ from buffer.client.consumer import Consumer
 from buffer.client.producer import Producer
 from buffer.errors import first_error
 from buffer.messages import Group, Position, Prompt, Span, TokenSequence, Trajectory, Weights
-from buffer.settings import BufferConfig, FullyAsyncSettings, RedisSettings
+from buffer.settings import FullyAsyncSettings, RedisSettings, Rules
 from rollout.chat.template import PLAIN_TEMPLATE, Chat, ChatFormat
 from rollout.engines.base import Completion, Status, Synced
 from rollout.salt import WeightVersion, sync_action
@@ -27,7 +27,7 @@ RUN = "rig"
 def rules(steps=10, batch_size=2, bound=0, on_stale="wait", lease_s=10.0, retries=2, replacements=0, **more):
     fully_async = FullyAsyncSettings(max_staleness_steps=bound, on_stale=on_stale, **more)
     redis = RedisSettings(lease_s=lease_s, timeout_s=20)
-    return BufferConfig(
+    return Rules(
         steps=steps,
         batch_size=batch_size,
         fully_async=fully_async,

@@ -22,11 +22,11 @@ from tests.support.data import write_rows
 from tests.support.runs import Recorded, lines, run_here, tiny_settings
 from tests.support.servers import RedisServer, VllmServer
 from trainer.config.parse import build, from_arguments
-from trainer.launch.evaluator import evaluate_model
+from trainer.launch.eval_job import evaluate_model
 from trainer.launch.run import check
 from trainer.learner.export import Export
 from trainer.learner.frozen_model import FrozenModel
-from trainer.run_folder.episodes import read_episodes
+from trainer.run_folder.episode_files import read_episodes
 from trainer.run_folder.saved_model import find_model
 
 NEW_TOKENS = 6

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from buffer.cli import printable
+from buffer.text import printable
 from tests.support.runs import as_arguments, lines, tiny_settings
 from tests.support.tasks import letters
 

@@ -13,9 +13,10 @@ from buffer.errors import ConfigError
 from tests.support.servers import ROOT
 from tests.trainer.run_folder.test_episodes import episode, fill, noise
 from trainer import episodes
-from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.episode_files import EpisodeWriter
 from trainer.run_folder.folder import RunFolder
-from trainer.run_folder.identity import FILE, FORMAT, Identity
+from trainer.run_folder.identity import FORMAT, Identity
+from trainer.run_folder.layout import IDENTITY
 
 HOSTILE = "\x1b[2J\x07a\rb\x9b\x7f\u202e\n== Step 9 é"
 
@@ -23,7 +24,7 @@ HOSTILE = "\x1b[2J\x07a\rb\x9b\x7f\u202e\n== Step 9 é"
 @pytest.fixture
 def folder(tmp_path):
     with (folder := RunFolder(tmp_path / "run")).owned(1):
-        folder.write_text(FILE, msgspec.json.encode(Identity(FORMAT, "id", {})).decode())
+        folder.write_text(IDENTITY, msgspec.json.encode(Identity(FORMAT, "id", {})).decode())
         yield folder
 
 
@@ -96,7 +97,7 @@ def test_a_folder_without_episodes_says_why(command, folder, writer, flags):
     fill(writer, [0], evaluation=True)
     with pytest.raises(ConfigError, match="Add --eval"):
         command(*flags)
-    (folder.path / FILE).unlink()
+    (folder.path / IDENTITY).unlink()
     with pytest.raises(ConfigError, match="not a run folder"):
         command(*flags)
 

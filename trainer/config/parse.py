@@ -6,21 +6,21 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from buffer.cli import own_variable, without_password
 from buffer.errors import ConfigError
 from buffer.policy import flushes_on_sync
 from buffer.settings import REDIS_URL, RUN_NAME
+from buffer.text import without_password
 from rollout.model.weights.store import is_url
+from rollout.variables import own_variable
 from trainer.config.schema import SETTINGS, unknown_setting
 from trainer.config.sources import check_sources, unused_env_settings
-from trainer.config.stored import refuse_masked_secrets, stored_settings, with_private_text
 from trainer.config.text import text_lines
+from trainer.run_folder.config_files import refuse_masked_secrets, stored_settings, with_private_text
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -132,13 +132,6 @@ def warn_of_risks(config: Config) -> None:
         log.warning(
             "generator.workers is below the number of engine.urls, so the trainer leaves some unused."
         )
-
-
-def value_of(config: Config, name: str) -> Any:
-    value: Any = config
-    for part in name.split("."):
-        value = getattr(value, f"{part}_" if iskeyword(part) else part)
-    return value
 
 
 def _absolute(path: str) -> str:

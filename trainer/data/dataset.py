@@ -15,9 +15,9 @@ from buffer.messages import Prompt
 from rollout.chat.template import Chat
 from rollout.tasks.registry import Tasks
 from trainer.config.sources import EVAL, TRAIN, weights_of
-from trainer.config.split import Split
 from trainer.data.order import mixed, shuffled
 from trainer.data.source import Entry, SourceReader, SourceRows
+from trainer.run_folder.identity import Split
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)

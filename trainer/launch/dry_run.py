@@ -7,16 +7,16 @@ from functools import cache
 import anyio
 from msgspec.structs import replace
 
-from buffer.cli import printable, shortened, without_password
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Lease, Trajectory
+from buffer.text import printable, shortened, without_password
 from rollout.engines.dictated import Dictated
 from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
 from rollout.tasks.agent_apis.server import agent_server
 from rollout.tasks.processes.remote import open_tasks
-from trainer.launch.preflight import Prepared
+from trainer.launch.preflight import CheckedRun
 from trainer.prefix_tree.recompute import recomputation
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ PROMPT_CHARS = 2000
 LABEL = WeightVersion("check", "check", 0)
 
 
-async def _play(run: Prepared) -> dict[str, Trajectory]:
+async def _play(run: CheckedRun) -> dict[str, Trajectory]:
     """Plays specimens of the training and evaluation rows. Returns the first trajectory of each task."""
     generator = replace(run.spec.generator, eval_samples=None)
     spec = replace(run.spec, env=replace(run.spec.env, retries=0), generator=generator)
@@ -61,14 +61,14 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _as_sent(run: Prepared, trajectory: Trajectory) -> str:
+def _as_sent(run: CheckedRun, trajectory: Trajectory) -> str:
     sequence = trajectory.sequences[0]
     return _quoted(
         shortened(run.chat.decode(sequence.tokens[: sequence.spans[0].start].tolist()), PROMPT_CHARS)
     )
 
 
-def dry_run(run: Prepared) -> list[str]:
+def dry_run(run: CheckedRun) -> list[str]:
     config, played = run.config, anyio.run(_play, run)
     names, pass_on = {name for one in played.values() for name in one.rewards}, config.eval.pass_on
     if run.evaluation and pass_on is not None and pass_on not in names:

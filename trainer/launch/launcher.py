@@ -15,10 +15,8 @@ from anyio.to_thread import run_sync
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
 from rollout.model.cores import usable_cores
-from trainer.config.stored import stored_settings
 from trainer.launch.cpu_threads import divide_cores
-from trainer.launch.preflight import Prepared
-from trainer.launch.redis_server import URL_FILE
+from trainer.launch.preflight import CheckedRun
 from trainer.launch.services import services, until_signal
 from trainer.launch.workers import OwnWorkers
 from trainer.learner.export import Export
@@ -36,18 +34,12 @@ from trainer.publish.publisher import Publisher
 from trainer.report import page
 from trainer.run_folder import checkpoints, final
 from trainer.run_folder.checkpoints import Checkpointer
-from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.config_files import stored_settings, write_config
+from trainer.run_folder.episode_files import EpisodeWriter
 from trainer.run_folder.fingerprint import model_fingerprint
 from trainer.run_folder.folder import RunFolder, WriteFailed
-from trainer.run_folder.identity import (
-    FINAL,
-    LEDGER,
-    REPORT,
-    Identity,
-    read_identity,
-    write_config,
-    write_identity,
-)
+from trainer.run_folder.identity import Identity, read_identity, write_identity
+from trainer.run_folder.layout import FINAL, LEDGER, REDIS_URL_FILE, REPORT
 from trainer.run_folder.records import Records, outcomes
 
 log = logging.getLogger(__name__)
@@ -56,7 +48,9 @@ log = logging.getLogger(__name__)
 class Launcher:
     """Runs a new or resumed run, in a folder that this process owns."""
 
-    def __init__(self, run: Prepared, folder: RunFolder, identity: Identity, learners: LearnerGroup) -> None:
+    def __init__(
+        self, run: CheckedRun, folder: RunFolder, identity: Identity, learners: LearnerGroup
+    ) -> None:
         self._run = run
         self._learners = learners
         self._folder = folder
@@ -119,8 +113,10 @@ class Launcher:
         stored = read_identity(folder.path)
         if stored and stored.run_id != self._identity.run_id and self._checkpoint:
             log.info("This folder is a copy, and goes on as a run of its own")
-            if (folder.path / URL_FILE).exists():  # or the original's outside workers would join the copy
-                folder.discard(folder.path / URL_FILE)
+            if (
+                folder.path / REDIS_URL_FILE
+            ).exists():  # or the original's outside workers would join the copy
+                folder.discard(folder.path / REDIS_URL_FILE)
         if stored and (folder.path / FINAL).exists():
             step = final.step_of(folder.path / FINAL, stored)
             if not step == self._state.position.step == config.trainer.steps:
@@ -264,5 +260,5 @@ class Launcher:
         log.info(
             f"Training {config.model.name} on {len(self._run.dataset)} prompts, {mode}{sharded}{resumed}"
         )
-        where = config.redis.url is None and f", and its Redis URL is in {URL_FILE} there"
+        where = config.redis.url is None and f", and its Redis URL is in {REDIS_URL_FILE} there"
         log.info(f"The run {config.run.name!r} is in {self._folder.path}{where or ''}")

@@ -42,7 +42,7 @@ LEAST_CONTEXT, PROMPT_ROOM = 4096, 3840  # in tokens, where generator.max_contex
 
 
 @dataclass(frozen=True)
-class Prepared:
+class CheckedRun:
     config: Config  # with every setting resolved
     spec: WorkerSpec
     dataset: Dataset
@@ -60,7 +60,7 @@ async def prepare(
     precision: tuple[Dtype, Dtype] | None,
     *,
     training: bool = True,
-) -> Prepared:
+) -> CheckedRun:
     """`precision` is that of the run which is being resumed, if one is."""
     model_config, tokenizer, chat = load_tokenizer(
         config.model.name,
@@ -133,7 +133,7 @@ async def prepare(
         eval=config.eval,
         steps=config.trainer.steps,
     )
-    return Prepared(config, spec, dataset, evaluation, tokenizer, chat, placement)
+    return CheckedRun(config, spec, dataset, evaluation, tokenizer, chat, placement)
 
 
 def _tell_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:

@@ -16,13 +16,13 @@ import anyio
 from buffer.client.connection import RedisConnection
 from buffer.errors import ConfigError, RedisUnavailable, SaltstreamError
 from buffer.waiting import Reminder
-from trainer.config.stored import PRIVATE
 from trainer.launch.supervisor import Exit, Service, free_port, supervise
 from trainer.run_folder.folder import RunFolder, WriteFailed
+from trainer.run_folder.layout import LOGS, PRIVATE, REDIS, REDIS_URL_FILE
+from trainer.run_folder.state import private_redis_url
 
 log = logging.getLogger(__name__)
 
-URL_FILE = "redis.url"
 ERASE_SECONDS = 30
 START_SECONDS = 120
 ANSWER_SECONDS = 2
@@ -56,15 +56,15 @@ class _RedisServer(Service):
     name = "The private Redis"
 
     def __init__(self, folder: RunFolder, frozen_s: float) -> None:
-        self._data = folder.path / "redis"
+        self._data = folder.path / REDIS
         self.command = [find_server(), str(self._data / "redis.conf"), "--dir", str(self._data)]
-        self.log = folder.path / "logs" / "redis.log"
+        self.log = folder.path / LOGS / "redis.log"
         self.ready = anyio.Event()
         self._folder = folder
         self._frozen_s = frozen_s
         self._failed_starts = 0  # in a row
         try:
-            known = urlsplit((folder.path / URL_FILE).read_text().strip())
+            known = urlsplit(private_redis_url(folder.path) or "")
             port, password = known.port, known.password
         except (OSError, ValueError):
             port = password = None
@@ -83,9 +83,11 @@ class _RedisServer(Service):
         if await self._answers() and await self._is_ours():
             self.ready.set()
         elif _in_use(self._port):
-            log.warning(f"Another program has port {self._port}, so the private Redis moves. See {URL_FILE}")
+            log.warning(
+                f"Another program has port {self._port}, so the private Redis moves. See {REDIS_URL_FILE}"
+            )
             self._port, self._password = free_port(), secrets.token_hex(16)
-        self._folder.write_text(URL_FILE, self.url + "\n", 0o600)
+        self._folder.write_text(REDIS_URL_FILE, self.url + "\n", 0o600)
 
     async def before_start(self) -> None:
         remind = Reminder()
@@ -99,7 +101,7 @@ class _RedisServer(Service):
         settings = (
             f'bind 127.0.0.1\nport {self._port}\nrequirepass {self._password}\nappendonly yes\nsave ""\n'
         )
-        self._folder.write_text("redis/redis.conf", settings, 0o600)
+        self._folder.write_text(f"{REDIS}/redis.conf", settings, 0o600)
         self._failed_starts += 1  # `until_frozen` resets this once the server answers
 
     async def until_frozen(self) -> None:

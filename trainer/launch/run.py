@@ -10,33 +10,33 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec.structs import replace
 
-from buffer.cli import task_environment
 from buffer.errors import ConfigError
 from rollout.model.allocator import importing_model_libraries
 from rollout.tasks.code_files import code_files, code_hash
 from rollout.tasks.registry import Tasks
+from rollout.variables import task_environment
 from trainer.config.parse import warn_of_risks
 from trainer.config.sources import routed_env
-from trainer.config.split import Split
 from trainer.data.dataset import Data
 from trainer.run_folder import checkpoints, final
 from trainer.run_folder.branch import Branch, find_parent
+from trainer.run_folder.config_files import stored_precision
 from trainer.run_folder.fingerprint import model_fingerprint
 from trainer.run_folder.folder import RunFolder
 from trainer.run_folder.identity import (
-    FINAL,
     Identity,
+    Split,
     new_identity,
     read_identity,
     resumed_identity,
-    stored_precision,
     warn_of_other_hold_out,
 )
+from trainer.run_folder.layout import FINAL
 from trainer.run_folder.saved_model import with_initial_adapter
 from trainer.settings import Config
 
 if TYPE_CHECKING:  # these load torch, which takes seconds
-    from trainer.launch.preflight import Prepared
+    from trainer.launch.preflight import CheckedRun
     from trainer.learner.learner_group import LearnerGroup
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class _Inputs:
                 raise
             return None
 
-    def prepare(self) -> "Prepared":
+    def prepare(self) -> "CheckedRun":
         with importing_model_libraries():
             from trainer.launch.preflight import prepare
             from trainer.model.lora import refuse_unmatched_targets
@@ -146,7 +146,7 @@ def _has_trained(run_dir: Path, after: int = 0) -> bool:
 
 
 @task_environment()
-def check(config: Config) -> "Prepared":
+def check(config: Config) -> "CheckedRun":
     """Everything that `run` checks before it starts."""
     inputs = _Inputs(config)
     inputs.identity()

@@ -8,10 +8,10 @@ from functools import partial
 
 import anyio
 
-from buffer.cli import stop_signals
 from buffer.client.consumer import Consumer
 from buffer.waiting import in_background
-from trainer.launch.preflight import Prepared
+from rollout.cli import stop_signals
+from trainer.launch.preflight import CheckedRun
 from trainer.launch.redis_server import private_redis
 from trainer.launch.supervisor import supervise
 from trainer.launch.workers import OwnWorkers
@@ -20,7 +20,7 @@ from trainer.run_folder.folder import RunFolder
 
 @asynccontextmanager
 async def services(
-    run: Prepared, folder: RunFolder, worker_threads: int
+    run: CheckedRun, folder: RunFolder, worker_threads: int
 ) -> AsyncIterator[tuple[Consumer, OwnWorkers]]:
     """They are supervised while the body runs, and stopped after it."""
     config = run.config

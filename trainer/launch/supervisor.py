@@ -18,8 +18,9 @@ from pathlib import Path
 
 import anyio
 
-from buffer.cli import ERROR_FILE, OWN_VARIABLES, own_variable, python_path
 from buffer.waiting import in_background
+from rollout.cli import ERROR_FILE
+from rollout.variables import OWN_VARIABLES, own_variable, python_path
 from trainer.launch.child_log import ChildLog
 from trainer.run_folder.folder import RunFolder
 

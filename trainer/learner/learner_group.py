@@ -21,9 +21,10 @@ from msgspec.structs import replace
 from safetensors import SafetensorError
 from torch import distributed as dist
 
-from buffer.cli import is_disk_full, printable, stop_signals
-from buffer.errors import SaltstreamError
+from buffer.errors import SaltstreamError, is_disk_full
 from buffer.messages import Group, Probe, array_decoder, encode_arrays
+from buffer.text import printable
+from rollout.cli import stop_signals
 from rollout.model.weights.patches import patch_files
 from rollout.settings import Dtype
 from trainer.distributed.ranks import IDLE_TIMEOUT, Channel, RankLost, Ranks, noticing_lost_ranks

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from buffer.client.consumer import Overview
-from buffer.episodes import Episode
-from buffer.messages import Batch
+from buffer.messages import Batch, Episode
 from buffer.policy import staleness, trained_version
 from rollout.sync.probe import coarsest, tolerance
 from trainer.figures import figures

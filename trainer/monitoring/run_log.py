@@ -7,14 +7,13 @@ from functools import partial
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
-from buffer.episodes import Episode, episodes_of
-from buffer.messages import Batch
-from buffer.transcript import Transcript, transcribe
+from buffer.messages import Batch, DecodedTrajectory, Episode, episodes_of
+from trainer.episode_view import decode_one
 from trainer.monitoring.metrics import Metrics, WorkerMeter, named_metrics, warn_of_mismatch
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
-from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.episode_files import EpisodeWriter
 from trainer.run_folder.records import Records
 
 
@@ -45,7 +44,7 @@ class RunLog:
         if sample := await run_sync(self.flush):
             await self.consumer.show(sample)
 
-    def flush(self) -> Transcript | None:
+    def flush(self) -> DecodedTrajectory | None:
         """Write the held step as it is, without Redis. Returns the trajectory that was kept as its sample."""
         if self._pending is None:
             return None
@@ -53,7 +52,7 @@ class RunLog:
         episodes = [e for g in batch.groups for e in episodes_of(g, batch.step, self.task_of(g.ticket))]
         self.episodes.write(batch.step, episodes)
         metrics |= named_metrics(episodes)
-        self.records.append(batch, metrics, sample := transcribe(batch, self.decode))
+        self.records.append(batch, metrics, sample := decode_one(batch, self.decode))
         self._pending = None
         self.progress.step(metrics)
         self.trackers.add(metrics)

@@ -5,10 +5,9 @@ import shlex
 from functools import partial
 
 from buffer.messages import Batch
-from trainer.config.parse import value_of
 from trainer.monitoring.gradient import had_no_gradient
 from trainer.monitoring.metrics import Metrics
-from trainer.settings import Config
+from trainer.settings import Config, value_of
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from buffer.errors import ConfigError
-from trainer.config.stored import to_toml
+from trainer.run_folder.config_files import to_toml
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,13 @@ With several runs, it compares them in comparison.html, in the first one's folde
 
 from pathlib import Path
 
-from buffer.cli import command_parser, printable, run_command
 from buffer.errors import ConfigError, SaltstreamError
+from buffer.text import printable
+from rollout.cli import command_parser, run_command
 from trainer.report.comparison import compare
 from trainer.report.page import render
 from trainer.run_folder.folder import WriteFailed
-from trainer.run_folder.identity import REPORT
+from trainer.run_folder.layout import REPORT
 
 COMPARISON = "comparison.html"
 

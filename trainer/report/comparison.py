@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.report import curves
-from trainer.report.history import History
 from trainer.report.notices import notices
 from trainer.report.settings import differences
+from trainer.report.summary import RunSummary
 from trainer.report.templates import fill
 
 
 def compare(run_dirs: Sequence[Path]) -> str:
     distinct = {os.path.realpath(run_dir): run_dir for run_dir in run_dirs}
-    runs = _labelled([History(run_dir) for run_dir in distinct.values()])
+    runs = _labelled([RunSummary(run_dir) for run_dir in distinct.values()])
     return fill(
         "comparison.html",
         runs=runs,
@@ -24,7 +24,7 @@ def compare(run_dirs: Sequence[Path]) -> str:
     )
 
 
-def _labelled(runs: Sequence[History]) -> dict[str, History]:
+def _labelled(runs: Sequence[RunSummary]) -> dict[str, RunSummary]:
     """By name. Runs that share one are told apart by the part of their paths that differs."""
     names = Counter(run.name for run in runs)
     labelled = {}

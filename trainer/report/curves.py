@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from trainer.report.charts import Chart, chart
-from trainer.report.history import History
+from trainer.report.summary import RunSummary
 
 MOST_CHARTS = 100  # in a section
 
@@ -14,7 +14,7 @@ MOST_CHARTS = 100  # in a section
 class Plot:
     title: str
     note: str
-    keys: dict[str, str]  # of `History.series`, by the name of their line
+    keys: dict[str, str]  # of `RunSummary.series`, by the name of their line
     unit: str = "number"
 
 
@@ -82,7 +82,7 @@ class Section:
     left_out: list[str]  # titles
 
 
-def of_run(run: History) -> list[Section]:
+def of_run(run: RunSummary) -> list[Section]:
     """Training and evaluation share a chart."""
 
     def draw(plot: Plot) -> list[Chart]:
@@ -92,7 +92,7 @@ def of_run(run: History) -> list[Section]:
     return _sections([run], draw)
 
 
-def of_runs(runs: Mapping[str, History]) -> list[Section]:
+def of_runs(runs: Mapping[str, RunSummary]) -> list[Section]:
     """The runs share a chart, so training and evaluation get one each."""
 
     def draw(plot: Plot) -> list[Chart]:
@@ -110,13 +110,13 @@ def of_runs(runs: Mapping[str, History]) -> list[Section]:
     return _sections(list(runs.values()), draw)
 
 
-def _span(runs: Sequence[History]) -> tuple[int, int]:
+def _span(runs: Sequence[RunSummary]) -> tuple[int, int]:
     """From the evaluation before the first step, to the last step. A branch need not begin at step 1."""
     first = min(run.steps[0].step for run in runs) - 1
     return first, max(record.step for run in runs for record in (run.steps[0], run.steps[-1]))
 
 
-def _sections(runs: Sequence[History], draw: Callable[[Plot], list[Chart]]) -> list[Section]:
+def _sections(runs: Sequence[RunSummary], draw: Callable[[Plot], list[Chart]]) -> list[Section]:
     keys = sorted({key.removeprefix("eval/") for run in runs for key in run.series})
 
     def each(pattern: str) -> list[Plot]:

@@ -3,20 +3,22 @@
 from itertools import groupby
 
 from trainer.monitoring.gradient import had_no_gradient
-from trainer.report.history import History
+from trainer.report.summary import RunSummary
 
 MOST_RANGES = 6
 
 
-def notices(run: History) -> list[str]:
+def notices(run: RunSummary) -> list[str]:
     damaged = [
         f"Lines of {file} that could not be read and are left out: {count}."
-        for file, count in run.unreadable.items()
+        for file, count in run.records.unreadable.items()
     ]
+    if run.config_problem:
+        damaged.append(run.config_problem)
     return _no_gradient(run) + damaged
 
 
-def _no_gradient(run: History) -> list[str]:
+def _no_gradient(run: RunSummary) -> list[str]:
     shares = dict(run.series.get("zero_variance_fraction", []))
     norms = run.series.get("grad_norm", [])
     idle = [int(step) for step, norm in norms if had_no_gradient(norm, shares.get(step), run.settings.get)]

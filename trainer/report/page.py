@@ -4,27 +4,28 @@ from collections import Counter, deque
 from datetime import timedelta
 from pathlib import Path
 
-from buffer.transcript import Transcript
+from buffer.messages import DecodedTrajectory
 from trainer.report import curves, timeline
-from trainer.report.episodes import Browser, spread
-from trainer.report.history import History, Outcome
+from trainer.report.browser import Browser, spread
 from trainer.report.notices import notices
+from trainer.report.summary import RunSummary
 from trainer.report.templates import fill
-from trainer.run_folder.identity import LEDGER, SAMPLES
+from trainer.run_folder.layout import LEDGER, SAMPLES
+from trainer.run_folder.records import LedgerLine
 
 SHOWN_SAMPLES, TIMELINE_GROUPS = 6, 400
 
 
 def render(run_dir: Path) -> str:
-    run = History(run_dir)
+    run = RunSummary(run_dir)
     outcomes: Counter[str] = Counter()
-    last_groups: deque[Outcome] = deque(maxlen=TIMELINE_GROUPS)
-    for line in run.lines(LEDGER, Outcome):
+    last_groups: deque[LedgerLine] = deque(maxlen=TIMELINE_GROUPS)
+    for line in run.records.lines(LEDGER, LedgerLine):
         outcomes[line.outcome] += 1
         if line.outcome == "trained":
             last_groups.append(line)
     sampled = {step.step for step in spread(run.steps, SHOWN_SAMPLES)}
-    samples = [sample for sample in run.lines(SAMPLES, Transcript) if sample.step in sampled]
+    samples = [sample for sample in run.records.lines(SAMPLES, DecodedTrajectory) if sample.step in sampled]
     return fill(
         "page.html",
         run=run,
@@ -38,7 +39,7 @@ def render(run_dir: Path) -> str:
     )
 
 
-def _figures(run: History, outcomes: Counter[str]) -> list[tuple[str, str, str]]:
+def _figures(run: RunSummary, outcomes: Counter[str]) -> list[tuple[str, str, str]]:
     """A name, a value and a remark for each."""
     steps = run.steps
     first, last, span = run.reward_change()

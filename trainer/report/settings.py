@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import SETTINGS
-from trainer.config.stored import public, stored_settings, with_private_text
+from trainer.run_folder.config_files import public, stored_settings, with_private_text
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:

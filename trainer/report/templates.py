@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from buffer.cli import printable
+from buffer.text import printable
 from trainer.report import charts
 
 

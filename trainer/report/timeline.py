@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.report.charts import RIGHT, Scale, Ticks, round_steps
-from trainer.report.history import Outcome, StepRecord
+from trainer.run_folder.records import LedgerLine, StepLine
 
 WIDTH, LEFT, STEPS = 1000, 84, 12
 LABEL_WIDTH = 34
@@ -30,7 +30,7 @@ class Timeline:
     x_ticks: Ticks
 
 
-def timeline(steps: Sequence[StepRecord], groups: Sequence[Outcome]) -> Timeline:
+def timeline(steps: Sequence[StepLine], groups: Sequence[LedgerLine]) -> Timeline:
     """The last steps, none from before the latest resume. Groups that overlap in time go on separate tracks."""
     first = max(0, len(steps) - STEPS)
     for index in range(first + 1, len(steps)):

@@ -13,18 +13,10 @@ from buffer.messages import Position
 from rollout.model.weights.files import MANIFEST, read_manifest
 from trainer.run_folder import checkpoints
 from trainer.run_folder.checkpoints import Checkpoint, State
-from trainer.run_folder.episodes import EPISODES
 from trainer.run_folder.fingerprint import Fingerprint
 from trainer.run_folder.folder import RunFolder
-from trainer.run_folder.identity import (
-    AUDIT,
-    EVAL,
-    FORMAT,
-    Identity,
-    Parent,
-    check_model,
-    write_identity,
-)
+from trainer.run_folder.identity import FORMAT, Identity, Parent, check_model, write_identity
+from trainer.run_folder.layout import AUDIT, CHECKPOINTS, EPISODES, EVAL
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -73,9 +65,8 @@ class Branch:
             "goes on from its place in the data" if self._same_order else "starts the data from its beginning"
         )
         log.info(f"Branching from {self._path}. The run {place}")
-        for name in (checkpoints.FOLDER, EVAL, EPISODES, AUDIT):  # of an earlier start that saved no step
-            if (folder.path / name).exists():
-                folder.discard(folder.path / name)
+        # An earlier start that saved no step of its own may have left these.
+        folder.discard_any(CHECKPOINTS, EVAL, EPISODES, AUDIT)
         write_identity(folder, self.identity)
         with folder.creating(
             checkpoints.path_of(folder.path, self._state.position.step), durable=True

@@ -13,13 +13,13 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Position
 from rollout.model.weights.files import MANIFEST, verify_manifest, write_manifest
 from trainer.run_folder.folder import RunFolder
-from trainer.run_folder.identity import FILE, FORMAT, METRICS, Identity, existing_run
+from trainer.run_folder.identity import FORMAT, Identity, existing_run
+from trainer.run_folder.layout import CHECKPOINTS, IDENTITY, METRICS
 from trainer.run_folder.records import Records
 
 log = logging.getLogger(__name__)
 
-FOLDER = "checkpoints"
-MODEL = "model"  # in a checkpoint
+MODEL = "model"  # the folder inside a checkpoint that holds the weights and the tokenizer
 
 
 class State(Struct, frozen=True):
@@ -63,12 +63,12 @@ def fewest_steps(position: Position, batch_size: int) -> int:
 
 
 def path_of(run_dir: Path, step: int) -> Path:
-    return run_dir / FOLDER / f"step-{step:06d}"
+    return run_dir / CHECKPOINTS / f"step-{step:06d}"
 
 
 def saved(run_dir: Path) -> list[Path]:
     """Newest first."""
-    found = [path for path in (run_dir / FOLDER).glob("step-*") if path.name[5:].isdecimal()]
+    found = [path for path in (run_dir / CHECKPOINTS).glob("step-*") if path.name[5:].isdecimal()]
     return sorted(found, key=_step, reverse=True)
 
 
@@ -90,14 +90,14 @@ def newest_good(run_dir: Path) -> tuple[Path | None, State]:
             ) from None
     if paths:
         raise SaltstreamError(
-            f"Every checkpoint in {run_dir / FOLDER} is damaged. Restore one, or start again in another run.dir."
+            f"Every checkpoint in {run_dir / CHECKPOINTS} is damaged. Restore one, or start again in another run.dir."
         )
     return None, State("", Position(), {})
 
 
 def is_run(path: Path) -> bool:
     """A model's folder may hold a file of any name, so one with a config.json is no run."""
-    return os.path.isfile(path / FILE) and not os.path.exists(path / "config.json")
+    return os.path.isfile(path / IDENTITY) and not os.path.exists(path / "config.json")
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -111,7 +111,7 @@ def find(path: Path, setting: str) -> Checkpoint | None:
         if newest is None:
             raise ConfigError(f"{setting}: the run in {path} has no checkpoint. Let it save one.")
         return Checkpoint(newest, state, state.run or existing_run(path))
-    if not path.exists() and path.parent.name == FOLDER and path.parent.is_dir():
+    if not path.exists() and path.parent.name == CHECKPOINTS and path.parent.is_dir():
         kept = ", ".join(kept.name for kept in reversed(saved(path.parents[1]))) or "none"
         raise ConfigError(
             f"{setting}: there is no {path}. That run has kept {kept} (trainer.keep_checkpoints)."
@@ -123,7 +123,7 @@ def find(path: Path, setting: str) -> Checkpoint | None:
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise ConfigError(f"{setting}: the checkpoint {path} is damaged: {error}. Give another.") from None
     run_dir = path.resolve().parent.parent
-    if not (state.run or (run_dir / FILE).is_file()):
+    if not (state.run or (run_dir / IDENTITY).is_file()):
         raise ConfigError(
             f"{setting}: {path} is from an earlier release, and needs its run. Give it in that folder."
         )

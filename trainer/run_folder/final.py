@@ -7,7 +7,8 @@ from pathlib import Path
 from buffer.errors import ConfigError
 from trainer.run_folder import checkpoints
 from trainer.run_folder.folder import RunFolder
-from trainer.run_folder.identity import FINAL, Identity
+from trainer.run_folder.identity import Identity
+from trainer.run_folder.layout import CHECKPOINTS, FINAL
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def refuse_to_start_again(run_dir: Path) -> None:
     if (models := trained_models(run_dir)) and not checkpoints.saved(run_dir):
         raise ConfigError(
             f"The run in {run_dir} has a trained model, and no checkpoint to go on from. Restore its "
-            f"{checkpoints.FOLDER}/. Or train on from that model in a new run: set model.name = {models[0]} and "
+            f"{CHECKPOINTS}/. Or train on from that model in a new run: set model.name = {models[0]} and "
             "another run.name, or another run.dir if that is set."
         )
 

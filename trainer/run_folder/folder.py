@@ -19,11 +19,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from buffer.cli import is_disk_full, printable
-from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
-from buffer.status.folder import LAST_ERROR
+from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error, is_disk_full
+from buffer.text import printable
 
 log = logging.getLogger(__name__)
+
+# A trainer creates this file when it starts, and removes it if all goes well. If it fails, it puts its error there.
+_LAST_ERROR = ".staging/last-error"
 
 
 class WriteFailed(SaltstreamError):
@@ -83,7 +85,7 @@ class RunFolder:
                     for other in self._stage.parent.iterdir():
                         if other.is_dir() and other != self._stage:
                             self._displace(other, lease_s)
-                    (self.path / LAST_ERROR).write_bytes(b"")
+                    (self.path / _LAST_ERROR).write_bytes(b"")
             except OSError as error:
                 if is_disk_full(error):
                     raise WriteFailed(self.path, error) from None
@@ -123,6 +125,12 @@ class RunFolder:
         with self.writing(path):
             self._remove(path.rename(self._stage / secrets.token_hex(6)))
 
+    def discard_any(self, *names: str) -> None:
+        """Delete those of the named files and folders that exist."""
+        for name in names:
+            if (self.path / name).exists():
+                self.discard(self.path / name)
+
     @contextmanager
     def writing(self, path: Path | str) -> Iterator[None]:
         """Explain a failure to write `path`."""
@@ -140,7 +148,27 @@ class RunFolder:
             )
         return False
 
+    def trainers_alive(self) -> list[bool]:
+        """For each trainer's staging folder, whether its process still exists. A killed trainer leaves its folder."""
+        alive = []
+        for lock in self._stage.parent.glob("*/alive"):
+            with suppress(FileNotFoundError), lock.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    alive.append(False)
+                except BlockingIOError:
+                    alive.append(True)
+        return alive
+
+    def last_error(self) -> str | None:
+        """The error of the last trainer. It is None if that ended well, and empty if it runs or was killed."""
+        try:
+            return (self.path / _LAST_ERROR).read_text(encoding="utf-8", errors="replace").strip()
+        except FileNotFoundError:
+            return None
+
     def check_owner(self) -> None:
+        """Raise `Replaced` if another trainer has taken the folder from this one."""
         if self._stage.is_file():
             raise Replaced
 
@@ -153,10 +181,10 @@ class RunFolder:
             error = first_error(caught)
             with suppress(SaltstreamError):
                 text = str(error) if isinstance(error, SaltstreamError) else repr(error)
-                self.write_text(LAST_ERROR, printable(text))
+                self.write_text(_LAST_ERROR, printable(text))
             raise
         with suppress(SaltstreamError):
-            self.discard(self.path / LAST_ERROR)
+            self.discard(self.path / _LAST_ERROR)
 
     def _clear_dead(self) -> None:
         for other in filter(Path.is_dir, self._stage.parent.iterdir()):

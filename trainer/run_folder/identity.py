@@ -13,24 +13,17 @@ from msgspec.structs import replace
 
 from buffer.errors import ConfigError
 from rollout.model.weights.files import ADAPTER_WEIGHTS, checksum
-from rollout.settings import Dtype
-from trainer.config.parse import value_of
-from trainer.config.split import Split
-from trainer.config.stored import CONFIG as CONFIG
-from trainer.config.stored import PRIVATE, private_toml, stored_settings, to_toml
+from trainer.run_folder.config_files import stored_settings
 from trainer.run_folder.fingerprint import Fingerprint
 from trainer.run_folder.folder import RunFolder
-from trainer.settings import Config
+from trainer.run_folder.layout import IDENTITY, REPLACED_BY_A_RUN
+from trainer.settings import Config, value_of
 
 log = logging.getLogger(__name__)
 
 FORMAT = 3
 """Version of the run folder's layout and of every file in it."""
 
-FILE, FINAL, REPORT, AUDIT = "run.json", "final", "report.html", "audit"
-METRICS, LEDGER, SAMPLES, EVAL = "metrics.jsonl", "ledger.jsonl", "samples.jsonl", "eval.jsonl"
-_FOLDERS = (FINAL, AUDIT, "weights", "checkpoints", "episodes", "redis")
-_OURS = (CONFIG, PRIVATE, REPORT, METRICS, LEDGER, SAMPLES, EVAL, *_FOLDERS)
 
 _ADAPTER = "trainer.lora.start_from"
 # Changing one would reorder prompts, or mix groups that were sampled or scored differently.
@@ -71,6 +64,16 @@ _OTHER_DATA = (
     "has other rows or tasks, or there is a change in data.weights, data.eval_fraction, data.system_prompt "
     "or data.transform"
 )
+
+
+class Split(Struct, frozen=True):
+    """Which rows a run does not train on. It never changes during a run, or tickets would stand for other rows."""
+
+    fraction: float = 0.0  # data.eval_fraction
+    # This seed chooses the hold-out. Before format 3 of the run folder, it was run.seed.
+    seed: int = 0
+    # The ids of the training rows whose prompts are evaluated too, by the position of their source in data.train.
+    left_out: dict[int, list[str]] = {}
 
 
 class Parent(Struct, frozen=True):
@@ -136,9 +139,9 @@ def warn_of_other_hold_out(trained: Identity, config: Config) -> None:
 
 
 def read_identity(folder: Path) -> Identity | None:
-    path = folder / FILE
+    path = folder / IDENTITY
     if not path.exists():
-        for name in _OURS:
+        for name in REPLACED_BY_A_RUN:
             if (folder / name).exists():
                 raise ConfigError(
                     f"{folder} is not a run folder, and its {name} would be overwritten. Set run.dir."
@@ -155,36 +158,14 @@ def read_identity(folder: Path) -> Identity | None:
 
 def write_identity(folder: RunFolder, identity: Identity) -> None:
     text = msgspec.json.format(msgspec.json.encode(replace(identity, format=FORMAT))).decode()
-    folder.write_text(FILE, text + "\n")
+    folder.write_text(IDENTITY, text + "\n")
 
 
 def existing_run(folder: Path) -> Identity:
-    identity = read_identity(folder) if (folder / FILE).is_file() else None
+    identity = read_identity(folder) if (folder / IDENTITY).is_file() else None
     if identity is None:
         raise ConfigError(f"{folder} is not a run folder. Give a run's run.dir, such as runs/demo.")
     return identity
-
-
-def write_config(folder: RunFolder, config: Config) -> None:
-    if private := private_toml(config):
-        folder.write_text(PRIVATE, private, 0o600)
-    elif (folder.path / PRIVATE).exists():
-        folder.discard(folder.path / PRIVATE)
-    folder.write_text(CONFIG, to_toml(config))
-
-
-def stored_precision(folder: Path) -> tuple[Dtype, Dtype] | None:
-    """The `trainer.compute_dtype` and `model.dtype` that the run last had."""
-    try:
-        stored = stored_settings(folder)
-        dtypes = (stored["trainer"]["compute_dtype"], stored["model"]["dtype"])
-        return msgspec.convert(dtypes, tuple[Dtype, Dtype])
-    except (KeyError, TypeError, msgspec.ValidationError):
-        log.warning(
-            f"{folder / CONFIG} is missing or damaged, so the run's precision is chosen anew. To keep it, set "
-            "trainer.compute_dtype and model.dtype."
-        )
-        return None
 
 
 def resumed_identity(

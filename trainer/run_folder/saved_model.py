@@ -11,7 +11,8 @@ from rollout.model.weights.adapters import check_plain_lora
 from rollout.model.weights.files import ADAPTER_CONFIG, is_adapter
 from trainer.run_folder import checkpoints, final
 from trainer.run_folder.fingerprint import model_fingerprint
-from trainer.run_folder.identity import FILE, FINAL, Identity, existing_run
+from trainer.run_folder.identity import Identity, existing_run
+from trainer.run_folder.layout import FINAL, IDENTITY
 from trainer.settings import Config, LoraSettings
 
 
@@ -27,9 +28,9 @@ class SavedModel:
 def find_model(name: str, lora: LoraSettings) -> SavedModel:
     """An untrained model keeps the run's `lora`, so that it is served as at the start of that run."""
     folder = Path(name)
-    if (folder / FILE).is_file() and (folder / FINAL).is_dir() and not checkpoints.saved(folder):
+    if (folder / IDENTITY).is_file() and (folder / FINAL).is_dir() and not checkpoints.saved(folder):
         folder /= FINAL
-    if (folder.parent / FILE).is_file() and folder in final.trained_models(folder.parent):
+    if (folder.parent / IDENTITY).is_file() and folder in final.trained_models(folder.parent):
         run = existing_run(folder.parent)
         base, step = str(folder), final.step_of(folder, run) or 0
     elif found := checkpoints.find(folder, "model.name"):

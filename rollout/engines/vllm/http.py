@@ -5,8 +5,9 @@ from urllib.parse import urlsplit
 import aiohttp
 from msgspec import Struct
 
-from buffer.cli import own_variable, without_password
 from buffer.errors import ConfigError
+from buffer.text import without_password
+from rollout.variables import own_variable
 
 API_KEY = "VLLM_API_KEY"
 KEY_REFUSED = f"did not accept the API key. Put its key in ${API_KEY}."

@@ -13,7 +13,7 @@ import xxhash
 from msgspec import Meta, Struct
 from safetensors import SafetensorError, safe_open
 
-from buffer.cli import is_disk_full
+from buffer.errors import is_disk_full
 from rollout.errors import WeightsUnreadable
 from rollout.model.cores import usable_cores
 from rollout.model.weights.store import is_url

@@ -18,13 +18,13 @@ import anyio
 import msgspec
 import psutil
 
-from buffer.cli import python_path
 from buffer.errors import ConfigError
 from buffer.waiting import Reminder
 from rollout.errors import EpisodeError, Interrupted
 from rollout.settings import EnvSettings
 from rollout.tasks.processes.host import ERRORS, LONGEST_LINE
 from rollout.tasks.registry import TaskForm
+from rollout.variables import python_path
 
 
 def _how_it_ended(code: int) -> str:

@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from buffer.client.evaluation import Score
-from buffer.episodes import episodes_of
 from buffer.errors import ConfigError, SaltstreamError
-from buffer.messages import Lease, Prompt
+from buffer.messages import Lease, Prompt, episodes_of
 from rollout import Step, Tools
 from rollout.episodes import Episodes
 from rollout.errors import EpisodeError

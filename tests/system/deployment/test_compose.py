@@ -13,7 +13,7 @@ from tests.support.servers import ROOT, Process, free_port, wait_until
 from tests.support.services import PROGRAMS
 from tests.support.tasks import ROWS
 from trainer.config.parse import build
-from trainer.config.stored import to_toml
+from trainer.run_folder.config_files import to_toml
 
 pytestmark = pytest.mark.services
 

@@ -178,7 +178,7 @@ def test_a_run_under_nohup_with_no_stdout_outlasts_sighup_and_a_task_that_prints
 
 @pytest.mark.parametrize(("output", "code"), [(">&-", 0), ("> /dev/full", 1)])
 def test_a_command_whose_output_goes_nowhere_shows_no_traceback(tmp_path, output, code):
-    (tmp_path / "run.json").write_text('{"locked": {"run.name": "\\"mine\\""}}')
+    (tmp_path / "run.json").write_text('{"format": 3, "run_id": "id", "locked": {"run.name": "\\"mine\\""}}')
     command = Process(["sh", "-c", f'"$0" -m buffer.status . {output}', sys.executable], tmp_path / "log")
     assert command.wait(code).partition(" (")[0] == "error: The disk is full" * code
 

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 
 from buffer.client.evaluation import Score
 from buffer.errors import ConfigError
-from buffer.status.folder import read_folder
 from tests.support import tiny
 from tests.support.data import one_row
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
@@ -29,7 +28,8 @@ from trainer.config.parse import build
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
 from trainer.report.page import render
-from trainer.run_folder.episodes import read_episodes
+from trainer.run_folder.episode_files import read_episodes
+from trainer.run_folder.state import read_folder
 from trainer.settings import TrainerSettings
 
 ROWS, HELD_OUT, NEW_TOKENS = 20, 6, 6

@@ -5,8 +5,8 @@ import json
 import msgspec
 import tomli_w
 
-from buffer.episodes import Episode
-from trainer.run_folder.episodes import EpisodeWriter
+from buffer.messages import Episode
+from trainer.run_folder.episode_files import EpisodeWriter
 from trainer.run_folder.folder import RunFolder
 from trainer.run_folder.identity import FORMAT, Identity
 

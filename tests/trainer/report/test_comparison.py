@@ -4,8 +4,8 @@ from tests.trainer.report.folders import run_folder
 from tests.trainer.report.test_curves import values
 from trainer.report import charts, curves
 from trainer.report.comparison import compare
-from trainer.report.history import History
 from trainer.report.settings import differences
+from trainer.report.summary import RunSummary
 
 
 def test_only_settings_that_differ_are_listed_and_a_missing_one_is_its_default(tmp_path):
@@ -32,7 +32,7 @@ def test_each_run_keeps_its_own_steps_and_its_colour(tmp_path):
     trunk = run_folder(tmp_path / "trunk", {1: {}, 2: {}})
     evaluation = {"step": 2, "reward_mean": 1, "reward/new": 2}
     branch = run_folder(tmp_path / "branch", {3: {}, 4: {"reward/new": 1}}, evaluations=[evaluation])
-    sections = curves.of_runs({"trunk": History(trunk), "branch": History(branch)})
+    sections = curves.of_runs({"trunk": RunSummary(trunk), "branch": RunSummary(branch)})
     drawn = values(sections)
     assert drawn["Reward"] == {
         "trunk": ["step 1: 0.5", "step 2: 0.5"],
@@ -42,7 +42,7 @@ def test_each_run_keeps_its_own_steps_and_its_colour(tmp_path):
     assert drawn["reward/new, evaluation"] == {"branch": ["step 2: 2"]}
     colours = {(line.name, line.colour) for one in sections for chart in one.charts for line in chart.lines}
     assert colours == {("trunk", 0), ("branch", 1)}
-    assert curves.of_run(History(branch))[0].charts[0].x_ticks[0] == (charts.LEFT, "2")
+    assert curves.of_run(RunSummary(branch))[0].charts[0].x_ticks[0] == (charts.LEFT, "2")
 
 
 def test_runs_with_one_name_are_told_apart_and_a_repeated_folder_counts_once(tmp_path):

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from tests.trainer.report.folders import run_folder
 from trainer.report import charts, curves
-from trainer.report.history import History
 from trainer.report.notices import notices
 from trainer.report.page import render
+from trainer.report.summary import RunSummary
 
 
 def values(sections):
@@ -33,7 +33,7 @@ def test_each_metric_has_a_curve_over_the_steps_that_logged_it(tmp_path):
         "task/held/reward_mean": 2,
         "pass@4": 1,
     }
-    drawn = values(curves.of_run(History(run_folder(tmp_path / "run", steps, evaluations=[evaluation]))))
+    drawn = values(curves.of_run(RunSummary(run_folder(tmp_path / "run", steps, evaluations=[evaluation]))))
     assert drawn == {
         "Reward": {"training": ["step 1: 0.5", "step 2: 0.5"], "evaluation": ["step 0: 0"]},
         "Entropy": {"": ["step 1: 2"]},
@@ -90,7 +90,7 @@ def test_steps_with_no_gradient_are_named_above_the_figures(tmp_path, norms, sha
     }
     run = run_folder(tmp_path / "run", steps)
     top = render(run).partition('<dl class="figures">')[0]
-    assert expected in top if expected else not notices(History(run))
+    assert expected in top if expected else not notices(RunSummary(run))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_steps_with_no_gradient_are_named_above_the_figures(tmp_path, norms, sha
 def test_the_gradient_of_a_kl_term_alone_does_not_count(tmp_path, trainer, teacher, equal_share, idle):
     config = {"trainer": {"kl_coef": 0.1} | trainer, "teacher": teacher}
     run = run_folder(tmp_path / "run", {1: {"zero_variance_fraction": equal_share}}, config)
-    assert bool(notices(History(run))) == idle
+    assert bool(notices(RunSummary(run))) == idle
 
 
 @given(

@@ -15,7 +15,7 @@ from tests.support.tasks import Chatter
 from tests.trainer.report.folders import run_folder
 from trainer.report.comparison import compare
 from trainer.report.page import render
-from trainer.run_folder.episodes import read_episodes
+from trainer.run_folder.episode_files import read_episodes
 
 SCRIPT = "</pre></script><script>document.title='taken'</script><img src=x onerror=alert(1)>"
 NAME = '\x1b[31m"></option></select></title></script><i>red'

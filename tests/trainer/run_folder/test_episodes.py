@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from buffer.episodes import Episode
 from buffer.errors import SaltstreamError
-from trainer.run_folder.episodes import EpisodeWriter, NotKept, kept_steps, read_episodes
+from buffer.messages import Episode
+from trainer.run_folder.episode_files import EpisodeWriter, NotKept, kept_steps, read_episodes
 from trainer.run_folder.folder import RunFolder
 
 
@@ -101,7 +101,7 @@ def test_a_step_touches_no_file_but_its_own_and_those_that_make_room(folder, mon
 
     for name in ("stat", "listdir", "scandir"):
         monkeypatch.setattr(os, name, spy(getattr(os, name)))
-    monkeypatch.setattr("trainer.run_folder.episodes._kept", None)
+    monkeypatch.setattr("trainer.run_folder.episode_files._kept", None)
     fill(writer, [40])
     assert read_episodes(folder.path, 40)
     assert 1 <= sum(".zst" in path for path in touched) <= 3

@@ -8,11 +8,11 @@ import anyio
 import pytest
 
 from buffer.client.connection import RedisConnection
-from buffer.status.__main__ import as_json, as_text
-from buffer.status.diagnosis import SHORTEST_SLOW_SECONDS, SLOW
-from buffer.status.snapshot import take_snapshot
-from buffer.transcript import Piece, Transcript
+from buffer.client.snapshot import take_snapshot
+from buffer.messages import DecodedTrajectory, Piece
 from tests.support.rig import RUN, FakeEngine, eventually, open_rig, rules, ticket_of
+from trainer.status.diagnosis import SHORTEST_SLOW_SECONDS, SLOW
+from trainer.status.display import as_json, as_text
 
 
 @asynccontextmanager
@@ -114,7 +114,9 @@ async def test_a_conversation_shows_its_salt_its_sync_and_no_control_character(r
     reply = "\x1b[2J\x07gone\rover\u202e\nRecent errors"
     pieces = [Piece("prompt", "How many?"), Piece("model", "It is", 3), Piece("model", reply, 4)]
     async with watched(redis, tmp_path, trainer_s=9) as (rig, snapshot):
-        await rig.consumer.show(Transcript(5, "id\n\x1b", "run:a:v3", 3, 0.5, [0.5, 1.0], "done", pieces))
+        await rig.consumer.show(
+            DecodedTrajectory(5, "id\n\x1b", "run:a:v3", 3, 0.5, [0.5, 1.0], "done", pieces)
+        )
         text = as_text(RUN, await snapshot())
     assert text.replace("\n", "").isprintable()
     assert text.split("\n")[-6:] == [

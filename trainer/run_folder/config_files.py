@@ -4,6 +4,7 @@ Any text in a task's arguments or in vLLM's flags may be a secret, and a name ca
 goes to `private.toml`, and `config.toml` has a mask in its place. Reading `config.toml` puts the text back.
 """
 
+import logging
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,14 +13,20 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from buffer.cli import own_variable, without_password
 from buffer.errors import ConfigError
 from buffer.settings import REDIS_URL
+from buffer.text import without_password
+from rollout.settings import Dtype
+from rollout.variables import own_variable
+from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.layout import CONFIG, PRIVATE
 from trainer.settings import Config
 
-CONFIG, PRIVATE = "config.toml", "private.toml"
+log = logging.getLogger(__name__)
+
 MASK = "<private>"
-_EARLIER_MASK = "<secret>"  # earlier releases wrote this in any setting, and did not keep the text
+# Earlier releases wrote this mask in any setting, and did not keep the text that it stood for.
+_EARLIER_MASK = "<secret>"
 _PRIVATE_TEXT = (
     ("env", "args"),
     ("engine", "vllm_args"),
@@ -27,7 +34,51 @@ _PRIVATE_TEXT = (
     ("data", "eval", "args"),
 )
 
-Place = tuple[str, ...]  # the keys that lead to a value. The items of a list are all in the list's place
+# The keys that lead to a value, such as ("env", "args", "token"). Every item of a list has the place of the list.
+Place = tuple[str, ...]
+
+
+def write_config(folder: RunFolder, config: Config) -> None:
+    if private := _private_toml(config):
+        folder.write_text(PRIVATE, private, 0o600)
+    else:
+        folder.discard_any(PRIVATE)
+    folder.write_text(CONFIG, to_toml(config))
+
+
+def read_config(run_dir: Path, name: str = CONFIG) -> dict[str, Any]:
+    """The tables of the config that the run last had. They are empty if it has not written the file yet."""
+    try:
+        # People edit this file to run it again, and some editors then add a byte order mark.
+        return tomllib.loads((run_dir / name).read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ConfigError(f"Cannot read {run_dir / name}: {error.strerror}. Correct that.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{run_dir / name} is damaged ({error}). Restore it.") from None
+
+
+def stored_settings(run_dir: Path, name: str = CONFIG) -> dict[str, Any]:
+    """Like `read_config`, for callers that can do without the file. If it cannot be read, the tables are empty."""
+    try:
+        return read_config(run_dir, name)
+    except ConfigError:
+        return {}
+
+
+def stored_precision(run_dir: Path) -> tuple[Dtype, Dtype] | None:
+    """The `trainer.compute_dtype` and `model.dtype` that the run last had."""
+    try:
+        stored = stored_settings(run_dir)
+        dtypes = (stored["trainer"]["compute_dtype"], stored["model"]["dtype"])
+        return msgspec.convert(dtypes, tuple[Dtype, Dtype])
+    except (KeyError, TypeError, msgspec.ValidationError):
+        log.warning(
+            f"{run_dir / CONFIG} is missing or damaged, so the run's precision is chosen anew. To keep it, set "
+            "trainer.compute_dtype and model.dtype."
+        )
+        return None
 
 
 def public(value: Any, place: Place = ()) -> Any:
@@ -46,7 +97,7 @@ def to_toml(config: Config) -> str:
     return tomli_w.dumps(public(_tables(config)))
 
 
-def private_toml(config: Config) -> str:
+def _private_toml(config: Config) -> str:
     """The text of `private.toml`: the settings that `to_toml` masks. Empty if there are none."""
     tables = _tables(config)
     # A password that was given in the environment is kept off the disk.
@@ -63,16 +114,12 @@ def private_toml(config: Config) -> str:
 def with_private_text(tables: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Undo `public` on the tables of a config file in `folder`. A value that has been edited stays as it is."""
     from_environment = {"redis": {"url": own_variable(REDIS_URL)}}
-    return dict(_restored(_restored(tables, _read(folder / PRIVATE), ()), from_environment, ()))
-
-
-def stored_settings(folder: Path) -> dict[str, Any]:
-    """The tables of the `config.toml` that the run last had. Empty if that is missing or damaged."""
-    return _read(folder / CONFIG)
+    tables = _restored(tables, stored_settings(folder, PRIVATE), ())
+    return dict(_restored(tables, from_environment, ()))
 
 
 def refuse_masked_secrets(config: Config) -> None:
-    """For a `config.toml` that has been parted from its `private.toml`."""
+    """Refuse a config that still holds a mask, as one does if `config.toml` was copied without `private.toml`."""
 
     def check(value: Any, place: Place) -> None:
         if isinstance(value, dict):
@@ -111,10 +158,3 @@ def _tables(config: Config) -> dict[str, Any]:
         return [without_unset(inner) for inner in value] if isinstance(value, list | tuple) else value
 
     return dict(without_unset(msgspec.to_builtins(config)))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError):
-        return {}

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from buffer.status.folder import FolderState
-from buffer.status.snapshot import Running, Snapshot
+from buffer.client.snapshot import Running, Snapshot
+from trainer.run_folder.state import FolderState
 
 IDLE = 0.2  # a side that is idle for less than this part of the time counts as busy
 SLOW = 4  # a group is slow once it has run this many times as long as the median

@@ -1,107 +1,30 @@
 """What every command shares: arguments, logging, exit codes, and text that is safe to show."""
 
 import argparse
-import atexit
-import errno
-import functools
 import json
 import logging
 import os
-import re
-import shutil
 import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-from buffer.errors import SaltstreamError, first_error
+from buffer.errors import SaltstreamError, first_error, is_disk_full
 from buffer.settings import REDIS_URL
+from buffer.text import printable
+from rollout.variables import PACKAGES
 
-PACKAGES = ("buffer", "rollout", "trainer")
 # This environment variable names a file, in which a child process tells the trainer why it failed.
 ERROR_FILE = "SALTSTREAM_ERROR_FILE"
-# These variables hold our credentials. `task_environment` moves them from the environment to `_hidden`.
-OWN_VARIABLES = (REDIS_URL, "VLLM_API_KEY")
-_hidden: dict[str, str] = {}
-# With OPENAI_API_KEY set, the openai-agents SDK would otherwise upload every episode.
-_TASK_DEFAULTS = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
-
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would obey instead of showing. Newlines and tabs stay."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def without_password(url: str) -> str:
-    return _CREDENTIALS.sub("", url if "://" in url else url.rpartition("@")[2])
-
-
-def shortened(text: str, most: int) -> str:
-    """Cut from the middle: tracebacks and prompts say most at their two ends."""
-    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
-
-
-@contextmanager
-def task_environment() -> Iterator[None]:
-    """Make this process's environment fit for a task's code, and for the programs that such code starts."""
-    taken = {name: os.environ[name] for name in OWN_VARIABLES if name in os.environ}
-    added = {name: value for name, value in _TASK_DEFAULTS.items() if name not in os.environ}
-    _hidden.update(taken)
-    for name in taken:
-        del os.environ[name]
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        os.environ.update(taken)
-        for name in taken:
-            del _hidden[name]
-        for name in added:
-            os.environ.pop(name, None)
-
-
-def own_variable(name: str) -> str:
-    """One of `OWN_VARIABLES`, also inside `task_environment`. Empty if it is not set."""
-    return os.environ.get(name) or _hidden.get(name, "")
 
 
 def stop_signals() -> list[signal.Signals]:
     """SIGHUP comes when the terminal closes. `nohup` ignores it, so that the command goes on."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
-
-
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
-def python_path(*, same_python: bool = False) -> str:
-    """A PYTHONPATH under which a child finds these packages, and keeps its own torch and the like.
-
-    When installed from a wheel, our packages lie among all of this Python's libraries, which would shadow
-    another Python's own. Such a child gets a temporary folder that holds links to our three packages alone.
-    """
-    root = Path(__file__).absolute().parents[1]  # not resolve(), which would follow those links
-    ours = str(root)
-    if any(root.glob("saltstream-*.dist-info")):
-        ours = "" if same_python else _links_to_packages(root)
-    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), ours]))
-
-
-@functools.cache
-def _links_to_packages(root: Path) -> str:
-    folder = tempfile.mkdtemp(prefix="saltstream-packages-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for package in PACKAGES:
-        Path(folder, package).symlink_to(root / package)
-    return folder
 
 
 def version() -> str:

@@ -10,102 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import msgspec
 
-from buffer.cli import command_parser, printable, run_command
 from buffer.client.connection import RedisConnection
+from buffer.client.snapshot import Snapshot, take_snapshot
 from buffer.errors import ConfigError, RedisUnavailable
 from buffer.settings import REDIS_URL
-from buffer.status.diagnosis import diagnose, diagnose_folder
-from buffer.status.folder import FolderState, read_folder
-from buffer.status.snapshot import Snapshot, take_snapshot
-from buffer.transcript import Transcript
+from rollout.cli import command_parser, run_command
+from trainer.run_folder.state import read_folder
+from trainer.status.display import as_json, as_text, without_redis
 
 WATCH_SECONDS = 2.0
-MOST_WORKERS = 20
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
-
-
-def as_json(name: str, run: Snapshot) -> dict[str, Any]:
-    workers = [
-        msgspec.structs.asdict(w.report) | {"in_flight": w.running, "heartbeat_age_s": w.silent_ms / 1000}
-        for w in run.workers
-    ]
-    state = {
-        "run": name,
-        "step": run.step,
-        "steps": run.steps,
-        "version": run.version,
-        "lineage": run.lineage,
-        "finished": run.finished,
-        "ended": "finished" if run.finished else None,
-        "trainer_live": run.trainer_live,
-        "in_flight": run.in_flight,
-        "buffered": run.buffered,
-        "pending": run.pending,
-        "staleness": run.staleness,
-        "max_staleness_steps": run.bound,
-        "cache_hit_rate": run.cache_hit_rate,
-        "bottleneck": diagnose(run),
-        "workers": workers,
-        "errors": run.errors,
-        "trajectory": run.sample,
-    }
-    return dict(msgspec.to_builtins(state))
-
-
-def as_text(name: str, run: Snapshot) -> str:
-    staleness = "-" if run.staleness is None else run.staleness
-    hits = "-" if run.cache_hit_rate is None else f"{run.cache_hit_rate:.0%}"
-    lines = [
-        f"Run {name}: step {run.step} of {run.steps}, version {run.version}",
-        f"Groups: {run.in_flight} in flight, {run.buffered} buffered. "
-        f"Staleness {staleness} (bound {run.bound}). Cache hits {hits}",
-        "",
-        diagnose(run).sentence,
-        *_workers(run),
-    ]
-    if run.errors:
-        lines += ["", "Recent errors"]
-    for error in run.errors:
-        prompt = error.prompt_id and f", prompt {error.prompt_id}"
-        summary = error.error.partition("\n")[0][:200]
-        lines.append(f"  {error.age_s:.0f} s ago, {error.worker}{prompt}, {error.kind}: {summary}")
-    if run.sample:
-        lines += ["", *_conversation(run.sample)]
-    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
-
-
-def _workers(run: Snapshot) -> list[str]:
-    rows = [["worker", "engine", "version", "tokens/s", "busy", "in flight", "heartbeat"]]
-    for worker in sorted(run.workers, key=lambda worker: worker.report.name)[:MOST_WORKERS]:
-        report, heard = worker.report, f"{worker.silent_ms / 1000:.1f} s ago"
-        version = "-" if report.version is None else str(report.version)
-        figures = [f"{report.tokens_per_second:.1f}", f"{report.busy:.0%}", str(worker.running)]
-        rows.append([report.name, report.engine or "-", version, *figures, heard])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    more = [f"and {len(run.workers) - MOST_WORKERS} more; --json has all"] * (len(run.workers) > MOST_WORKERS)
-    return ["", *table, *more] if run.workers else []
-
-
-def _conversation(sample: Transcript) -> list[str]:
-    """Each line of the trajectory follows a `|`, so that model text cannot be mistaken for status output."""
-    rewards = " ".join(f"{reward:.3g}" for reward in sample.rewards)
-    rewards += f", and {sample.unscored} with no score" if sample.unscored else ""
-    lines = [
-        f"A trajectory of prompt {sample.prompt_id}, trained on in step {sample.step}",
-        f"Salt {sample.salt}. Reward {sample.reward:.3g}; its group's: {rewards}",
-    ]
-    version = sample.start_version
-    for piece in sample.pieces:
-        if piece.version not in (None, version):
-            lines.append(f"  -- the weights changed from version {version} to {piece.version} --")
-        version = version if piece.version is None else piece.version
-        label = f"model v{version}" if piece.source == "model" else piece.source
-        for index, line in enumerate(piece.text.strip("\n").split("\n")):
-            lines.append(f"  {'' if index else label:>11} | {line}")
-    return lines + [f"  and {sample.omitted} more parts"] * bool(sample.omitted)
 
 
 def is_alive(who: str, run: Snapshot) -> bool:
@@ -157,7 +72,7 @@ async def _show_folder(arguments: argparse.Namespace) -> int:
         if run.trainer_live:
             _print(arguments, as_json(folder.name, run), as_text(folder.name, run))
         else:
-            _print(arguments, *_without_redis(folder, problem))
+            _print(arguments, *without_redis(folder, problem))
         if not arguments.watch or folder.ended:
             return 0
         await anyio.sleep(WATCH_SECONDS)
@@ -174,15 +89,6 @@ async def _snapshot_at(url: str, name: str) -> Snapshot:
         ) from None
     finally:
         await connection.close()
-
-
-def _without_redis(folder: FolderState, problem: str) -> tuple[dict[str, Any], str]:
-    """The JSON, which has the same fields as at any other time, and the text."""
-    verdict, finished = diagnose_folder(folder, problem), folder.ended == "finished"
-    run = Snapshot(taken=folder.step, version=folder.step, steps=folder.steps, finished=finished)
-    state = as_json(folder.name, run) | {"ended": folder.ended, "bottleneck": msgspec.to_builtins(verdict)}
-    of = f" of {folder.steps}" if folder.steps else ""
-    return state, printable(f"Run {folder.name}: step {folder.step}{of}\n\n{verdict.sentence}")
 
 
 def _print(arguments: argparse.Namespace, state: dict[str, Any], text: str) -> None:

@@ -3,8 +3,8 @@
 import subprocess
 
 from tests.trainer.report.folders import episode, keep, run_folder
-from trainer.report import episodes
-from trainer.report.episodes import Browser, Turn
+from trainer.episode_view import Turn
+from trainer.report.browser import STEP_BYTES, Browser
 from trainer.report.page import render
 
 
@@ -43,7 +43,7 @@ def test_long_episodes_are_cut_in_the_middle_and_fewer_are_shown(tmp_path):
     texts = [turn.text for turn in many_turns.shown[0].turns]
     assert texts[29:32] == ["29", "[messages left out: 940]", "970"] and texts[-1] == "999"
     page = render(run)
-    assert len(page) < 1.3 * episodes.STEP_BYTES
+    assert len(page) < 1.3 * STEP_BYTES
     assert page.count("Shortened for this page") == len(long_replies.shown) + 1
 
 

@@ -5,7 +5,7 @@ from tests.support.servers import ROOT
 
 COMMAND = """
 import logging
-from buffer.cli import run_command
+from rollout.cli import run_command
 from buffer.errors import SaltstreamError
 def main():
     logging.getLogger("trainer").warning("prompt a\\nstep 9/9  reward 1.000")

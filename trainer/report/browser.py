@@ -1,32 +1,25 @@
 """Chooses and shortens the episodes that the report embeds, so that its size does not grow with the run."""
 
-import json
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from buffer.cli import printable
-from buffer.episodes import Episode
 from buffer.errors import SaltstreamError
-from trainer.run_folder.episodes import kept_steps, read_episodes
+from buffer.messages import Episode
+from buffer.text import printable
+from trainer.episode_view import Turn, turns_of
+from trainer.run_folder.episode_files import kept_steps, read_episodes
 
 T = TypeVar("T")
 
 TRAINING_STEPS, EVALUATIONS = 16, 6
 STEP_EPISODES, STEP_BYTES = 64, 250_000
 EPISODE_MESSAGES, EPISODE_CHARACTERS = 60, 20_000
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    text: str
-    reward: float | None = None  # of a reply that the model sampled
 
 
 @dataclass(frozen=True)
@@ -99,10 +92,7 @@ def _choose(episodes: list[Episode]) -> list[Shown]:
 
 
 def _shown(episode: Episode) -> Shown:
-    # The prompt may hold assistant messages too, as examples. The model's own replies are the last ones.
-    replies = [at for at, message in enumerate(episode.messages) if message.get("role") == "assistant"]
-    rewards = dict(zip(reversed(replies), reversed(episode.turn_rewards), strict=False))
-    whole = [_turn(message, rewards.get(at)) for at, message in enumerate(episode.messages)]
+    whole = turns_of(episode)
     turns, half = whole, EPISODE_MESSAGES // 2
     if (extra := len(turns) - EPISODE_MESSAGES) > 0:
         turns = [*turns[:half], Turn("", f"[messages left out: {extra:,}]"), *turns[-half:]]
@@ -111,17 +101,6 @@ def _shown(episode: Episode) -> Shown:
         most = most * 9 // 10
     turns = [replace(turn, text=_cut(turn.text, most)) for turn in turns]
     return Shown(msgspec.structs.replace(episode, messages=[]), turns, turns != whole)
-
-
-def _turn(message: dict[str, Any], reward: float | None) -> Turn:
-    parts = [
-        ("" if key == "content" else f"{key}: ")
-        + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-        for key, value in message.items()
-        if key not in ("role", "name") and value is not None
-    ]
-    role = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
-    return Turn(role, "\n".join(parts), reward)
 
 
 def _cut(text: str, most: int) -> str:

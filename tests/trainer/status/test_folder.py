@@ -10,13 +10,15 @@ import pytest
 
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.settings import REDIS_URL
-from buffer.status.__main__ import main
 from tests.support.runs import as_arguments, lines, tiny_settings
 from tests.support.servers import wait_until
 from trainer.config.parse import build
-from trainer.config.stored import to_toml
-from trainer.run_folder.episodes import kept_steps, read_episodes
+from trainer.run_folder.config_files import to_toml
+from trainer.run_folder.episode_files import kept_steps, read_episodes
 from trainer.run_folder.folder import RunFolder
+from trainer.status.__main__ import main
+
+IDENTITY = {"format": 3, "run_id": "id", "locked": {"run.name": '"mine"'}}
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def folder(tmp_path):
     """Of a run at step 3 of 8, with a checkpoint at step 2 and a torn line of metrics."""
     path = tmp_path / "moved"
     (path / "checkpoints/step-000002").mkdir(parents=True)
-    (path / "run.json").write_text(json.dumps({"locked": {"run.name": '"mine"'}}))
+    (path / "run.json").write_text(json.dumps(IDENTITY))
     (path / "metrics.jsonl").write_text('{"step": 2}\n{"step": 3}\n{"step": 4, "re')
     (path / "config.toml").write_text("[trainer]\nsteps = 8\n")
     return path
@@ -64,7 +66,7 @@ def test_it_says_how_a_run_ended_and_where_it_resumes(status, folder):
         pass
     assert "stopped after step 3" in status(folder)
 
-    (folder / "run.json").write_text(json.dumps({"locked": {"run.name": '"mine"'}, "finished_step": 8}))
+    (folder / "run.json").write_text(json.dumps(IDENTITY | {"finished_step": 8}))
     assert "finished at step 8" in status(folder) and json.loads(status(folder, "--json"))["finished"]
 
 

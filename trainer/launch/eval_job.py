@@ -17,36 +17,36 @@ import msgspec
 from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
-from buffer.cli import task_environment
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Position, new_lineage
 from rollout.model.cores import usable_cores
 from rollout.model.weights import store
 from rollout.tasks.registry import Tasks
+from rollout.variables import task_environment
 from trainer import evaluation
 from trainer.config.sources import routed_env
-from trainer.config.split import Split
 from trainer.data.dataset import Data, Dataset
 from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.gpus import find_gpus
-from trainer.launch.preflight import Prepared, prepare
-from trainer.launch.redis_server import URL_FILE, find_server
+from trainer.launch.preflight import CheckedRun, prepare
+from trainer.launch.redis_server import find_server
 from trainer.launch.services import services, until_signal
 from trainer.learner.frozen_model import FrozenModel
 from trainer.monitoring.progress import Progress
 from trainer.publish import versions
 from trainer.publish.publisher import Publisher
-from trainer.run_folder.episodes import EpisodeWriter
+from trainer.run_folder.config_files import write_config
+from trainer.run_folder.episode_files import EpisodeWriter
 from trainer.run_folder.folder import RunFolder
 from trainer.run_folder.identity import (
-    EVAL,
+    Split,
     new_identity,
     read_identity,
     warn_of_other_hold_out,
-    write_config,
     write_identity,
 )
+from trainer.run_folder.layout import EVAL, REDIS_URL_FILE
 from trainer.run_folder.saved_model import SavedModel, find_model, with_initial_adapter
 from trainer.settings import Config, TrackSettings, TrainerSettings
 
@@ -82,7 +82,7 @@ def evaluate_model(given: Config) -> dict[str, Any]:
             result = anyio.run(_play, run, folder, identity.run_id, model) | about
             folder.write_text(EVAL, msgspec.json.encode(result).decode() + "\n")
         finally:
-            for name in (versions.FOLDER, "redis", URL_FILE):
+            for name in (versions.FOLDER, "redis", REDIS_URL_FILE):
                 if (folder.path / name).exists():
                     folder.discard(folder.path / name)
             if config.weights.url:
@@ -145,7 +145,7 @@ def _refuse_gpus_in_use(config: Config) -> None:
         )
 
 
-async def _play(run: Prepared, folder: RunFolder, run_id: str, model: SavedModel) -> dict[str, Any]:
+async def _play(run: CheckedRun, folder: RunFolder, run_id: str, model: SavedModel) -> dict[str, Any]:
     config, (_, threads) = run.config, divide_cores(run.config, run.placement.workers, usable_cores())
     log.info(f"Evaluating {model.weights or model.base} on {len(run.dataset)} prompts, in {folder.path}")
     log.info(f"Placement: {run.placement.summary}")
@@ -171,7 +171,7 @@ async def _play(run: Prepared, folder: RunFolder, run_id: str, model: SavedModel
 
 
 async def _publish(
-    run: Prepared, folder: RunFolder, run_id: str, model: SavedModel, consumer: Consumer
+    run: CheckedRun, folder: RunFolder, run_id: str, model: SavedModel, consumer: Consumer
 ) -> None:
     """The model is in this process's memory only until this returns."""
     frozen = await run_sync(FrozenModel, run.config, model.weights)

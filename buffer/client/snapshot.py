@@ -5,8 +5,7 @@ from msgspec import Struct
 
 from buffer.client.connection import RedisConnection, check_format
 from buffer.errors import ConfigError
-from buffer.messages import FORMAT, WorkerState
-from buffer.transcript import Transcript
+from buffer.messages import FORMAT, DecodedTrajectory, WorkerState
 
 
 class Running(Struct, frozen=True):
@@ -64,7 +63,7 @@ class Snapshot(Struct, frozen=True):
     recent_groups: list[RecentGroup] = []
     recent_steps: list[RecentStep] = []
     errors: list[RecentError] = []
-    sample: Transcript | None = None
+    sample: DecodedTrajectory | None = None
 
     @property
     def step(self) -> int:

@@ -8,14 +8,14 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from buffer.episodes import Episode
 from buffer.errors import ConfigError, SaltstreamError
+from buffer.messages import Episode
 from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.layout import EPISODES
 from trainer.run_folder.records import survives
 
 log = logging.getLogger(__name__)
 
-EPISODES = "episodes"
 _NAME = re.compile(r"(step|eval)-([0-9]{6}|[1-9][0-9]{6,})\.jsonl\.zst")
 
 # Each episode of a group repeats the prompt, a whole reply after the last copy. At this level Zstandard finds a
