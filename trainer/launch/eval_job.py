@@ -1,6 +1,6 @@
-"""Evaluates a model as a run of no steps, which publishes one version and has its workers play the evaluation set.
+"""Evaluation alone, as a job for the launcher. It publishes one version, and has workers play the evaluation set.
 
-It has an id, a folder, a Redis and workers of its own, so it leaves alone the run whose settings it was given.
+The job has an id, a folder, a Redis and workers of its own, so it leaves alone the run whose settings it was given.
 """
 
 import logging
@@ -13,28 +13,24 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import msgspec
 from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from buffer.client.consumer import Consumer
-from buffer.errors import ConfigError, first_error
+from buffer.errors import ConfigError
 from buffer.messages import Position, new_lineage
-from rollout.model.cores import usable_cores
 from rollout.model.weights import store
 from rollout.tasks.registry import Tasks
 from rollout.variables import task_environment
 from trainer import evaluation
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Data, Dataset
-from trainer.launch.cpu_threads import divide_cores
 from trainer.launch.gpus import find_gpus
 from trainer.launch.preflight import CheckedRun, prepare
 from trainer.launch.redis_server import find_server
-from trainer.launch.services import services, until_signal
+from trainer.launch.services import launch
 from trainer.learner.frozen_model import FrozenModel
 from trainer.monitoring.progress import Progress
-from trainer.publish import versions
 from trainer.publish.publisher import Publisher
 from trainer.run_folder.config_files import write_config
 from trainer.run_folder.episode_files import EpisodeWriter
@@ -46,7 +42,8 @@ from trainer.run_folder.identity import (
     warn_of_other_hold_out,
     write_identity,
 )
-from trainer.run_folder.layout import EVAL, REDIS_URL_FILE
+from trainer.run_folder.layout import REDIS, REDIS_URL_FILE, WEIGHTS
+from trainer.run_folder.records import write_evaluations
 from trainer.run_folder.saved_model import SavedModel, find_model, with_initial_adapter
 from trainer.settings import Config, TrackSettings, TrainerSettings
 
@@ -80,11 +77,9 @@ def evaluate_model(given: Config) -> dict[str, Any]:
         write_config(folder, given)
         try:
             result = anyio.run(_play, run, folder, identity.run_id, model) | about
-            folder.write_text(EVAL, msgspec.json.encode(result).decode() + "\n")
+            write_evaluations(folder, [result])
         finally:
-            for name in (versions.FOLDER, "redis", REDIS_URL_FILE):
-                if (folder.path / name).exists():
-                    folder.discard(folder.path / name)
+            folder.discard_any(WEIGHTS, REDIS, REDIS_URL_FILE)
             if config.weights.url:
                 store.remove(f"{config.weights.url}/{identity.run_id}")
     return result
@@ -113,12 +108,13 @@ def _unseen_rows(data: Data, config: Config, model: SavedModel) -> Dataset:
 
 
 def _without_training(config: Config, model: SavedModel) -> Config:
-    """The settings of a run in a new folder, which has taken all its steps."""
+    """The settings of the job. It is a run in a new folder, with no steps left to take."""
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     trainer = TrainerSettings(
         steps=model.step,
         pass_reward=config.trainer.pass_reward,
-        compute_dtype=config.trainer.compute_dtype,  # the engines' dtype may follow from it
+        # If model.dtype is unset, the engines' dtype follows from this.
+        compute_dtype=config.trainer.compute_dtype,
         lora=model.lora,
     )
     return replace(
@@ -146,27 +142,19 @@ def _refuse_gpus_in_use(config: Config) -> None:
 
 
 async def _play(run: CheckedRun, folder: RunFolder, run_id: str, model: SavedModel) -> dict[str, Any]:
-    config, (_, threads) = run.config, divide_cores(run.config, run.placement.workers, usable_cores())
+    config, step = run.config, model.step
     log.info(f"Evaluating {model.weights or model.base} on {len(run.dataset)} prompts, in {folder.path}")
-    log.info(f"Placement: {run.placement.summary}")
-    try:
-        async with (
-            until_signal(lambda: log.info("Stopping")),
-            services(run, folder, threads) as (consumer, workers),
-        ):
-            await _publish(run, folder, run_id, model, consumer)
-            result, episodes = await evaluation.evaluate(
-                consumer, run.dataset, model.step, config.trainer, config.eval.pass_on
-            )
-            EpisodeWriter(folder, model.step, config.run.episodes_mb).write(
-                model.step, episodes, evaluation=True
-            )
-            Progress(0).engines([worker.report for worker in (await consumer.overview()).workers])
-            workers.finishing = True
-            await consumer.finish()
-            return result
-    except ExceptionGroup as errors:
-        raise first_error(errors) from None
+    async with launch(run, folder, on_signal=lambda: log.info("Stopping")) as services:
+        consumer = services.consumer
+        await _publish(run, folder, run_id, model, consumer)
+        result, episodes = await evaluation.evaluate(
+            consumer, run.dataset, step, config.trainer, config.eval.pass_on
+        )
+        EpisodeWriter(folder, step, config.run.episodes_mb).write(step, episodes, evaluation=True)
+        Progress(0).engines([worker.report for worker in (await consumer.overview()).workers])
+        await services.finish()
+        return result
+    # Only a signal gets past the block.
     raise KeyboardInterrupt
 
 

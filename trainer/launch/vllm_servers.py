@@ -17,6 +17,7 @@ from rollout.errors import NoAnswer, NotServing
 from rollout.vllm_server import launch
 from trainer.launch.placement import EnginePlace
 from trainer.launch.supervisor import GRACE_SECONDS, Exit, Restarts, Service, free_port, python_environment
+from trainer.run_folder.layout import LOGS
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class VllmServer(Service):
         self.name = f"The vLLM server on {place.devices}"
         self.place = place
         self.command = server_command(config, place, port)
-        self.log = run_dir / "logs" / f"vllm-{index}.log"
+        self.log = run_dir / LOGS / f"vllm-{index}.log"
         self.environment = python_environment(threads) | {"CUDA_VISIBLE_DEVICES": physical(place.devices)}
         self.url = f"http://127.0.0.1:{port}"
         self.started = anyio.Event()  # it has answered once

@@ -15,6 +15,7 @@ from trainer.launch.supervisor import Exit, Restarts, Service, python_environmen
 from trainer.launch.turns import Turns
 from trainer.launch.vllm_servers import VllmServer, physical
 from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.layout import LOGS
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class OwnWorkers:
 
     def _worker(self, index: int, placement: Placement, url: str, threads: int) -> "_Worker":
         worker = _Worker(self, index, f"{self._prefix}.{index}", self._restarts())
-        worker.log = self._folder.path / "logs" / f"worker-{index}.log"
+        worker.log = self._folder.path / LOGS / f"worker-{index}.log"
         worker.environment = environment = python_environment(threads) | {REDIS_URL: url}
         engines = [*self.servers, *self.config.engine.urls]
         place = None

@@ -1,24 +1,18 @@
-"""Assembles a run from its folder, starts the services that it needs, and shuts them down again."""
+"""Training as a job for the launcher. It assembles the parts of the loop from the run's folder, and runs the loop."""
 
 import logging
-import os
 from collections import Counter
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 import anyio
-import msgspec
-import torch
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
-from buffer.errors import ConfigError, Replaced, SaltstreamError, first_error
-from rollout.model.cores import usable_cores
-from trainer.launch.cpu_threads import divide_cores
+from buffer.errors import ConfigError, Replaced, SaltstreamError
 from trainer.launch.preflight import CheckedRun
-from trainer.launch.services import services, until_signal
-from trainer.launch.workers import OwnWorkers
+from trainer.launch.services import Services, launch
 from trainer.learner.export import Export
 from trainer.learner.learner_group import LearnerGroup
 from trainer.learner.teacher import RemoteTeacher
@@ -32,68 +26,46 @@ from trainer.monitoring.trackers import Trackers
 from trainer.publish import versions
 from trainer.publish.publisher import Publisher
 from trainer.report import page
-from trainer.run_folder import checkpoints, final
+from trainer.run_folder import checkpoints
 from trainer.run_folder.checkpoints import Checkpointer
-from trainer.run_folder.config_files import stored_settings, write_config
-from trainer.run_folder.episode_files import EpisodeWriter
-from trainer.run_folder.fingerprint import model_fingerprint
-from trainer.run_folder.folder import RunFolder, WriteFailed
-from trainer.run_folder.identity import Identity, read_identity, write_identity
+from trainer.run_folder.config_files import stored_settings
+from trainer.run_folder.folder import WriteFailed
 from trainer.run_folder.layout import FINAL, LEDGER, REDIS_URL_FILE, REPORT
-from trainer.run_folder.records import Records, outcomes
+from trainer.run_folder.records import outcomes
+from trainer.run_folder.writer import RunWriter
 
 log = logging.getLogger(__name__)
 
 
-class Launcher:
-    """Runs a new or resumed run, in a folder that this process owns."""
-
-    def __init__(
-        self, run: CheckedRun, folder: RunFolder, identity: Identity, learners: LearnerGroup
-    ) -> None:
+class TrainJob:
+    def __init__(self, run: CheckedRun, writer: RunWriter, learners: LearnerGroup) -> None:
         self._run = run
         self._learners = learners
-        self._folder = folder
-        self._identity = identity
-        self._checkpoint, self._state = checkpoints.newest_good(folder.path)
-        self._untouched = checkpoints.is_untouched(folder.path, self._state)  # before we write anything
+        self._writer = writer
+        self._folder = writer.folder
+        self._state = writer.state
         self._trainer: Trainer | None = None
-        if identity.parent and not self._checkpoint:  # it would start from the initial model
-            raise ConfigError(
-                f"The branch in {folder.path} has no checkpoint. Restore one, or set another run.dir."
-            )
-        position = self._state.position
-        settings = run.config.trainer
-        fewest = checkpoints.fewest_steps(position, settings.batch_size)
-        if settings.steps < fewest:
-            raise ConfigError(
-                f"Cannot resume {folder.path} with trainer.steps = {settings.steps}: it has issued prompts for "
-                f"{fewest} steps. Set at least that many."
-            )
 
     async def run(self) -> bool:
-        """False after a signal. Whatever stops the run early, the last completed step is saved if it can be."""
+        """Returns False if a signal stopped the run. If it ends early, its last step is saved where possible."""
+        self._writer.begin()
         async with AsyncExitStack() as files:
             try:
-                async with (
-                    until_signal(self._on_signal),
-                    self._services() as (consumer, workers),
-                ):
+                async with launch(self._run, self._folder, self._on_signal) as services:
                     try:
-                        await self._train(consumer, workers, files)
+                        await self._train(services, files)
                         return True
                     finally:
-                        # Workers may take seconds to stop, and whoever sent the signal may not wait for that.
+                        # The step is saved before the workers are stopped. They may take seconds, and whoever
+                        # sent the signal may kill us by then.
                         if self._trainer and self._learners.interrupted.is_set():
                             with anyio.CancelScope(shield=True):
                                 await run_sync(self._trainer.save)
-            except ExceptionGroup as errors:
-                self._folder.check_owner()
-                error = first_error(errors)
+            except Exception as error:
                 if self._trainer and not isinstance(error, Replaced):
                     with suppress(SaltstreamError):
                         self._trainer.save()
-                raise error from None
+                raise
             step = (self._trainer or self._state).position.step
             if self._trainer and step:
                 self._write_report()
@@ -105,49 +77,23 @@ class Launcher:
         log.info("Stopping. The last completed step will be saved")
         self._learners.interrupted.set()
 
-    def _services(self) -> AbstractAsyncContextManager[tuple[Consumer, OwnWorkers]]:
-        config, folder = self._run.config, self._folder
-        own_threads, worker_threads = divide_cores(config, self._run.placement.workers, usable_cores())
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(own_threads)
-        stored = read_identity(folder.path)
-        if stored and stored.run_id != self._identity.run_id and self._checkpoint:
-            log.info("This folder is a copy, and goes on as a run of its own")
-            if (
-                folder.path / REDIS_URL_FILE
-            ).exists():  # or the original's outside workers would join the copy
-                folder.discard(folder.path / REDIS_URL_FILE)
-        if stored and (folder.path / FINAL).exists():
-            step = final.step_of(folder.path / FINAL, stored)
-            if not step == self._state.position.step == config.trainer.steps:
-                final.set_aside(folder, step)
-        self._write_identity()
-        return services(self._run, folder, worker_threads)
-
-    async def _train(self, consumer: Consumer, workers: OwnWorkers, files: AsyncExitStack) -> None:
-        run, folder, learners, run_id = self._run, self._folder, self._learners, self._identity.run_id
+    async def _train(self, services: Services, files: AsyncExitStack) -> None:
+        consumer, workers, writer = services.consumer, services.workers, self._writer
+        run, folder, learners, run_id = self._run, self._folder, self._learners, writer.identity.run_id
         config, settings, position = run.config, run.config.trainer, self._state.position
-        log.info(f"Placement: {run.placement.summary}")
         shares, takes_turns = run.placement.trainer_shares, run.placement.takes_turns
-        await run_sync(learners.load, config, self._checkpoint, shares, takes_turns)
+        await run_sync(learners.load, config, writer.checkpoint, shares, takes_turns)
         workers.trainer_loaded.set()
-        if not self._identity.model:  # only now is a model from the Hub sure to be on this host
-            model = await run_sync(model_fingerprint, config.model.name)
-            self._identity = msgspec.structs.replace(self._identity, model=model)
-            self._write_identity()
+        await run_sync(writer.note_model)
         self._warn_of_new_schedule()
-        write_config(folder, config)
-        checkpoints.prune(folder, position.step, settings.keep_checkpoints)
-        records = Records(folder, position.step, self._state.records, audit=config.run.audit)
-        files.enter_context(closing(records))
+        records = files.enter_context(closing(writer.open_records()))
         trackers = files.enter_context(closing(Trackers(config, run_id, position.step)))
         export = await run_sync(Export, config, run.tokenizer, run.chat.stop_tokens)
         lineage = await self._choose_lineage(consumer)
         publisher = Publisher(config, folder, learners, consumer, lineage)
         self._announce(position.step, await publisher.open_run(run_id, run.spec, run.chat, position))
-        # Only now has Redis dropped the groups that other code scored.
-        self._identity = msgspec.structs.replace(self._identity, task_code=run.spec.task_code)
-        self._write_identity()
+        # The new code is noted only now that Redis has dropped any groups that the old code scored.
+        writer.note_task_code(run.spec.task_code)
         meter = WorkerMeter(await consumer.overview())
         run_log = RunLog(
             consumer,
@@ -156,7 +102,7 @@ class Launcher:
             trackers,
             meter,
             run.chat.decode,
-            EpisodeWriter(folder, position.step, config.run.episodes_mb),
+            writer.open_episodes(),
             run.dataset.task_of,
             StallWatch(config),
             config.engine.probe_tolerance,
@@ -169,7 +115,7 @@ class Launcher:
             partial(self._write_snapshot, export),
             settings.keep_checkpoints,
             position.step,
-            self._identity,
+            writer.identity,
         )
         self._trainer = Trainer(
             settings,
@@ -180,43 +126,49 @@ class Launcher:
             saver,
             run.evaluation,
             position,
-            partial(self._write_final, export),
+            partial(writer.write_final, partial(self._write_model, export)),
             pass_on=config.eval.pass_on,
-            first_step=self._identity.first_step,
+            first_step=writer.identity.first_step,
             teacher=RemoteTeacher(config, run.tokenizer) if config.teacher.url else None,
             turns=workers.turns,
         )
 
         await self._trainer.train()
-        workers.finishing = True
-        await consumer.finish()
-        self._write_identity(finished_step=self._trainer.position.step)
+        await services.finish()
+        writer.finish(self._trainer.position.step)
         self._write_report()
         log.info(f"Finished. {self._skips()}The trained model is in {folder.path / FINAL}")
 
     async def _choose_lineage(self, consumer: Consumer) -> str:
         path, state, seen = self._folder.path, self._state, (await consumer.overview()).newest
-        # The groups in Redis are kept only if this folder published their weights, or no audit could find those.
-        newest_here = dict(versions.published(path)).get(seen[0], -1)
-        if edited := self._identity.task_code not in ("", self._run.spec.task_code):
+        if edited := self._writer.identity.task_code not in ("", self._run.spec.task_code):
             log.info(
                 "The task's code has changed, so the groups that are not yet trained on are played again"
             )
+        # The groups in Redis are kept only if this folder has the weights that sampled them. Otherwise an audit
+        # could not check them.
+        newest_here = dict(versions.published(path)).get(seen[0], -1)
         consumer.keep_groups = newest_here >= min(seen[1], state.position.step) and not edited
         # A new lineage also voids the groups in flight, which outside workers are playing with the old code.
         return versions.lineage_after(
-            path, state.lineage, state.position.step, seen, untouched=self._untouched and not edited
+            path,
+            state.lineage,
+            state.position.step,
+            seen,
+            untouched=self._writer.was_untouched and not edited,
         )
 
     def _skips(self) -> str:
         """A sentence on the prompts that the whole run has skipped. Empty if there are none."""
-        counts = outcomes(self._folder.path)
+        try:
+            counts = outcomes(self._folder.path)
+        except ConfigError:
+            return ""
         skipped = counts - Counter(trained=counts["trained"])
+        if not skipped:
+            return ""
         reasons = ", ".join(f"{count} as {reason}" for reason, count in skipped.most_common())
-        return (
-            reasons
-            and f"{skipped.total()} of {counts.total()} prompts were skipped, {reasons}: see {LEDGER}. "
-        )
+        return f"{skipped.total()} of {counts.total()} prompts were skipped, {reasons}: see {LEDGER}. "
 
     def _warn_of_new_schedule(self) -> None:
         settings, step = self._run.config.trainer, self._state.position.step
@@ -231,12 +183,9 @@ class Launcher:
         self._learners.save_snapshot(checkpoint)
         export.complete(checkpoint / checkpoints.MODEL)
 
-    def _write_final(self, export: Export) -> None:
-        """One that is there holds these very weights, since any other was set aside at the start."""
-        if not (self._folder.path / FINAL).exists():
-            with self._folder.creating(self._folder.path / FINAL, durable=True) as staged:
-                self._learners.save_weights(staged)
-                export.complete(staged)
+    def _write_model(self, export: Export, folder: Path) -> None:
+        self._learners.save_weights(folder)
+        export.complete(folder)
 
     def _write_report(self) -> None:
         path = self._folder.path
@@ -248,9 +197,6 @@ class Launcher:
         except SaltstreamError as error:
             log.warning(f"No report was written. {error}")
 
-    def _write_identity(self, finished_step: int | None = None) -> None:
-        write_identity(self._folder, msgspec.structs.replace(self._identity, finished_step=finished_step))
-
     def _announce(self, step: int, kept: int) -> None:
         config = self._run.config
         bound = config.trainer.fully_async.max_staleness_steps
@@ -260,5 +206,5 @@ class Launcher:
         log.info(
             f"Training {config.model.name} on {len(self._run.dataset)} prompts, {mode}{sharded}{resumed}"
         )
-        where = config.redis.url is None and f", and its Redis URL is in {REDIS_URL_FILE} there"
-        log.info(f"The run {config.run.name!r} is in {self._folder.path}{where or ''}")
+        where = "" if config.redis.url else f", and its Redis URL is in {REDIS_URL_FILE} there"
+        log.info(f"The run {config.run.name!r} is in {self._folder.path}{where}")
