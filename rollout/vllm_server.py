@@ -30,7 +30,8 @@ INSTALL = 'In the Saltstream checkout, run: pip install -c constraints-vllm.txt 
 VERSIONS = ("0.32.0", "0.33.0")
 
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
-MIDDLEWARE = ["--middleware", "rollout.engines.vllm.control.Routes"]  # the user's own are added to it
+# vLLM adds any middleware of the user's to this one.
+MIDDLEWARE = ["--middleware", "rollout.engines.vllm.control.Routes"]
 
 FLAGS = [
     *("--host", "127.0.0.1"),
@@ -44,10 +45,11 @@ FLAGS = [
     *("--config-format", "hf"),
     *("--load-format", "hf"),
     *("--worker-extension-cls", "rollout.engines.vllm.extension.Extension"),
-    # The checks after a sync go ahead of episodes.
+    # With priorities, the requests that check a sync need not wait behind those of episodes.
     *("--scheduling-policy", "priority"),
     *("--scheduler-cls", SCHEDULER),
-    "--language-model-only",  # episodes are text, so a vision tower would only take memory
+    # Episodes are text, so a vision tower would only take memory.
+    "--language-model-only",
     "--disable-uvicorn-access-log",
 ]
 ENVIRONMENT = {
@@ -65,7 +67,7 @@ CPU_ENVIRONMENT = {
     **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
 }
 
-# A sync needs room for a layer beside the cache.
+# This is less than vLLM's default, because a sync needs room for one layer's weights beside the KV cache.
 GPU_MEMORY = ["--gpu-memory-utilization", "0.85"]
 _SIZE_THE_CACHE = (
     "--gpu-memory-utilization",
@@ -86,7 +88,14 @@ _IGNORED = (
     "--dp-supervisor-probe-timeout-s",
     "--dp-supervisor-probe-failure-threshold",
 )
-_SHORT = {"-asc": "--api-server-count", "-dpm": "--data-parallel-multi-port-external-lb"}
+# What we do depends on these flags, so we have to recognise them.
+_READ_BY_US = (*_IGNORED, *_SIZE_THE_CACHE, "--dtype", "--enable-lora")
+# vLLM's help gives the first two as other names for a flag, and its log suggests the third.
+_OTHER_NAMES = {
+    "-asc": "--api-server-count",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "--kv-cache-memory": "--kv-cache-memory-bytes",
+}
 
 
 def _installed() -> metadata.Distribution:
@@ -104,20 +113,23 @@ def _installed() -> metadata.Distribution:
 
 
 def _full_name(flag: str) -> str:
-    """vLLM takes underscores for hyphens, and the first letters of a name for the whole."""
-    flag = _SHORT.get(flag, flag).replace("_", "-")
-    known = (*_IGNORED, *_SIZE_THE_CACHE, "--dtype", "--enable-lora")
-    return next((name for name in known if name.startswith(flag)), flag)
+    """The usual spelling of a flag. vLLM takes underscores for hyphens."""
+    name = flag.replace("_", "-")
+    name = _OTHER_NAMES.get(name, name)
+    # vLLM would also accept the first letters of a name, and we would then miss the flag.
+    if name not in _READ_BY_US and (longer := [known for known in _READ_BY_US if known.startswith(name)]):
+        raise ConfigError(f"Write vLLM's flag {flag} in full, as in {longer[0]}.")
+    return name
 
 
 def _parse(flags: list[str]) -> dict[str, object]:
-    """Each flag's last value. A switch is True, or False if it is given as --no-NAME."""
+    """Each flag's last value. `--a 1 --b --no-c` gives {"--a": "1", "--b": True, "--c": False}."""
     found: dict[str, object] = {}
     for word, following in pairwise([*flags, "-"]):
         name, _, value = word.partition("=")
         if name.startswith(("--no-", "--no_")):
             found[_full_name(f"--{name[5:]}")] = False
-        elif name.startswith("-"):
+        elif name.startswith("-") and name.strip("-"):
             found[_full_name(name)] = value or following.startswith("-") or following
     return found
 
@@ -176,7 +188,8 @@ def launch(
 
     command = [sys.executable, "-m", ENTRY, "--model", model, *MIDDLEWARE]
     for name, value in defaults.items():
-        if name not in given:  # or our default, being on the command line, would override a --config file
+        # vLLM prefers the command line to a --config file, so our default must not be there if the user has a value.
+        if name not in given:
             command += [name] if value is True else [name, str(value)]
     return command + flags, environment | dict(inherited)
 
@@ -198,7 +211,8 @@ def main() -> int:
         )
 
     command, environment = launch(model, flags, os.environ, cpu="cpu" in vllm.name + vllm.version)
-    environment["PYTHONPATH"] = python_path(same_python=True)  # vLLM's own processes import our classes
+    # vLLM's own processes import our classes.
+    environment["PYTHONPATH"] = python_path(same_python=True)
     os.execve(sys.executable, command, environment)
 
 

@@ -116,6 +116,12 @@ def test_a_flag_that_would_be_ignored_is_refused_by_name(flags, name):
         launch(flags)
 
 
+@pytest.mark.parametrize("flags", ["--gpu-memory 0.4", "--headl", "--dty=float32"])
+def test_a_flag_that_we_act_on_must_be_written_in_full(flags):
+    with pytest.raises(ConfigError, match="in full, as in --"):
+        launch(flags)
+
+
 def test_asking_for_the_one_api_server_that_there_is_works():
     assert launch("--api-server-count 1")[0].endswith("--api-server-count 1")
 

@@ -5,7 +5,7 @@ import json
 from rollout.tasks.registry import Tasks
 from trainer.config.parse import build
 from trainer.config.sources import routed_env
-from trainer.data.dataset import Dataset, load_datasets
+from trainer.data.dataset import Data, Dataset
 from trainer.data.source import Entry, SourceRows
 
 
@@ -13,6 +13,11 @@ def write_rows(path, rows):
     path.parent.mkdir(exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def load_datasets(config, tasks):
+    data = Data(config, tasks)
+    return data.training(data.new_split()), data.evaluation()
 
 
 def datasets(settings):

@@ -1,4 +1,4 @@
-"""From a TOML file and `key=value` overrides to a checked config, and back to TOML."""
+"""From a TOML file and `key=value` overrides to a checked config."""
 
 import copy
 import logging
@@ -19,15 +19,16 @@ from rollout.model.weights.store import is_url
 from rollout.variables import own_variable
 from trainer.config.schema import SETTINGS, unknown_setting
 from trainer.config.sources import check_sources, unused_env_settings
-from trainer.config.text import text_lines
+from trainer.config.text import read_text
 from trainer.run_folder.config_files import refuse_masked_secrets, stored_settings, with_private_text
 from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
 DEMO = Path(__file__).parents[1] / "demo.toml"
-MOST_LEVELS = 24  # of tables and lists inside each other
-# Falling back to the default of one of these would delete what the run has kept.
+MOST_LEVELS = 24  # how deeply tables and lists may be nested
+# A resume that does not set these keeps the values that the run last had. Their defaults could be lower, and
+# the run would then delete checkpoints or episodes that the user meant to keep.
 _KEPT_UNTIL_SET = (("trainer", "keep_checkpoints"), ("run", "episodes_mb"))
 
 
@@ -44,7 +45,8 @@ def from_arguments(arguments: Sequence[str]) -> Config:
                 f"{without_password(argument)!r} is not key=value. A config file must come first."
             )
         name = name.strip()
-        values.pop(name, None)  # the last one given is applied last
+        # Removing the name first moves it to the end of the dict, so the overrides are applied in their order.
+        values.pop(name, None)
         values[name] = _parse(name, text)
     return build(values)
 
@@ -55,6 +57,19 @@ def build(values: Mapping[str, Any]) -> Config:
     dotted = dict(_flatten(values))
     for name, value in dotted.items():
         SETTINGS[name].check(value)
+    _fill_in(dotted)
+    nested: dict[str, Any] = {}
+    for name, value in dotted.items():
+        _put(nested, name, value)
+    config = msgspec.convert(nested, Config)
+    _refuse_contradictions(config)
+    refuse_masked_secrets(config)
+    check_sources(config)
+    return config
+
+
+def _fill_in(dotted: dict[str, Any]) -> None:
+    """Add the settings that follow from others, and make paths absolute."""
     dotted.setdefault("redis.url", own_variable(REDIS_URL) or None)
     name = dotted.setdefault("run.name", "run")
     if not re.match(RUN_NAME, name):
@@ -75,42 +90,31 @@ def build(values: Mapping[str, Any]) -> Config:
         dotted["generator.workers"] = servers
     if url := dotted.get("weights.url"):
         dotted["weights.url"] = (url if is_url(url) else f"file://{_absolute(url)}").rstrip("/")
-    if dotted.get("trainer.compute_dtype") == "bfloat16" and dotted.get("model.dtype") == "float32":
+    if dotted.get("trainer.fully_async.enabled") is None:
+        dotted["trainer.fully_async.enabled"] = dotted.get("trainer.fully_async.max_staleness_steps", 0) > 0
+
+
+def _refuse_contradictions(config: Config) -> None:
+    engine, lora, teacher = config.engine, config.trainer.lora, config.teacher
+    if config.trainer.compute_dtype == "bfloat16" and config.model.dtype == "float32":
         raise ConfigError(
             "With trainer.compute_dtype = bfloat16 the trainer cannot check engines to float32's precision. "
             "Set model.dtype = bfloat16, or leave it out."
         )
-    has_lora_options = dotted.get("trainer.lora.alpha") or dotted.get("trainer.lora.target_modules")
-    if has_lora_options and not (dotted.get("trainer.lora.rank") or dotted.get("trainer.lora.start_from")):
+    if (lora.alpha or lora.target_modules) and not (lora.rank or lora.start_from):
         raise ConfigError(
             "trainer.lora.rank is 0, so all weights would be trained. Set it, to 16 for example."
         )
-    if dotted.get("engine.devices") and dotted["generator.workers"] < servers:
+    if engine.devices and (config.generator.workers or 0) < len(engine.urls) + len(engine.devices):
         raise ConfigError("generator.workers is too low for each of engine.devices to get one. Leave it out.")
-
-    if dotted.get("env.name") and dotted.get("env.routes"):
+    if config.env.name and config.env.routes:
         raise ConfigError("env.name plays every row, so env.routes would go unused. Set only one of them.")
-
-    bound = dotted.get("trainer.fully_async.max_staleness_steps", 0)
-    if dotted.get("trainer.fully_async.enabled") is None:
-        dotted["trainer.fully_async.enabled"] = bound > 0
-    elif bound > 0 and not dotted["trainer.fully_async.enabled"]:
+    bound = config.trainer.fully_async.max_staleness_steps
+    if bound > 0 and not config.trainer.fully_async.enabled:
         raise ConfigError(
             f"trainer.fully_async.enabled = false contradicts trainer.fully_async.max_staleness_steps = {bound}. "
             "Set the bound to 0 for synchronous training, or leave `enabled` out."
         )
-    nested: dict[str, Any] = {}
-    for name, value in dotted.items():
-        _put(nested, name, value)
-    config = msgspec.convert(nested, Config)
-    refuse_masked_secrets(config)
-    check_sources(config)
-    _check_teacher(config)
-    return config
-
-
-def _check_teacher(config: Config) -> None:
-    teacher = config.teacher
     if teacher.name and teacher.url:
         raise ConfigError("teacher.name and teacher.url each name a teacher. Set only one of them.")
     if config.trainer.advantage == "none" and config.trainer.max_replacements:
@@ -140,7 +144,7 @@ def _absolute(path: str) -> str:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads("".join(text_lines(path, "The config file")))
+        values = tomllib.loads(read_text(path, "The config file"))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}. Correct it there.") from None
     except RecursionError:
@@ -162,7 +166,7 @@ def _parse(name: str, text: str) -> Any:
 
 
 def _check_depth(values: Mapping[str, Any]) -> None:
-    """It uses no recursion, so that all the code after it may."""
+    """Refuse deep nesting. This function does not recurse, and it lets the code after it recurse safely."""
     pending = [(name, value, name.count(".")) for name, value in values.items()]
     while pending:
         name, value, level = pending.pop()

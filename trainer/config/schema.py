@@ -13,7 +13,8 @@ from buffer.settings import Settings
 from trainer.settings import Config, Source, Sources
 
 _UNSUPPORTED_SAMPLING = ("min_p", "repetition_penalty")
-_CLOSE = 0.75  # by difflib's ratio, "stpes" and "steps" are 0.8 alike
+# A setting is suggested if its name is this close by difflib's ratio, which is 0.8 for "stpes" and "steps".
+_CLOSE = 0.75
 
 
 @dataclass(frozen=True)

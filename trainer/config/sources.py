@@ -1,6 +1,5 @@
 """The sources in `data.train` and `data.eval`: their names, their weights and the routes to their tasks."""
 
-import hashlib
 import math
 import os
 import re
@@ -19,7 +18,7 @@ TRAIN, EVAL = "data.train", "data.eval"
 
 
 def sources_of(config: Config, setting: str) -> list[Source]:
-    """Each with the defaults of `data` filled in. An only source may have no name.
+    """The sources in `setting`, each with the defaults of `data` filled in. A single source may have no name.
 
     A source's `task` is None if it leaves both the task and its arguments to `env`.
     """
@@ -37,7 +36,11 @@ def sources_of(config: Config, setting: str) -> list[Source]:
 
 
 def routed_env(config: Config) -> EnvSettings:
-    """The `env` that is played. If any source has a task of its own, every source's task becomes a route."""
+    """The `env` that workers get. If any source has a task of its own, every source's task becomes a route.
+
+    With env.name = "gsm8k" and data.train = ["a.jsonl", {path = "b.jsonl", task = "stock"}], the result has no
+    name, and the routes {"data.train[0]": "gsm8k", "data.train[1]": "stock"}.
+    """
     env, sources = config.env, [*sources_of(config, TRAIN), *sources_of(config, EVAL)]
     routes, args = dict(env.routes), {} if env.name else dict(env.args)
     for source in sources:
@@ -48,11 +51,23 @@ def routed_env(config: Config) -> EnvSettings:
 
 
 def route_of(config: Config, source: Source) -> str | None:
-    """The key in `routed_env`'s routes, which the source's rows get as `env_class`. None if they need none."""
-    task, args = (source.task, source.args) if source.task else (config.env.name, config.env.args)
-    if task and any(other.task or other.args for other in _given(config, TRAIN) + _given(config, EVAL)):
-        return f"{task}#{hashlib.sha256(msgspec.json.encode(args, order='sorted')).hexdigest()[:8]}"
-    return None
+    """The source's key in the routes of `routed_env`, which its rows get as `env_class`. None if they need none.
+
+    Sources with the same task and arguments share the route of the first, so that the task is loaded only once.
+    """
+
+    def task_and_args(one: Source) -> bytes:
+        played = (one.task, one.args) if one.task else (config.env.name, config.env.args)
+        return msgspec.json.encode(played, order="sorted")
+
+    routes = {
+        f"{setting}[{index}]": other
+        for setting in (TRAIN, EVAL)
+        for index, other in enumerate(sources_of(config, setting))
+    }
+    if not (source.task or config.env.name) or not any(other.task for other in routes.values()):
+        return None
+    return next(route for route, other in routes.items() if task_and_args(other) == task_and_args(source))
 
 
 def weights_of(config: Config) -> list[int] | None:
@@ -74,7 +89,8 @@ def weights_of(config: Config) -> list[int] | None:
         )
     if not any(weights):
         raise ConfigError("data.weights are all 0, which leaves nothing to train on. Raise one.")
-    fractions = [Fraction(str(weight)) for weight in weights]  # from text, so that 0.1 is exactly a tenth
+    # The fractions are made from text, so that 0.1 is exactly a tenth.
+    fractions = [Fraction(str(weight)) for weight in weights]
     scale = math.lcm(*(fraction.denominator for fraction in fractions))
     whole = [int(fraction * scale) for fraction in fractions]
     return [weight // math.gcd(*whole) for weight in whole]
@@ -96,7 +112,8 @@ def unused_env_settings(config: Config) -> list[str]:
     tasks = {source.task or env.name for source in _given(config, TRAIN) + _given(config, EVAL)}
     if env.name:
         return [] if env.name in tasks else ["env.name", *(["env.args"] if env.args else [])]
-    if None in tasks:  # rows choose their tasks, and may choose any
+    # The rows of a source with no task choose their own, so any route may be in use.
+    if None in tasks:
         return []
     tables = {"env.routes": env.routes, "env.args": env.args}
     return [f"{table}.{key}" for table, keys in tables.items() for key in keys if key not in tasks]
@@ -119,14 +136,18 @@ def _with_task(setting: str, source: Source, env: EnvSettings) -> Source:
     task = source.task or env.name
     if not task:
         raise ConfigError(f"A source in {setting} has args and no task. Give it a task, or set env.name.")
-    # env.args are env.name's arguments, or else a table of arguments for each task.
+    # If env.name is set, env.args are that task's arguments. Otherwise env.args has a table for each task.
     shared = (env.args if task == env.name else {}) if env.name else env.args.get(task)
     args = (shared if isinstance(shared, dict) else {}) | source.args
     return replace(source, task=env.routes.get(task, task), args=args)
 
 
 def _names(setting: str, sources: list[Source]) -> list[str]:
-    """A file's name, or else the task's. Files of one name take their folders' too, as in `maths-train`."""
+    """Each source's name. By default that is its file's name, or its task's if it has no file.
+
+    If files share a name, their folders tell them apart: maths/train.csv and code/train.csv become `maths-train`
+    and `code-train`.
+    """
 
     def name(source: Source, with_folder: bool) -> str:
         path = PurePath(source.path or "")

@@ -22,6 +22,7 @@ from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
+# `--check` plays up to this many rows of each task, each with another set of columns.
 SHAPES_TRIED = 4
 
 
@@ -34,7 +35,7 @@ class Specimen(NamedTuple):
 
 
 class Dataset:
-    """Without `weights`, each source's is its size, so an epoch has every row once."""
+    """Gives each ticket its prompt. Without `weights`, a source's weight is its size, so an epoch has each row once."""
 
     def __init__(self, sources: list[SourceRows], seed: int = 0, weights: list[int] | None = None) -> None:
         self._sources = sources
@@ -48,13 +49,14 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with anything in `data` that changes a ticket's row or task, so that a resume can be refused."""
+        """A hash of everything that decides a ticket's row or task. A resume is refused if it has changed."""
         parts = [
             (rows.digest, len(rows.entries), rows.source.task, rows.source.args) for rows in self._sources
         ]
         first = self._sources[0]
+        # Runs of the first release stored this simpler fingerprint, and must still resume.
         if len(parts) == 1 and not (first.is_split or first.source.task):
-            return first.digest  # as every release has stored it
+            return first.digest
         names = [rows.source.name for rows in self._sources]
         mixing = (names, self._weights) if len(parts) > 1 else None
         return hashlib.sha256(msgspec.json.encode((parts, mixing), order="sorted")).hexdigest()
@@ -82,7 +84,7 @@ class Dataset:
         ]
 
     def specimens(self) -> Iterator[Specimen]:
-        """For each task of each source, the first row with each set of columns, or those with the fewest."""
+        """For each task of each source, the first row that has each set of columns. The smallest sets come first."""
         for rows in self._sources:
             shapes: dict[str, dict[frozenset[str], Entry]] = {}
             for entry in rows.entries:
@@ -111,8 +113,8 @@ class Dataset:
 class Data:
     """A config's sources, each read when it is first needed. `tasks` are those of `routed_env(config)`.
 
-    Evaluation never asks what training does, unless one source is named for both. A new run leaves such rows out
-    of training. A run that has trained on them already leaves them out of evaluation.
+    No prompt is both trained on and evaluated, unless data.train and data.eval name the same source. If a prompt is
+    on both sides, a new run leaves it out of training. A run that has already trained leaves it out of evaluation.
     """
 
     def __init__(self, config: Config, tasks: Tasks) -> None:
@@ -165,7 +167,8 @@ class Data:
         """Whether `split` makes these sources the training set that has `fingerprint`."""
         try:
             return self.training(split).fingerprint == fingerprint
-        except ConfigError:  # so they are other rows, or are not at hand
+        except ConfigError:
+            # The sources cannot be read, or cannot be split in that way.
             return False
 
     @cached_property
@@ -192,18 +195,12 @@ class Data:
         return [held for _, held in self._halves(fraction, seed)] if fraction else self._evaluation_sources
 
     def _is_named_for_both(self, evaluation: SourceRows) -> bool:
-        """The rows are compared too, since one Hub name stands for a training split and a test split."""
+        """Whether data.train has this source too. Equal paths are not enough, since a Hub name has two splits."""
         return any(
             os.path.realpath(rows.source.path or "") == os.path.realpath(evaluation.source.path or "")
             and rows.questions() == evaluation.questions()
             for rows in self._sources
         )
-
-
-def load_datasets(config: Config, tasks: Tasks) -> tuple[Dataset, Dataset | None]:
-    """The training set of a new run, and its evaluation set if it has one."""
-    data = Data(config, tasks)
-    return data.training(data.new_split()), data.evaluation()
 
 
 def _asking(rows: SourceRows, questions: set[bytes]) -> list[Entry]:

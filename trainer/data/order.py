@@ -17,7 +17,8 @@ def mixed(ticket: int, weights: Sequence[int], seed: int) -> tuple[int, int]:
     total = sum(weights)
     for source, weight in enumerate(weights):
         taken, remainder = divmod(ticket * weight + seed % total, total)
-        if remainder + weight >= total:  # the count goes up between this ticket and the next
+        # The ticket is this source's if `taken` would be higher for the next ticket.
+        if remainder + weight >= total:
             return source, taken
         ticket, total = ticket - taken, total - weight
     raise ValueError("Some weight must be above 0")
@@ -25,5 +26,6 @@ def mixed(ticket: int, weights: Sequence[int], seed: int) -> tuple[int, int]:
 
 def shuffled(size: int, seed: int, source: int, epoch: int) -> NDArray[Any]:
     """The order of a source's rows in one of its epochs."""
-    # RandomState's stream is frozen across NumPy releases. The first source has the order of an only one.
+    # RandomState gives the same numbers in every release of NumPy. The first source's seed leaves its index out,
+    # so that its order is the same whether or not there are other sources.
     return np.random.RandomState([seed, epoch, source] if source else [seed, epoch]).permutation(size)

@@ -1,4 +1,8 @@
-"""Rows from a Parquet file. A small file can stand for a huge table, so sizes are checked before values are made."""
+"""Rows from a Parquet file.
+
+Parquet compresses, and stores a repeated text once, so a small file can hold a huge table. The size of each part
+is therefore checked before the part is turned into Python values.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +28,7 @@ def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _batches(path: Path, metadata: Any, number: int) -> Iterator[Any]:
-    """Those of one row group. Texts that many rows share stay in dictionaries, and so are held once."""
+    """The batches of one row group. A text that many rows share stays in Arrow's dictionary, and is held once."""
     import pyarrow.parquet
 
     group = metadata.row_group(number)
@@ -49,6 +53,7 @@ def _too_large(path: Path) -> ConfigError:
 
 
 def _in_parts(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
+    """The batch's rows. It is halved until each part is small enough to turn into Python values."""
     if sum(map(_expanded_bytes, batch.columns)) <= LARGEST_RAW_ROW:
         yield from _python_rows(path, batch)
     elif len(batch) == 1:
@@ -59,6 +64,7 @@ def _in_parts(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
 
 
 def _expanded_bytes(array: Any) -> int:
+    """The size that an array will have once each row has its own copy of the texts that rows share."""
     import pyarrow
     import pyarrow.compute
 
@@ -85,7 +91,7 @@ def _python_rows(path: Path, batch: Any) -> Iterator[dict[str, Any]]:
 
 
 def _in_microseconds(kind: Any) -> Any:
-    """An Arrow type without dictionaries or nanoseconds. pandas writes those, and Python's times cannot hold them."""
+    """The Arrow type without its dictionaries, and without nanoseconds, which pandas writes and Python lacks."""
     import pyarrow
 
     def inner(field: Any) -> Any:

@@ -18,7 +18,7 @@ from rollout.errors import EpisodeError
 from rollout.tasks.loading import load_object
 from rollout.tasks.registry import Task, Tasks
 from trainer.config.sources import route_of, sources_of
-from trainer.data.readers import read_rows
+from trainer.data.readers import numbered, read_rows
 from trainer.data.rows import (
     PROMPT_COLUMNS,
     encoded,
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     id: str  # unique within its source
     place: str  # such as "line 7", for messages
     task: str  # the name that metrics give it
-    row: bytes  # as compact JSON
+    row: bytes  # the row, as compact JSON
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class SourceRows:
     origin: str  # the file or the task, for messages
     entries: list[Entry]
     source: Source = field(default_factory=Source)
-    digest: str = ""  # of the rows, before any hold-out
-    is_split: bool = False
+    digest: str = ""  # a hash of all the source's rows, also of those that are held out
+    is_split: bool = False  # whether these are one side of a hold-out
 
     def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""
@@ -69,7 +69,7 @@ class SourceRows:
     def questions(self) -> list[bytes]:
         """A hash for each row, which is the same for rows that ask the same."""
         asked = [question_of(msgspec.json.decode(entry.row)) for entry in self.entries]
-        # Where all have one prompt, such as "Guess my number", it is the other columns that tell rows apart.
+        # If every row has the same prompt, such as "Guess my number", then the other columns tell the rows apart.
         one_prompt = len(asked) > 1 and len(set(asked)) == 1
         hashes = []
         for entry, question in zip(self.entries, asked, strict=True):
@@ -80,17 +80,18 @@ class SourceRows:
     def split(self, fraction: float, seed: int) -> tuple["SourceRows", "SourceRows"]:
         """The rows to train on, and those held out. Rows that ask the same stay on one side."""
         questions = self.questions()
-        # Lots are drawn by id, so another system prompt, or a transform that rewords, holds out the same rows.
-        lots: dict[bytes, bytes] = {}
+        # The questions are shuffled by sorting them on a hash, and the first `count` are held out. The hash is of
+        # the row's id and not of its text, so that rewording the prompts does not change which rows are held out.
+        sort_keys: dict[bytes, bytes] = {}
         for entry, question in zip(self.entries, questions, strict=True):
-            lots.setdefault(question, hashlib.sha256(f"{seed} {entry.id}".encode()).digest())
-        count = max(1, round(fraction * len(lots)))
-        if count == len(lots):
+            sort_keys.setdefault(question, hashlib.sha256(f"{seed} {entry.id}".encode()).digest())
+        count = max(1, round(fraction * len(sort_keys)))
+        if count == len(sort_keys):
             raise ConfigError(
                 f"data.eval_fraction = {fraction:g} leaves nothing to train on in {self.origin}, which has "
-                f"{len(lots)} distinct prompts. Lower it, add rows, or use data.eval."
+                f"{len(sort_keys)} distinct prompts. Lower it, add rows, or use data.eval."
             )
-        held = set(sorted(lots, key=lots.__getitem__)[:count])
+        held = set(sorted(sort_keys, key=sort_keys.__getitem__)[:count])
         pairs = list(zip(self.entries, questions, strict=True))
         return (
             replace(
@@ -136,7 +137,8 @@ class SourceReader:
                         "Unset it, and map any task of your own in env.routes"
                     )
                 prompt_id, data = _new_id(row, position, entries), encoded(row)
-                # The route stays out of the digest, since a new evaluation source can make it necessary.
+                # The digest leaves the route out. Adding an evaluation source with a task of its own gives the
+                # training rows a route too, and that must not make a resume fail.
                 digest.update(data)
                 name = task or str(row.get("env_class", ""))
                 entries[prompt_id] = Entry(prompt_id, place, name, encoded(row | routing) if route else data)
@@ -152,7 +154,8 @@ class SourceReader:
             )
         if dropped:
             log.info(f"{origin}: data.transform dropped {dropped} of {position + 1} rows")
-        if blank:  # only a warning, since some tasks need no answer
+        # This is only a warning, because some tasks need no answer.
+        if blank:
             log.warning(f"{origin}: {len(blank)} rows have an empty answer, the first at {blank[0]}")
         kept = list(entries.values())
         if source.name and len(classes) <= 1:
@@ -171,7 +174,7 @@ class SourceReader:
         rows = self._tasks.of(routing).own_rows()
         if rows is None:
             raise ConfigError(f"{task} has no prompts of its own. Set {setting} to a prompt file.")
-        return f"{task}'s prompts", ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        return f"{task}'s prompts", numbered(rows)
 
     def _transform(self, name: str) -> Callable[[Row], Any]:
         if name not in self._transforms:
@@ -182,7 +185,8 @@ class SourceReader:
         return self._transforms[name]
 
     def _add_system_prompt(self, row: Row, text: str, task: Task, name: str | None, is_first: bool) -> Row:
-        # Such a task may well put row["prompt"] into a message, so text must stay text.
+        # A task that writes its own opening may put row["prompt"] into a message. It would break if we turned
+        # that text into a list of messages.
         if task.opens_itself and not isinstance(row.get("prompt"), list):
             raise EpisodeError(
                 f"{name or row['env_class']} writes its own opening messages, so data.system_prompt would not reach "
@@ -196,7 +200,7 @@ class SourceReader:
 
 
 def _tell_of_messages(task: Task) -> None:
-    """As in TRL, `completions` are lists of messages once the prompt is one."""
+    """Tell the user that a system prompt turns `completions` from texts into lists of messages, as in TRL."""
     if names := [
         getattr(function, "__name__", repr(function))
         for function in task.reward_functions()
@@ -209,7 +213,7 @@ def _tell_of_messages(task: Task) -> None:
 
 
 def _refuse_unused_columns(row: Row) -> None:
-    """Other trainers show these to the model, so training without them would be training on another prompt."""
+    """Refuse the columns that other trainers show to the model, since without them it would get another prompt."""
     fixes = {
         "tools": "Give tools in rollout.Tools",
         "chat_template_kwargs": "Set generator.chat_template_kwargs",
@@ -222,7 +226,7 @@ def _refuse_unused_columns(row: Row) -> None:
 
 
 def _require_prompt(row: Row, *, is_first: bool) -> None:
-    """If the first row has no such column, the fault is the file's and not the row's."""
+    """If even the first row has no prompt column, the file probably calls it something else."""
     if is_first and not row.keys() & PROMPT_COLUMNS:
         columns = ", ".join(str(name) for name in row if name != "env_class")
         raise EpisodeError(f"No prompt column; set data.prompt_column to one of: {columns:.200}")

@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import io
 import json
 import logging
 import re
@@ -12,25 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from buffer.errors import ConfigError
-from rollout.limits import LARGEST_RAW_ROW, MAX_TEXT
-from trainer.config.text import text_lines
+from rollout.limits import MAX_TEXT
 
 log = logging.getLogger(__name__)
 
+# These columns hold a table. A file has it as JSON in one cell, or in columns such as `reward_spec.ground_truth`.
 _NESTED = ("reward_spec", "reward_model", "extra_info")
+# The header must be among this many lines at the top.
 _HEADER_LINES = 30
 
 
-def read_table(setting: str, path: Path, prompt_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+def read_table(path: Path, text: str, prompt_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Every cell stays text, so `007` stays `007`. Only cells of nested columns are parsed."""
     csv.field_size_limit(MAX_TEXT)
-    lines = text_lines(path, setting, LARGEST_RAW_ROW)
+    lines = io.StringIO(text).readlines()
     if not any(line.strip() for line in lines[:_HEADER_LINES]):
         return
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     delimiter, skipped = _find_header(lines[:_HEADER_LINES], delimiters, prompt_columns)
     lines = lines[skipped:]
-    spaced = 0 < lines[0].count(f"{delimiter} ") == lines[0].count(delimiter)  # as in "a, b, c"
+    # If the header is written as "a, b, c", the space after each delimiter is not part of the cells.
+    spaced = 0 < lines[0].count(f"{delimiter} ") == lines[0].count(delimiter)
     as_typed = delimiter == "\t" and _quotes_are_text(lines)
     quoting: Any = csv.QUOTE_NONE if as_typed else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=quoting)
@@ -45,6 +48,7 @@ def read_table(setting: str, path: Path, prompt_columns: Collection[str]) -> Ite
             line = skipped + start + 1
             if (cells := next(reader, None)) is None:
                 return
+            # Empty rows are skipped, and so is the header where it comes again in files that were joined.
             if not _width(cells) or [cell.strip() for cell in cells] == names:
                 continue
             if not _fits(cells, width):
@@ -114,7 +118,16 @@ def _quotes_are_text(lines: list[str]) -> bool:
 
 
 def _find_header(top: list[str], delimiters: str, prompt_columns: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and how many lines come before the header."""
+    """The delimiter, and how many lines come before the header.
+
+    The header is the first line that names a prompt column, or failing that the first with several cells. In this
+    file the delimiter is ";", and two lines come before the header:
+
+        Sums, 2nd try
+
+        question;answer
+        1 + 1?;2
+    """
 
     def names(line: str, delimiter: str) -> list[str]:
         with suppress(csv.Error):
@@ -129,17 +142,22 @@ def _find_header(top: list[str], delimiters: str, prompt_columns: Collection[str
     ]
 
     def is_data(index: int, cells: list[str]) -> bool:
-        """A label such as "question" does not make a line the header, if a table has begun above it."""
+        """Whether a line with a cell such as "question" is a row of a table that has begun above it.
+
+        Under the header "sentence,kind", the line "Where is it?,question" is such a row.
+        """
+        # In a table of one column, only a blank line can tell the notes above it from its rows.
         if len(cells) == 1 and index and top[index - 1].removeprefix("sep=").strip(f"{delimiters} \n"):
-            return True  # in a table of one column, only a blank line can tell notes from rows
+            return True
         if len(cells) == 2 and all(cell in (*prompt_columns, *_NESTED, "answer", "id") for cell in cells):
             return False
+        # Two names after a blank line are a header. The blank line has ended notes such as "Author,Ada".
         if (
             len(cells) == 2
             and all(map(str.isidentifier, cells))
             and not top[index - 1].strip(f"{delimiters} \n")
         ):
-            return False  # it follows a blank line, which ends notes such as "Author,Ada"
+            return False
         return any(
             above < index
             and len(others) >= max(2, len(cells))
@@ -149,7 +167,8 @@ def _find_header(top: list[str], delimiters: str, prompt_columns: Collection[str
         )
 
     named = [g for g in guesses if any(name in prompt_columns for name in g[2]) and not is_data(g[0], g[2])]
-    several = [guess for guess in named or guesses if len(guess[2]) > 1]  # a title has one cell
+    # A title has only one cell.
+    several = [guess for guess in named or guesses if len(guess[2]) > 1]
     candidates = several or named or [guess for guess in guesses if guess[2]] or guesses
     index, delimiter, _ = min(candidates, key=lambda guess: (guess[0], -len(guess[2])))
     return delimiter, index

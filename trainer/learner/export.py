@@ -9,7 +9,7 @@ from transformers import utils
 from transformers.utils import hub
 
 from rollout.model.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
-from trainer.config.text import text_lines
+from trainer.config.text import read_text
 from trainer.distributed.tensor_files import save_tensors
 from trainer.model import lora
 from trainer.settings import Config
@@ -42,10 +42,8 @@ class Export:
         if config.generator.chat_template not in (None, "none"):
             own = {"chat_template.json", hub.CHAT_TEMPLATE_DIR}
             self._files = {path: data for path, data in self._files.items() if path.parts[0] not in own}
-            template = text_lines(
-                Path(config.generator.chat_template).expanduser(), "generator.chat_template"
-            )
-            self._files[Path(hub.CHAT_TEMPLATE_FILE)] = "".join(template).encode()
+            template = read_text(Path(config.generator.chat_template).expanduser(), "generator.chat_template")
+            self._files[Path(hub.CHAT_TEMPLATE_FILE)] = template.encode()
         generation = _generation_config(config, tokenizer, stop_tokens)
         self._files[Path(utils.GENERATION_CONFIG_NAME)] = json.dumps(generation, indent=2).encode() + b"\n"
         self._prefixes = lora.layer_prefixes(name) if config.trainer.lora.rank else None

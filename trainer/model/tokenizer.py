@@ -17,7 +17,7 @@ from transformers.utils import hub
 from buffer.errors import ConfigError
 from rollout.chat.template import AS_WRITTEN, PLAIN_TEMPLATE, Chat, ChatFormat
 from rollout.errors import EpisodeError
-from trainer.config.text import text_lines
+from trainer.config.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def load_tokenizer(
         own = getattr(tokenizer, "response_template", None)
         if chat_template in (None, "none"):
             return config, tokenizer, Chat(core, form, response_template, own)
-    text = "".join(text_lines(Path(chat_template).expanduser(), "generator.chat_template"))
+    text = read_text(Path(chat_template).expanduser(), "generator.chat_template")
     try:
         return (
             config,

@@ -4,9 +4,9 @@ import pytest
 
 from buffer.errors import ConfigError
 from rollout.tasks.registry import Tasks
+from tests.support.data import load_datasets
 from tests.support.runs import ASYNC, tiny_settings
 from trainer.config.parse import build, from_arguments
-from trainer.data.dataset import load_datasets
 from trainer.launch.run import run
 
 

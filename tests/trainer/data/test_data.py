@@ -61,6 +61,8 @@ FORMATS = {
     "windows.jsonl": lambda rows: ("\r\n" + as_lines(rows).replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
     "lines.json": lambda rows: as_lines(shouted(rows)).encode("utf-16"),
     "list.json": lambda rows: json.dumps(rows, indent=2).encode(),
+    "indented.jsonl": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows).encode(),
+    "joined.jsonl": lambda rows: b"".join((as_lines([row]) + "\n").encode("utf-8-sig") for row in rows),
     "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}).encode(),
     "rows.csv": lambda rows: as_csv(rows).encode(),
     "pandas.csv": lambda rows: as_csv(rows, repr).encode(),
@@ -113,6 +115,12 @@ def test_the_user_may_name_the_prompts_column_and_every_column_keeps_its_name(tm
         "1",
         "1",
     )
+
+
+def test_a_single_row_with_a_list_of_objects_is_not_taken_for_that_list(tmp_path):
+    row = {"prompt": "Write add.", "tests": [{"prompt": "1 2", "output": "3"}]}
+    (tmp_path / "rows.json").write_text(json.dumps(row, indent=2))
+    assert rows_of(load(tmp_path / "rows.json")) == [row]
 
 
 def test_cells_keep_their_spaces_and_a_cell_is_never_taken_for_the_header(tmp_path):
@@ -190,6 +198,9 @@ def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
         ("a.json", b'[{"question": "a", "answer": 1},\n 7]', "row 2: A row must be an object"),
         ("a.json", b'[{"question": "a"},\n]', "line 2: not JSON"),
         ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "one list of rows"),
+        ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', "orient='records'"),
+        ("a.jsonl", b'{"prompt": "a"\n{"prompt": "b"}\n', "line 2: not JSON .* begins on line 1"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": \n\n', "line 2: not JSON"),
         ("a.csv", b'prompt\n"[{""role"": ""user"""\n', "line 2: a cell starts like a list of messages"),
         ("a.parquet", b"PAR1 torn", "cannot be read as Parquet"),
         ("a.jsonl", b'{"messages": "a", "question": "b"}', "line 1: Both messages and question"),
