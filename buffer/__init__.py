@@ -1,4 +1,4 @@
-"""What trainer and workers share: messages, staleness policy and all access to Redis."""
+"""The buffer between the trainer and its workers: all access to Redis, the messages in it and the staleness policy."""
 
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Batch, Group, Probe, TokenSequence, Trajectory

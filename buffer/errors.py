@@ -7,7 +7,8 @@ class SaltstreamError(Exception):
     """Something failed while running. The message names the cause and the fix."""
 
     exit_code = 1
-    permanent = False  # True if restarting the process cannot help, even though its config is valid
+    # Whether restarting the process cannot help, even though its config is valid.
+    permanent = False
 
 
 class ConfigError(SaltstreamError):

@@ -22,11 +22,14 @@ Format 2 only adds fields, so the data of format 1 is read as it is.
 """
 
 INITIAL = "initial"
-"""In `Position.history`, the lineage of version 0. Every real lineage starts from those weights."""
+"""The lineage that `Position.history` gives to version 0, from whose weights every real lineage starts."""
 
 
 def new_lineage(after: str = "") -> str:
-    """A fresh lineage id. Ids sort by age, even if the clock has gone back since `after`."""
+    """A new lineage id, which sorts after the id `after` even if the clock has been set back.
+
+    An id is the time in milliseconds, as 11 hex digits, followed by 4 random ones.
+    """
     millis = max(time.time_ns() // 10**6, int(after[:11] or "0", 16) + 1)
     return f"{millis:011x}{secrets.token_hex(2)}"
 
@@ -38,11 +41,11 @@ class Prompt(Struct, frozen=True):
     prompt_id: str
     epoch: int
     row: str  # JSON
-    task: str = ""  # the name of its source or route. Only the trainer has it
+    task: str = ""  # the name of its source or route. Redis does not pass it on to workers
 
     @property
     def is_evaluation(self) -> bool:
-        """Evaluation counts its tickets down from -1."""
+        """Training's tickets count up from 0, and evaluation's count down from -1."""
         return self.ticket < 0
 
 
@@ -54,7 +57,8 @@ class Lease(Struct, frozen=True):
     lineage: str
     start_version: int
     attempt: int  # how many earlier attempts at this prompt failed or were rejected
-    interruptions: int = 0  # how many ended because a process that they shared with other prompts died
+    # How many earlier attempts ended because a task's process died while it was playing other prompts too.
+    interruptions: int = 0
 
 
 class Probe(Struct, frozen=True):
@@ -82,9 +86,12 @@ class Span(Struct, frozen=True, array_like=True):
 
 
 class Kept(Struct, frozen=True):
-    """The tokens that top-k and top-p left the sampler to choose from, at each sampled token."""
+    """The tokens that top-k and top-p left the sampler to choose from, at each sampled token.
 
-    ids: NDArray[np.int32]  # those of one sampled token after another
+    If the first token was drawn from {5, 9} and the second from {7}, `ids` is [5, 9, 7] and `counts` is [2, 1].
+    """
+
+    ids: NDArray[np.int32]  # [sum of counts]
     counts: NDArray[np.int32]  # [sampled tokens]
 
     @staticmethod
@@ -133,7 +140,7 @@ Finish = Literal["done", "max_turns", "length"]
 
 
 class Trajectory(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One episode. A history that only ever grows is a single sequence."""
+    """An episode with its tokens. It has one sequence, unless a turn's prompt did not extend the turn before."""
 
     sequences: list[TokenSequence]
     reward: float
@@ -142,13 +149,14 @@ class Trajectory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cut_turns: int = 0  # turns that ran out of tokens
     prompt_tokens: int = 0  # summed over the turns' requests
     cached_tokens: int = 0  # the part of them that the engine did not compute again
-    transitions: list[Transition] = []  # these four are empty in groups from the first release
+    # The next four fields are empty in groups that the first release stored.
+    transitions: list[Transition] = []
     messages: list[dict[str, Any]] = []
     rewards: dict[str, float] = {}  # the parts of `reward` by name, before weighting
     metrics: dict[str, float] = {}
     env_seconds: float = 0.0  # the part of the episode that was not spent waiting for the engine
     scored: bool = True  # whether `reward` is the task's
-    preset: bool = False  # whether it is `env.unfinished_reward`
+    preset: bool = False  # whether `reward` is `env.unfinished_reward`
     error: str = ""  # why the task failed on it
 
     @property
@@ -174,8 +182,10 @@ class Group(Struct, frozen=True, kw_only=True):
     dtype: str = "float32"  # the less precise of the published weights' dtype and the engine's
     started_at: float = 0.0  # Unix time on the worker
     seconds: float = 0.0
-    weights_proved: bool = False  # each version that sampled it was first read back from the engine
-    cache_proved: bool = False  # cached-token counts showed that it began on no KV of earlier versions
+    # Whether each version that sampled the group was first read back from the engine.
+    weights_proved: bool = False
+    # Whether the engine's counts of cached tokens showed that the group began on no KV from earlier versions.
+    cache_proved: bool = False
     # Episodes that failed, or on which the task abstained. Their `reward` means nothing, and they are not trained on.
     unscored: list[Trajectory] = []
 
@@ -287,9 +297,12 @@ class Position(Struct, frozen=True):
 
     step: int = 0
     next_ticket: int = 0
-    open: tuple[int, ...] = ()  # issued, and neither trained nor skipped
+    open: tuple[int, ...] = ()  # the tickets that were issued, and are neither trained nor skipped
     history: dict[str, int] = msgspec.field(default_factory=lambda: {INITIAL: 0})
-    """Each lineage that led to these weights, with the last version that it contributed."""
+    """Each lineage that led to these weights, with the last version that it contributed.
+
+    If lineage "a" was rolled back to its version 4 and "b" went on to step 7, this is {INITIAL: 0, "a": 4, "b": 7}.
+    """
 
 
 class Batch(Struct, frozen=True):
@@ -316,14 +329,14 @@ class WorkerReport(Struct, kw_only=True):
     probe_seconds: float = 0.0
     tokens_per_second: float = 0.0  # over the last few versions
     busy: float = 0.0  # the part of that time in which it had a group to play
-    note: str = ""  # about its engine, for the trainer to print
+    # The trainer prints the next four, each text once.
+    note: str = ""
     warning: str = ""
     task_warnings: list[str] = []  # all so far, since the trainer reads a report only once a step
     sync_warning: str = ""
     proof_seconds: float = 0.0  # the part of the pauses spent reading weights back
-    asleep_at: str = (
-        ""  # the path of the newest weights when its engine went to sleep. Empty while it is awake
-    )
+    # The path of the newest weights at the time that its engine went to sleep. It is empty while the engine is awake.
+    asleep_at: str = ""
 
 
 class WorkerState(Struct, frozen=True):

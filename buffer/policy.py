@@ -14,7 +14,7 @@ class Cohort(Struct, frozen=True, array_like=True):
     """A number of groups with the same start version and the same `requeued` flag."""
 
     start_version: int
-    requeued: bool  # an earlier attempt was cancelled for being late
+    requeued: bool  # whether an earlier attempt at the prompt was cancelled for being late
     size: int
 
 
@@ -79,7 +79,11 @@ def _split(cohorts: Iterable[Cohort], wanted: int) -> tuple[list[Cohort], list[C
 
 
 def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
-    """Whether the batches from `step` on have room for every group before it passes the staleness bound."""
+    """Whether the batches from `step` on have room for every group before it passes the staleness bound.
+
+    Say that a batch has 2 groups, and that `step` is the last that may train on version 3. Then 2 groups from
+    version 3 fit, and 4 from versions 3 and 4 together.
+    """
     cohorts = sorted(cohorts, key=lambda cohort: cohort.start_version)
     oldest = oldest_allowed(step, rules)
     return all(
@@ -100,7 +104,8 @@ def prompts_wanted(step: int, rules: Rules) -> int:
 def keeps_failing(ticket: int, failed: Container[int], issued: int, task_of: Callable[[int], str]) -> bool:
     """Whether `ticket` is one of `FAILURES_IN_A_ROW` prompts of one source that have all failed.
 
-    They are counted in the order of their tickets, since failures can come back long before the first success.
+    "In a row" means in the order of their tickets, and not of their arrival. A task often fails much faster than it
+    succeeds, so many failures can arrive before the first success of a healthy run.
     """
     task, count = task_of(ticket), 1
     for neighbours in (range(ticket - 1, -1, -1), range(ticket + 1, issued)):

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that opens a run. `trainer.plan` makes one from settings."""
+    """Everything that `open_run` needs. `trainer.plan` makes one from settings."""
 
     redis_url: str
     name: str
     rules: Rules
     prompt_at: Callable[[int], Prompt]
-    worker_spec: str  # JSON
+    worker_spec: str  # the workers' settings, as JSON
 
 
 def _existing(folder: Path | str) -> str:
@@ -67,7 +67,7 @@ class Run:
 @asynccontextmanager
 async def open_run(plan: Plan, folder: Path | str, probe: Probe | None = None) -> AsyncIterator[Run]:
     """Start a new run from the weights in `folder`. Leaving without an error tells workers to exit."""
-    # Imported late, because a vLLM server imports this package and may not have the Redis client.
+    # This is imported late, because a vLLM server imports this package and may not have the Redis client.
     from buffer.client.consumer import Consumer
 
     consumer, lineage = Consumer(plan.redis_url, plan.name, plan.rules, plan.prompt_at), new_lineage()

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 RUN_NAME = r"\A[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}\Z"
-REDIS_URL = "SALTSTREAM_REDIS_URL"  # this variable keeps a password off the command line
+# The environment variable that can hold the URL of Redis, which keeps its password off the command line.
+REDIS_URL = "SALTSTREAM_REDIS_URL"
 CONNECT_SECONDS = 20.0
 MAX_SECONDS = 1e7
 
@@ -53,5 +54,5 @@ class Rules(Struct, frozen=True, kw_only=True):
     batch_size: int
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     retries: int = 2
-    replacements: int = 0  # groups with equal rewards that one step may skip
+    replacements: int = 0  # how many groups with equal rewards one step may skip
     redis: RedisSettings = RedisSettings()

@@ -1,4 +1,4 @@
-"""What every command shares: arguments, logging, exit codes, and text that is safe to show."""
+"""What the commands of workers and of the trainer share: arguments, logging, signals and exit codes."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ ERROR_FILE = "SALTSTREAM_ERROR_FILE"
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGHUP comes when the terminal closes. `nohup` ignores it, so that the command goes on."""
+    """The signals that stop a command. A closing terminal sends SIGHUP, which is left out if `nohup` ignores it."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
@@ -55,7 +55,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _indented(message: str) -> str:
-    """A line break in a user's text must not begin what looks like a line of ours."""
+    """Mark each line after the first, so that a user's text in a message cannot pass for a message of ours."""
     return message.replace("\n", "\n  | ")
 
 
@@ -87,7 +87,8 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
         error = first_error(caught)
         if isinstance(error, KeyboardInterrupt):
             sys.exit(130)
-        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+        # The program that reads our output, such as `head`, has exited.
+        if isinstance(error, BrokenPipeError):
             os._exit(141)
         if is_disk_full(error):
             error = SaltstreamError(
@@ -109,18 +110,23 @@ def run_command(command: Callable[[], int | None]) -> NoReturn:
 
 
 def _replace_closed_streams() -> None:
-    """After `>&-`, the next file to be opened would get the descriptor, and with it whatever a library prints."""
+    """Open /dev/null in place of each standard stream that is closed, as by `>&-`.
+
+    A new file gets the lowest free descriptor. So the next file that we opened would otherwise become the standard
+    output, and receive whatever a library prints.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it takes the lowest free descriptor
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
             os.set_inheritable(getattr(sys, name).fileno(), True)
 
 
 def _flush(stream: TextIO) -> None:
-    """Drop what cannot be written. Python would try again as it exits, and then fail with code 120."""
+    """Flush a stream, and drop what cannot be written. Python would try again as it exits, and fail with code 120."""
     try:
         stream.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if is_disk_full(error):  # otherwise the reader or the terminal has gone, which is no failure
+        # Any other error means that the reader or the terminal has gone, which is not a failure of the command.
+        if is_disk_full(error):
             raise

@@ -23,7 +23,7 @@ _TASK_DEFAULTS = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
 
 @contextmanager
 def task_environment() -> Iterator[None]:
-    """Make this process's environment fit for a task's code, and for the programs that such code starts."""
+    """Hide our credentials from a task's code, and from the programs that such code starts."""
     taken = {name: os.environ[name] for name in OWN_VARIABLES if name in os.environ}
     added = {name: value for name, value in _TASK_DEFAULTS.items() if name not in os.environ}
     _hidden.update(taken)
@@ -51,7 +51,8 @@ def python_path(*, same_python: bool = False) -> str:
     When installed from a wheel, our packages lie among all of this Python's libraries, which would shadow
     another Python's own. Such a child gets a temporary folder that holds links to our three packages alone.
     """
-    root = Path(__file__).absolute().parents[1]  # not resolve(), which would follow those links
+    # resolve() would follow those links, if this process is itself such a child.
+    root = Path(__file__).absolute().parents[1]
     ours = str(root)
     if any(root.glob("saltstream-*.dist-info")):
         ours = "" if same_python else _links_to_packages(root)

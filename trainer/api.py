@@ -1,4 +1,4 @@
-"""Runs from a script. docs/python.md has examples."""
+"""Starts a run from a Python script. docs/python.md has examples."""
 
 import inspect
 import logging
@@ -42,8 +42,9 @@ def train(settings: Mapping[str, Any] | None = None, *, config: Path | str | Non
     from trainer.launch.run import run
 
     with _resolved(settings, config) as resolved:
+        # A run that a signal stopped has been saved, but the script must not go on as if it had finished.
         if not run(resolved):
-            raise KeyboardInterrupt  # the run is saved, and the script must not take it for finished
+            raise KeyboardInterrupt
     return Path(resolved.run.dir)
 
 
@@ -57,12 +58,12 @@ def plan(settings: Mapping[str, Any] | None = None, *, config: Path | str | None
         for name in _NOT_FOR_PLANS:
             if value_of(resolved, name) != value_of(Config(), name):
                 raise ConfigError(f"{name} has no effect on a trainer of your own. Leave it out.")
-        prepared = check(replace(resolved, generator=replace(resolved.generator, workers=0)))
+        checked = check(replace(resolved, generator=replace(resolved.generator, workers=0)))
     chat = Path(resolved.run.dir) / "chat"
     chat.mkdir(parents=True, exist_ok=True)
-    prepared.chat.save(chat)
-    spec = msgspec.json.encode(replace(prepared.spec, chat_folder=str(chat))).decode()
-    return Plan(resolved.redis.url, resolved.run.name, resolved.rules, prepared.dataset.prompt_at, spec)
+    checked.chat.save(chat)
+    spec = msgspec.json.encode(replace(checked.spec, chat_folder=str(chat))).decode()
+    return Plan(resolved.redis.url, resolved.run.name, resolved.rules, checked.dataset.prompt_at, spec)
 
 
 @contextmanager

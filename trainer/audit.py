@@ -38,7 +38,8 @@ _PROOFS = {
         "the prefix cache (neither salt nor flush, no cache hit to test with, or an earlier release)",
     ),
 }
-WORST_TOKEN = 10  # the tolerance is for a mean, so a single token may be off by this many times as much
+# The tolerance is for a step's mean gap. A single token may be off by this many times as much.
+WORST_TOKEN = 10
 
 
 @dataclass
@@ -147,7 +148,7 @@ def table(result: dict[str, Any]) -> str:
 
 
 def _exact_proofs(result: dict[str, Any]) -> Iterator[str]:
-    """Workers made these during the run, and noted them in each group."""
+    """The lines on the checks that workers made during the run, and noted in each group."""
     groups = result["groups"]
     for name, (proved, unproved) in _PROOFS.items():
         if result[name]:

@@ -40,7 +40,7 @@ class _Reader:
         return [episode for episode in episodes if self.task in (None, episode.task)]
 
     def all_steps(self, *, newest_first: bool) -> Iterator[list[Episode]]:
-        """A damaged file costs a warning, and does not hide the others."""
+        """Each kept step's episodes. A damaged file is skipped with a warning."""
         for step in sorted(kept_steps(self.run_dir, evaluation=self.evaluation), reverse=newest_first):
             try:
                 yield self.step(step)
@@ -56,7 +56,8 @@ def _choose(reader: _Reader, arguments: argparse.Namespace) -> Iterable[Episode]
     if arguments.step is not None:
         steps = [reader.step(arguments.step)]
     elif arguments.worst or arguments.jsonl:
-        steps = reader.all_steps(newest_first=bool(arguments.worst))  # of equal rewards, show the newest
+        # Among equal rewards, --worst shows the newest episodes.
+        steps = reader.all_steps(newest_first=bool(arguments.worst))
     else:
         return next(filter(None, reader.all_steps(newest_first=True)), [])
     episodes = (episode for step in steps for episode in step)

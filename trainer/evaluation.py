@@ -20,7 +20,8 @@ from trainer.settings import TrainerSettings
 
 log = logging.getLogger(__name__)
 
-STDERR = "stderr/"  # before a figure's key, it names that figure's standard error
+# The standard error of "pass@1" has the key "stderr/pass@1".
+STDERR = "stderr/"
 
 
 def is_due(step: int, settings: TrainerSettings) -> bool:
@@ -33,10 +34,10 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def mean_and_error(by_prompt: Collection[list[float]]) -> tuple[float, float | None]:
-    """The mean of all values, and its standard error, which a single prompt does not have.
+    """The mean of all values, and its standard error. The error is None if there is only one prompt.
 
-    Samples of one prompt tend to score alike, so the prompts are what counts as independent. If each has as many
-    values as the others, this is the standard deviation of the prompts' means over the root of their number.
+    Samples of one prompt tend to score alike, so only the prompts count as independent. If all have equally many
+    values, the error is the standard deviation of the prompts' means, divided by the root of their number.
     """
     sums, counts = np.array([(math.fsum(values), len(values)) for values in by_prompt]).T
     mean, prompts = float(sums.sum() / counts.sum()), len(by_prompt)
@@ -48,7 +49,7 @@ def mean_and_error(by_prompt: Collection[list[float]]) -> tuple[float, float | N
 
 
 def check_pass_on(pass_on: str | None, names: Collection[str]) -> None:
-    """`names` are those of the reward functions that score the evaluation set."""
+    """Refuse an `eval.pass_on` that is not in `names`, the reward functions that score the evaluation set."""
     if pass_on is not None and pass_on not in names:
         advice = (
             f"Choose from {', '.join(sorted(names))}, or leave"
@@ -77,7 +78,7 @@ def summary(scores: list[Score], pass_reward: float, pass_on: str | None = None)
             for key, value in (next(counted) | {"truncated_fraction": float(episode.truncated)}).items():
                 values[key].append(value)
         for suffix, name in followed[score.episodes[0].task].items():
-            # A prompt is left out for a reward that abstains on all of its episodes, as one for another task does.
+            # If a reward gave None for all of a prompt's episodes, that prompt is left out of the reward's pass@k.
             if (f"reward/{name}" if name else "reward_mean") not in values:
                 continue
             samples, passed = len(score.episodes), sum(_passes(e, name, pass_reward) for e in score.episodes)
@@ -98,16 +99,19 @@ def summary(scores: list[Score], pass_reward: float, pass_on: str | None = None)
 
 
 def _followed(episodes: list[Episode], pass_on: str | None) -> dict[str, dict[str, str | None]]:
-    """For each task, the rewards that its pass@k follows, by the ending of their keys. None is the total.
+    """For each task, the rewards that its pass@k follows, by the ending of the figure's key. None is the total.
 
-    A total of several rewards could pass on a bonus, so each then gets a figure of its own.
+    The total of several rewards could reach the pass mark through a bonus for format, with a wrong answer. So each
+    reward then gets a figure of its own: {"maths": {"/correct": "correct", "/format": "format"}}. With a single
+    reward, the result is {"maths": {"": None}}.
     """
     names: dict[str, set[str]] = {episode.task: set() for episode in episodes}
     for episode in episodes:
         names[episode.task].update(episode.rewards)
     if pass_on or all(len(own) <= 1 for own in names.values()):
         return {task: {"": pass_on} for task in names}
-    # A task that scored nothing has named no reward, and may not drop out of a figure for that.
+    # If a task failed on every episode, we do not know its rewards' names. It then counts as a failure in every
+    # figure, since leaving it out would raise them.
     for task in names.keys() - {episode.task for episode in episodes if episode.scored}:
         names[task] = set().union(*names.values())
     return {
@@ -121,12 +125,21 @@ def _passes(episode: Episode, name: str | None, pass_reward: float) -> bool:
 
 
 def _with_episodes(score: Score, samples: int, step: int, dataset: Dataset) -> Score:
-    """A prompt that no worker could play has only an error, which stands for each of its samples."""
+    """Fill in the episodes' step and task. A prompt that no worker could play gets `samples` failed episodes."""
     prompt = dataset.prompt_at(score.ticket)
     lost = Episode(
-        step=step, prompt_id=prompt.prompt_id, task="", messages=[], reward=None, rewards={}, turn_rewards=[],
-        metrics={}, finish="done", scored=False, error=score.error,
-    )  # fmt: skip
+        step=step,
+        prompt_id=prompt.prompt_id,
+        task=prompt.task,
+        messages=[],
+        reward=None,
+        rewards={},
+        turn_rewards=[],
+        metrics={},
+        finish="done",
+        scored=False,
+        error=score.error,
+    )
     episodes = score.episodes or [replace(lost, sample=sample) for sample in range(samples)]
     return replace(score, episodes=[replace(episode, step=step, task=prompt.task) for episode in episodes])
 

@@ -1,4 +1,4 @@
-"""What each episode adds to the means of a step or an evaluation. Falling short of a score never raises one."""
+"""What each episode adds to the means of a step or an evaluation. An episode that fails never raises a mean."""
 
 from collections import defaultdict
 
@@ -10,19 +10,22 @@ Figures = dict[str, float]
 def figures(episodes: list[Episode]) -> list[Figures]:
     """For each episode, its value of each figure that it counts towards.
 
-    One that failed, or that a limit ended, lacks figures that the others have. Leaving it out would make 3 right
-    answers in 8 episodes an accuracy of 3 in 5. So it counts with the lowest value that its task has, or with 0 if that
-    is lower. One on which the task abstained is left out, as the task asked.
+    An episode that failed, or that a limit ended, lacks figures that the others have. If it were left out, 3 right
+    answers, 2 wrong ones and 3 failures would show an accuracy of 3 in 5, and not 3 in 8. So such an episode counts
+    with the lowest value in its task, or with 0 if that is lower. An episode for which the task gave None is left
+    out, as the task asked.
     """
     given = [_given(episode) for episode in episodes]
-    lowest: dict[str | None, Figures] = defaultdict(dict)  # by task, and under None for all tasks
+    # The lowest value of each figure, by task. The key None has the lowest over all tasks.
+    lowest: dict[str | None, Figures] = defaultdict(dict)
     for episode, values in zip(episodes, given, strict=True):
         for task in (episode.task, None) if episode.scored else ():
             lowest[task] |= {key: min(value, lowest[task].get(key, 0.0)) for key, value in values.items()}
     counted = []
     for episode, values in zip(episodes, given, strict=True):
-        if falls_short(episode):
+        if episode.error or episode.finish != "done":
             values = {"reward_mean": 0.0} | (lowest.get(episode.task) or lowest[None]) | values
+        # An unfinished episode that was trained on has a reward from us, and not from the task.
         if not episode.scored and episode.reward is not None:
             values["reward_mean"] = (
                 episode.reward if episode.preset else min(values["reward_mean"], episode.reward)
@@ -35,10 +38,6 @@ def figures(episodes: list[Episode]) -> list[Figures]:
         }
         counted.append(values | {key: float(share) for key, share in shares.items()})
     return counted
-
-
-def falls_short(episode: Episode) -> bool:
-    return bool(episode.error) or episode.finish != "done"
 
 
 def _given(episode: Episode) -> Figures:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from buffer.messages import WorkerReport
 
-VERSIONS = 4  # rates cover this many versions and not a fixed time, since a step may take a second or an hour
+# The rates cover this many versions and not a fixed time, since a step may take a second or an hour.
+VERSIONS = 4
 
 
 class Activity:
@@ -15,7 +16,8 @@ class Activity:
         self._groups = 0
         self._busy_seconds, self._counted_until = 0.0, time.monotonic()
         self._version: int | None = None
-        self._marks = deque([(self._counted_until, 0.0, 0)], VERSIONS)  # time, busy seconds and tokens
+        # For each recent version, the time at which it came, and the busy seconds and sampled tokens until then.
+        self._marks = deque([(self._counted_until, 0.0, 0)], VERSIONS)
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -31,7 +33,8 @@ class Activity:
     def fill_in(self, report: WorkerReport) -> None:
         now = self._count()
         if report.version != self._version:
-            if self._version is None:  # the engine was loading until now
+            # Before its first version the engine was loading, and that time is not counted.
+            if self._version is None:
                 self._marks.clear()
             self._version = report.version
             self._marks.append((now, self._busy_seconds, report.sampled_tokens))

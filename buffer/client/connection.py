@@ -1,7 +1,7 @@
 """One process's connection to a run in Redis.
 
-redis-py's own retries are off, since they can repeat a write unseen. Each call here is tried once
-and raises `RedisUnavailable`; the two sides of the buffer know what is safe to do next.
+redis-py's own retries are off, because they can repeat a write without our knowing. Each call here is tried once,
+and raises `RedisUnavailable` if it fails. The caller knows what is safe to do next.
 """
 
 import hashlib
@@ -31,14 +31,16 @@ log = logging.getLogger(__name__)
 OLDEST_REDIS = (6, 0)
 REPLY_SECONDS = 30.0
 LONGEST_BLOCK_SECONDS = 10.0
-ORPHAN_SECONDS = 600  # tokens expire after this if their worker dies before committing them
+# If a worker dies between writing a group's tokens and committing the group, the tokens expire after this time.
+ORPHAN_SECONDS = 600
+DEFAULT_LARGEST_VALUE = 2**29
 
 # A URL that is shared with another program may set these. They say how that program's client decodes replies, retries
 # and pools its sockets, and not which server to use. This client has its own way to do each.
 _CLIENT_OPTIONS = re.compile(
     r"decode_responses|encoding(_errors)?|legacy_responses|protocol|retry(_on_\w+)?|max_connections|timeout"
 )
-# The server is not, or no longer, the primary. The same address may well lead to the new one by now.
+# These errors mean that the server is not the primary. After a failover, its address may lead to the new primary.
 _FAILOVER_CODES = {"READONLY", "MASTERDOWN", "UNBLOCKED"}
 
 
@@ -47,7 +49,8 @@ class _Pool(redis.asyncio.ConnectionPool):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.current: set[Any] = set()  # any other connection opens a new socket before its next call
+        # A connection that is not in this set opens a new socket before its next call.
+        self.current: set[Any] = set()
 
     async def ensure_connection(self, connection: Any) -> None:
         if connection not in self.current:
@@ -72,10 +75,9 @@ class RedisConnection:
             self._pool = _Pool.from_url(url, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **options)
             self._redis: Any = redis.asyncio.Redis.from_pool(self._pool)
             self._blocking = redis.Redis.from_url(url, retry=redis.retry.Retry(NoBackoff(), 0), **options)
+            # Making a connection object checks the URL's options, and opens no socket.
             for pool in (self._redis.connection_pool, self._blocking.connection_pool):
-                pool.connection_class(
-                    **pool.connection_kwargs
-                )  # tries the URL's options, and opens no socket
+                pool.connection_class(**pool.connection_kwargs)
         except (ValueError, TypeError, AttributeError, exceptions.RedisError) as error:
             if named := re.search(r"(?:argument|value for) '(\w+)'", str(error)):
                 raise ConfigError(
@@ -108,13 +110,13 @@ class RedisConnection:
             )
 
     async def info(self) -> dict[str, Any]:
-        """Empty if this user may not ask, or the server has the command turned off."""
+        """The reply to INFO. It is empty if this user may not ask, or if the server has the command turned off."""
         with self._translated():
             try:
                 return dict(await self._redis.info())
             except exceptions.ResponseError as error:
-                about_info = re.search(r"['`]info['`]", str(error), re.IGNORECASE)
-                if about_info:  # such as "no permissions to run the 'info' command"
+                # The error then names the command, as in "no permissions to run the 'info' command".
+                if re.search(r"['`]info['`]", str(error), re.IGNORECASE):
                     return {}
                 raise ConfigError(f"Redis at {self.address} cannot be used: {error}") from None
 
@@ -129,7 +131,8 @@ class RedisConnection:
         with self._translated():
             for key in keys:
                 await self._redis.hdel(key, "spec")
-            await self._until_rewritten()  # one that Redis began by itself would still have them
+            # A rewrite of the log that Redis has already begun would still have the settings, so ours must follow it.
+            await self._until_rewritten()
             await self._redis.bgrewriteaof()
             await self._until_rewritten()
 
@@ -138,12 +141,11 @@ class RedisConnection:
             await anyio.sleep(0.02)
 
     async def largest_value(self) -> int:
-        """In bytes. Redis closes the connection on a larger one. Its default, if this user may not ask."""
+        """The most bytes that Redis takes in one value. If this user may not ask, we assume Redis's default."""
         with self._translated(), suppress(exceptions.ResponseError):
-            return int(
-                (await self._redis.config_get("proto-max-bulk-len")).get("proto-max-bulk-len") or 2**29
-            )
-        return 2**29
+            reply = await self._redis.config_get("proto-max-bulk-len")
+            return int(reply.get("proto-max-bulk-len") or DEFAULT_LARGEST_VALUE)
+        return DEFAULT_LARGEST_VALUE
 
     async def call(self, op: str, args: dict[str, Any], blobs: dict[str, bytes] | None = None) -> bytes:
         """Run one operation of the script. `blobs` are keys to write first, in the same round trip."""
@@ -153,7 +155,8 @@ class RedisConnection:
             if not blobs:
                 return bytes(await self._redis.evalsha(*command))
             pipeline = self._redis.pipeline(transaction=False)
-            for name, blob in blobs.items():  # a memoryview is not copied into the command
+            # redis-py sends a memoryview as it is, where it would copy bytes into the command.
+            for name, blob in blobs.items():
                 pipeline.set(self.prefix + name, memoryview(blob), nx=True, ex=ORPHAN_SECONDS)
             replies = await pipeline.evalsha(*command).execute(raise_on_error=False)
             for reply in replies:
@@ -171,13 +174,14 @@ class RedisConnection:
     async def fetch(self, keys: list[str]) -> list[bytes | None]:
         """Read large values. The blocking client, in a thread, does so twice as fast as the asyncio one."""
         pipeline = self._blocking.pipeline(transaction=False)
-        for key in keys:  # a single MGET would block other clients until Redis had copied every value
+        # A single MGET would block other clients until Redis had copied every value.
+        for key in keys:
             pipeline.get(key)
         with self._translated():
             values = await anyio.to_thread.run_sync(pipeline.execute, abandon_on_cancel=True)
-        if (
-            None in values
-        ):  # this socket only reads, so it gets no error if a failover leaves it on the old server
+        # A missing value may mean that a failover has left this socket on the old server. Since the socket is only
+        # used for reading, it would never get an error to say so.
+        if None in values:
             self._reconnect()
         return values
 
@@ -194,7 +198,8 @@ class RedisConnection:
             with self._translated():
                 await self._redis.xread(cursors, count=1, block=millis)
         except RedisUnavailable:
-            await anyio.sleep(0.05)  # the caller's next call will fail too, and is retried there
+            # The caller's next call will fail too, and the caller retries that one.
+            await anyio.sleep(0.05)
 
     async def close(self) -> None:
         self._blocking.close()
@@ -208,6 +213,7 @@ class RedisConnection:
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turn redis-py's errors into `RedisUnavailable` if waiting may help, and into `ConfigError` if not."""
         where = f"Redis at {self.address}"
         try:
             yield
@@ -249,7 +255,7 @@ class RedisConnection:
 
 
 def _without_client_options(url: str) -> tuple[str, list[str]]:
-    """Also returns the names of the options that were removed."""
+    """The URL without `_CLIENT_OPTIONS`, and the names of the options that were removed."""
     address, _, query = url.partition("?")
     options = {unquote_plus(option.partition("=")[0]): option for option in query.split("&")}
     removed = [name for name in options if _CLIENT_OPTIONS.fullmatch(name)]

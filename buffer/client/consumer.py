@@ -1,4 +1,4 @@
-"""The trainer's side of the buffer: prompts out, batches in, versions announced.
+"""The trainer's side of the buffer. It issues prompts, takes batches and announces versions.
 
 The trainer is the authority. It knows which tickets are open and which version is current, so
 starting a run, resuming one and repairing a Redis that lost data are one operation: `restore`.
@@ -42,7 +42,7 @@ class Overview(Struct, frozen=True):
 
 
 class _Survey(Struct):
-    """Where the open tickets are, as counts. It holds no tokens."""
+    """How many of the open tickets are in each state. A survey loads no tokens."""
 
     pending: int
     workers: int
@@ -148,7 +148,7 @@ class Consumer:
         return await evaluate(self._session, self.connection, prompts, self._weights.version)
 
     async def checkpointed(self, step: int) -> None:
-        """Free the tokens that only a resume from before `step` could have used."""
+        """Say that `step` is saved. Redis then frees the groups that it kept for a resume from an earlier step."""
         self._checkpoint = step
         await self._do("checkpointed", checkpoint=step)
 
@@ -165,7 +165,8 @@ class Consumer:
         with anyio.move_on_after(self._rules.redis.lease_s):
             while (await self.overview()).workers:
                 await anyio.sleep(0.05)
-                await self._do("finish")  # a repair in between would have reopened the run
+                # If Redis was repaired in the meantime, that has reopened the run.
+                await self._do("finish")
 
     async def close(self) -> None:
         await self._session.resign()
@@ -191,10 +192,13 @@ class Consumer:
         return tickets
 
     async def _restore(self) -> int:
-        if self._weights is None:  # the run has not started, so Redis can have lost only the trainer's lease
+        """Make Redis agree with this trainer. Returns how many groups in Redis are still good."""
+        # Before the run has started, the trainer's lease is all that Redis can have lost.
+        if self._weights is None:
             await self._session.acquire(self._identity["home"])
             return 0
         rules, lineage = self._rules, self._weights.lineage
+        # This lineage forked from the one that contributed the highest version before it.
         fork_version, fork_origin = max((v, name) for name, v in self._history.items() if name != lineage)
         run = self._identity | {
             "format": FORMAT,
@@ -214,7 +218,8 @@ class Consumer:
         args = {"run": run, "prompts": prompts, "lineages": lineages, **self._current()}
         reply = await self._session.call("restore", _Reply, **args)
         self.keep_groups = True
-        self._errors_after = self._errors_after or reply.last_error  # skip what earlier trainers logged
+        # The errors that Redis has from before this trainer started are not printed again.
+        self._errors_after = self._errors_after or reply.last_error
         return reply.kept
 
     async def _try_batch(self) -> tuple[_Survey, Batch | None]:
@@ -257,7 +262,8 @@ class Consumer:
             replace=self._rules.replacements - sum(skip.reason == "zero_variance" for skip in self._skipped),
             errors_after=self._errors_after,
         )
-        for self._errors_after, worker, prompt_id, text in survey.errors:
+        for entry_id, worker, prompt_id, text in survey.errors:
+            self._errors_after = entry_id
             summary = text.partition("\n")[0]
             if summary != self._last_error:
                 log.warning(

@@ -11,7 +11,7 @@ from buffer.client.session import RedisOutOfSync, Session
 from buffer.messages import Episode, Prompt
 from buffer.waiting import Reminder
 
-WINDOW = 512  # prompts in Redis at a time
+WINDOW = 512  # the most evaluation prompts that are in Redis at a time
 
 
 class Score(Struct, frozen=True):
@@ -22,7 +22,7 @@ class Score(Struct, frozen=True):
     start_version: int = 0
     end_version: int = 0
     error: str = ""
-    episodes: list[Episode] = []  # their step and task are for the trainer to fill in
+    episodes: list[Episode] = []  # the trainer fills in their step and task
 
 
 _decode_score = msgspec.json.Decoder(Score).decode
@@ -31,7 +31,8 @@ _decode_score = msgspec.json.Decoder(Score).decode
 class _Progress(Struct):
     cursors: dict[str, str]
     open: int
-    scores: list[str] = []  # as JSON, since Lua would round numbers and mistake empty lists
+    # Each score stays JSON text, because Lua would round its numbers and turn its empty lists into tables.
+    scores: list[str] = []
     leases_lost: bool = False
 
 

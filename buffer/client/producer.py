@@ -23,7 +23,8 @@ T = TypeVar("T")
 PREVIEW_CHARS = 240
 ERROR_CHARS = 4000
 COMMITS_AT_ONCE = 16
-ALWAYS_FITS = 2**20  # bytes. No Redis can be set to take less in one value
+# Every Redis takes this many bytes in one value, however it is set up.
+ALWAYS_FITS = 2**20
 
 
 class RunView(Struct, frozen=True):
@@ -38,14 +39,13 @@ class RunView(Struct, frozen=True):
     spec: str = ""  # the workers' settings, as JSON
     weights: Weights | None = None
     last_flush: int = -1  # the newest version that came with a flush
-    sleep: bool = (
-        False  # until the next version, the trainer needs the memory of engines that take turns with it
-    )
-    finished: str = ""  # id of the run_finished event
+    # Whether engines that take turns with the trainer must give it their memory until the next version.
+    sleep: bool = False
+    finished: str = ""  # the id of the run_finished event, if there is one
     trainer_live: bool = False
     lease_s: float = RedisSettings().lease_s
     timeout_s: float = RedisSettings().timeout_s
-    leases: frozenset[str] = frozenset()  # those that Redis credits to this worker
+    leases: frozenset[str] = frozenset()  # the leases that Redis says this worker holds
     cursors: dict[str, str] = {}
 
 
@@ -74,7 +74,8 @@ class Producer:
         self._warnings_sent = 0
         # A heartbeat gives back any lease that is not in `held`, so it must not overlap with a claim.
         self._lease_lock = anyio.Lock()
-        self._writers = anyio.Semaphore(8)  # leaves connections free for heartbeats
+        # Limiting the writes at a time leaves connections free for heartbeats.
+        self._writers = anyio.Semaphore(8)
         self._delivering = anyio.Lock()
         self._outbox: list[_Commit] = []
 
@@ -101,7 +102,8 @@ class Producer:
             self.view, self._warnings_sent = view, warnings
         for lost in held.keys() - view.leases:
             held[lost].cancel()
-        for unknown in view.leases - held.keys():  # from a claim whose reply never arrived
+        # A lease that only Redis knows of is from a claim whose reply never arrived.
+        for unknown in view.leases - held.keys():
             await self.give_back(unknown)
         return view
 
@@ -127,8 +129,9 @@ class Producer:
 
     async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
         """Add a group to the buffer, or report its score. False means that the lease is gone."""
+        # New warnings are sent first. Otherwise this group could end the run before the trainer has seen them.
         if len(self.report.task_warnings) > self._warnings_sent:
-            await self.beat()  # or this group could end the run before the trainer has seen the warning
+            await self.beat()
         rewards = [trajectory.reward for trajectory in group.trajectories]
         names: dict[str, Any] = {"ticket": lease.prompt.ticket, "lease": lease.id}
         if lease.prompt.is_evaluation:
@@ -151,9 +154,10 @@ class Producer:
         return accepted
 
     async def _check_size(self, size: int) -> None:
-        if size > ALWAYS_FITS and size > (
-            most := await keep_trying(self.connection.largest_value, self.view.timeout_s)
-        ):
+        if size <= ALWAYS_FITS:
+            return
+        most = await keep_trying(self.connection.largest_value, self.view.timeout_s)
+        if size > most:
             raise GroupTooLarge(
                 f"The group takes {size / 1e6:.1f} MB, and Redis's proto-max-bulk-len is {most / 1e6:.1f} MB. "
                 "Raise that, or lower generator.top_k, generator.n_samples_per_prompt or generator.max_new_tokens"
@@ -186,12 +190,12 @@ class Producer:
         self.held.pop(lease_id, None)
 
     async def note_error(self, kind: Literal["unscored", "outage"], prompt_id: str, error: str) -> None:
-        """For the trainer's output and the status, where no prompt is handed back."""
+        """Record an error for the trainer's output and the status, without giving a prompt back."""
         async with self._writers:
             await self._call("note_error", dict, kind=kind, prompt_id=prompt_id, error=_clip(error))
 
     async def leave(self, error: str = "", *, suspect: bool = False) -> None:
-        """Return every lease and the share of new slots. One try is enough: they expire anyway.
+        """Return every lease and the share of new slots. It is tried once, since they would expire anyway.
 
         `suspect` means that one of the prompts may have caused `error`.
         """

@@ -1,4 +1,8 @@
-"""The trainer's hold on a run in Redis: one trainer at a time, and no call missed unnoticed."""
+"""The trainer's hold on a run in Redis.
+
+Only one trainer at a time may write to a run. Its calls are numbered, so that it notices if Redis has missed or
+forgotten one.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -100,7 +104,8 @@ class Session:
                 try:
                     if self._needs_repair:
                         await self._repair()
-                    self._needs_repair = True  # stays so if the action fails or is cancelled half-way
+                    # The flag stays set if the action fails, or is cancelled half-way.
+                    self._needs_repair = True
                     result = await action()
                 except RedisOutOfSync as error:
                     await self._explain(str(error))

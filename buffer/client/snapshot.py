@@ -19,13 +19,13 @@ class RecentGroup(Struct, frozen=True):
     seconds: float
     prompt_tokens: int
     cached_tokens: int
-    env_seconds: float = 0.0  # of the episode that spent most in its environment
+    env_seconds: float = 0.0  # the longest time that one of its episodes spent in the task
 
 
 class RecentStep(Struct, frozen=True):
     step: int
     staleness_max: int
-    seconds: float  # since the step before took its batch
+    seconds: float  # the time since the step before took its batch
     wait_seconds: float
 
 
@@ -38,7 +38,7 @@ class RecentError(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """Lists have the newest first."""
+    """The lists of recent groups, steps and errors have the newest first."""
 
     format: int = FORMAT
     id: str = ""  # empty until a trainer has opened the run
@@ -59,7 +59,7 @@ class Snapshot(Struct, frozen=True):
     buffered: int = 0
     evaluating: int = 0
     workers: list[WorkerState] = []
-    running: list[Running] = []  # those with the oldest start versions
+    running: list[Running] = []  # the groups in flight that have the oldest start versions
     recent_groups: list[RecentGroup] = []
     recent_steps: list[RecentStep] = []
     errors: list[RecentError] = []
@@ -90,6 +90,7 @@ async def take_snapshot(connection: RedisConnection) -> Snapshot:
     fields = msgspec.json.decode(await connection.call("", {}))
     check_format(int(fields.get("format", FORMAT)))
     try:
-        return msgspec.convert(fields, Snapshot, strict=False)  # Redis keeps numbers as text
+        # The conversion is not strict, because Redis keeps numbers as text.
+        return msgspec.convert(fields, Snapshot, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"The keys {connection.prefix}* are not as a run leaves them: {error}") from None

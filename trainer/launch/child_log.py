@@ -10,14 +10,16 @@ TAIL_BYTES = 8000
 
 
 class ChildLog:
-    """Copies a pipe to `path`. When that is full it becomes `path.1`, in place of the one before."""
+    """Copies a pipe to `path`. When that file is full, it replaces `path.1` and a new one is begun."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
         path.touch()
         self.reader, self.writer = os.pipe()
-        self.tail = b""  # the end of the output, even if the disk had no room for it
-        self.ended = threading.Event()  # every process has closed the pipe, and all has been copied
+        # The end of the output is kept in memory too, in case the disk has no room for it.
+        self.tail = b""
+        # This is set once every process has closed the pipe, and all of the output has been copied.
+        self.ended = threading.Event()
         self._path = path
         threading.Thread(target=self._copy, name=path.name, daemon=True).start()
 
@@ -25,7 +27,8 @@ class ChildLog:
         with open(self.reader, "rb", buffering=0) as pipe:
             while data := pipe.read(2**16):
                 self.tail = (self.tail + data)[-TAIL_BYTES:]
-                with suppress(OSError):  # the child goes on, even if its output is lost
+                # The pipe is read even if the file cannot be written, or the child would block.
+                with suppress(OSError):
                     self._append(data)
         self.ended.set()
 

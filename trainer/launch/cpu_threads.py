@@ -16,7 +16,8 @@ def divide_cores(config: Config, workers: int, cores: int) -> tuple[int, int]:
         engines = 0 if torch.cuda.is_available() else sum(local) + len(config.engine.devices)
     if not engines:
         return cores, 1
-    if not config.trainer.fully_async.max_staleness_steps:  # the two sides take turns
+    # In synchronous training the trainer and the engines take turns, so each side may use every core.
+    if not config.trainer.fully_async.max_staleness_steps:
         return cores, max(1, cores // engines)
     each = max(1, cores // 2 // engines)
     return max(1, cores - each * engines), each

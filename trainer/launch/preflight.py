@@ -38,11 +38,15 @@ from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
-LEAST_CONTEXT, PROMPT_ROOM = 4096, 3840  # in tokens, where generator.max_context_tokens is unset
+# If generator.max_context_tokens is unset, it leaves this many tokens beside a reply, and is at least LEAST_CONTEXT.
+PROMPT_ROOM = 3840
+LEAST_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
 class CheckedRun:
+    """What the checks loaded and decided, which is all that a job needs to start."""
+
     config: Config  # with every setting resolved
     spec: WorkerSpec
     dataset: Dataset
@@ -69,11 +73,13 @@ async def prepare(
         config.generator.chat_template,
     )
     check_installed(config)
-    Objective(config.trainer)  # finds the user's functions
+    # This fails if the user's loss or advantage function cannot be imported.
+    Objective(config.trainer)
     if config.generator.workers != 0 and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
     if config.trainer.lora.rank:
-        empty_model(model_config, config.trainer.lora)  # tries the adapter's targets
+        # This fails if the model has none of the adapter's target modules.
+        empty_model(model_config, config.trainer.lora)
     if config.weights.url:
         check_store(config.weights.url)
     await _check_redis(config)
@@ -113,7 +119,8 @@ async def prepare(
     if config.engine.devices:
         check_servers(config)
     assert config.model.dtype is not None
-    if config.eval.temperature == 0:  # greedy replies to one prompt would be alike
+    # Greedy replies to one prompt are all alike, so one is enough.
+    if config.eval.temperature == 0:
         generator = replace(generator, eval_samples=generator.eval_samples or 1)
         if evaluation and generator.eval_samples != 1:
             log.warning(
@@ -125,7 +132,7 @@ async def prepare(
         seed=config.run.seed,
         dtype=config.model.dtype,
         max_context_tokens=context,
-        chat_folder="",  # known once it is published
+        chat_folder="",  # the publisher fills this in
         workdir=os.getcwd(),
         env=routed_env(config),
         engine=replace(config.engine, urls=[], devices=[], vllm_args=[], vllm_python=None),

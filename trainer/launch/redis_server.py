@@ -26,9 +26,8 @@ log = logging.getLogger(__name__)
 ERASE_SECONDS = 30
 START_SECONDS = 120
 ANSWER_SECONDS = 2
-SPARE_BYTES = (
-    2**20
-)  # a disk with less than this is full, since the size of a failed write is only roughly known
+# A disk with less than this to spare counts as full, since we know only roughly how much Redis failed to write.
+SPARE_BYTES = 2**20
 
 
 def find_server(otherwise: str = "or set redis.url to a running one") -> str:
@@ -76,7 +75,7 @@ class _RedisServer(Service):
         return f"redis://default:{self._password}@127.0.0.1:{self._port}/0"
 
     async def claim_port(self) -> None:
-        """An earlier trainer's server may still have the port, and is then used for as long as it lives."""
+        """Settle on a port. If this run's earlier server still answers there, it is used for as long as it lives."""
         with anyio.move_on_after(10):
             while _in_use(self._port) and not await self._answers():
                 await anyio.sleep(0.1)
@@ -91,7 +90,8 @@ class _RedisServer(Service):
 
     async def before_start(self) -> None:
         remind = Reminder()
-        while _in_use(self._port):  # two servers would write the same files
+        # An earlier server must have gone first, or the two would write the same files.
+        while _in_use(self._port):
             if not self.ready.is_set():
                 remind(f"The private Redis is waiting for port {self._port}")
             await anyio.sleep(0.2)
@@ -102,7 +102,8 @@ class _RedisServer(Service):
             f'bind 127.0.0.1\nport {self._port}\nrequirepass {self._password}\nappendonly yes\nsave ""\n'
         )
         self._folder.write_text(f"{REDIS}/redis.conf", settings, 0o600)
-        self._failed_starts += 1  # `until_frozen` resets this once the server answers
+        # The start counts as failed until `until_frozen` gets an answer.
+        self._failed_starts += 1
 
     async def until_frozen(self) -> None:
         with anyio.move_on_after(START_SECONDS):
@@ -110,7 +111,9 @@ class _RedisServer(Service):
                 await anyio.sleep(0.02)
             self.ready.set()
             self._failed_starts = 0
-        silence = 0.0  # counted in probes, so that a trainer that was itself paused does not blame Redis
+        # Silence is counted in unanswered probes and not by the clock. Otherwise a trainer that was itself
+        # paused would take Redis for frozen when it woke up.
+        silence = 0.0
         while silence <= self._frozen_s and not self._failed_starts:
             await anyio.sleep(0.2 if silence else ANSWER_SECONDS)
             silence = 0.0 if await self._answers() else silence + ANSWER_SECONDS
@@ -119,7 +122,8 @@ class _RedisServer(Service):
         self._check_room(0)
         if self._failed_starts == 0:
             log.warning("The private Redis has stopped. Starting it again")
-        elif self._failed_starts == 2 and ended.code > 0:  # its data is damaged; the trainer can rebuild it
+        elif self._failed_starts == 2 and ended.code > 0:
+            # Its saved data is probably damaged. The trainer can rebuild all that the run needs.
             log.warning(
                 f"The private Redis cannot start on its saved data, so it starts empty. See {self.log}"
             )
@@ -129,7 +133,7 @@ class _RedisServer(Service):
         return True
 
     async def erase_private_text(self) -> None:
-        """The task's arguments reached the workers through Redis, and must not stay in its files."""
+        """Remove the task's arguments from Redis's files. Workers got them through Redis, and they may be secret."""
         if not (self.ready.is_set() and (self._folder.path / PRIVATE).exists()):
             return
         connection = RedisConnection(self.url, "any", "trainer")
@@ -146,7 +150,7 @@ class _RedisServer(Service):
                 raise WriteFailed(self._data, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
 
     async def _is_ours(self) -> bool:
-        """The server of a copy of this folder has the same port and password, but keeps its data elsewhere."""
+        """Whether the server keeps its data in this folder. That of a copied folder has the same port and password."""
         connection = RedisConnection(self.url, "any", "trainer")
         try:
             with anyio.move_on_after(ANSWER_SECONDS), suppress(SaltstreamError, OSError):
@@ -160,9 +164,8 @@ class _RedisServer(Service):
         try:
             with anyio.move_on_after(ANSWER_SECONDS):
                 info = await connection.info()
-                if (
-                    info.get("aof_last_write_status") == "err"
-                ):  # it now refuses writes, which clients would retry
+                # A Redis that cannot save refuses writes, and its clients would retry for minutes on a full disk.
+                if info.get("aof_last_write_status") == "err":
                     self._check_room(info.get("aof_buffer_length", 0))
                 return not info.get("loading")
         except (RedisUnavailable, ConfigError):
@@ -178,7 +181,8 @@ async def private_redis(folder: RunFolder, lease_s: float) -> AsyncIterator[str]
     server, lifetime = _RedisServer(folder, 3 * lease_s), anyio.CancelScope(shield=True)
 
     async def keep_running() -> None:
-        with lifetime:  # shielded from Ctrl-C, because everything else needs Redis while it shuts down
+        # Redis is shielded from Ctrl-C, because everything else needs it while shutting down.
+        with lifetime:
             await supervise(server, folder)
 
     await server.claim_port()

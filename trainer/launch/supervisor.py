@@ -27,7 +27,8 @@ from trainer.run_folder.folder import RunFolder
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 8
-OUTPUT_SECONDS = 3  # to wait for the end of its output, which a program that it started may hold open
+# How long to wait for the end of a dead child's output. A program that it started may be holding the pipe open.
+OUTPUT_SECONDS = 3
 
 # The shell becomes the command, and leaves behind a watcher that reads a pipe from the trainer.
 # The pipe closes however the trainer ends, and the watcher then stops the whole process group.
@@ -56,7 +57,7 @@ def free_port() -> int:
 
 
 def python_environment(threads: int) -> dict[str, str]:
-    """For a child that runs one of our modules."""
+    """The variables to add for a child that runs one of our modules."""
     return {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
         "PYTHONPATH": python_path(),
@@ -102,7 +103,7 @@ class Service:
         raise NotImplementedError
 
     def should_restart(self, ended: Exit) -> bool:
-        """It may also raise, to end the run."""
+        """Whether to start the program again. To end the whole run, raise an error."""
         raise NotImplementedError
 
 
@@ -127,7 +128,7 @@ async def supervise(service: Service, folder: RunFolder) -> None:
 
 
 class _Child:
-    """It has a session of its own, so Ctrl-C reaches the trainer alone."""
+    """A running program. It has a session of its own, so Ctrl-C reaches only the trainer."""
 
     def __init__(self, service: Service) -> None:
         path = service.log
@@ -141,7 +142,8 @@ class _Child:
                 stdin=subprocess.PIPE,
                 stdout=self._log.writer,
                 stderr=subprocess.STDOUT,
-                # If the trainer is killed, this keeps the pipe whole, so the child can print while it cleans up.
+                # The child holds the pipe's reading end too. If the trainer is killed, the child can then still
+                # print while it cleans up, without a broken pipe.
                 pass_fds=[self._log.reader],
                 env={**inherited, **service.environment, ERROR_FILE: str(self._error_file)},
                 start_new_session=True,

@@ -19,7 +19,7 @@ class Turns:
     def __init__(
         self, consumer: Consumer, workers: Callable[[], list[str]], servers: Sequence[Service]
     ) -> None:
-        """`workers` gives the names, without their random endings, of those that must sleep."""
+        """`workers` gives the names of the workers whose engines must sleep, without their random endings."""
         self._consumer = consumer
         self._workers = workers
         self._servers = servers
@@ -30,7 +30,7 @@ class Turns:
         while awake := await self._awake(weights):
             remind(f"Waiting for the engines of {', '.join(awake)} to give their GPU memory back")
             await anyio.sleep(POLL_SECONDS)
-        # A server that crashes now would find no memory to start again in.
+        # If a server crashes while the trainer has the memory, its restart must wait until the memory is returned.
         self._returned = anyio.Event()
         for server in self._servers:
             server.start_after = self._returned

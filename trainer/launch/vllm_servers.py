@@ -26,7 +26,7 @@ POLL_SECONDS = 1.0
 
 
 def physical(devices: str) -> str:
-    """Numbers count among the GPUs that the trainer itself may use."""
+    """A child's CUDA_VISIBLE_DEVICES. If the trainer's own is "4,5,6", then the devices "1,2" become "5,6"."""
     inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
     if devices == "cpu" or inherited is None:
         return "" if devices == "cpu" else devices
@@ -43,7 +43,8 @@ def check_servers(config: Config) -> None:
     for devices in config.engine.devices:
         physical(str(devices))
         flags = server_command(config, EnginePlace(str(devices)), 0)[4:]
-        launch(config.model.name, flags, {}, cpu=devices == "cpu")  # refuses flags that would not work
+        # This starts nothing. It builds the command, and refuses flags that would not work.
+        launch(config.model.name, flags, {}, cpu=devices == "cpu")
     python = config.engine.vllm_python or sys.executable
     code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
     try:
@@ -68,7 +69,7 @@ def server_command(config: Config, place: EnginePlace, port: int) -> list[str]:
 
 
 class VllmServer(Service):
-    """It keeps its URL across restarts, so its workers only see an outage."""
+    """A server keeps its URL across restarts, so that to its workers a restart is only an outage."""
 
     frozen_grace = GRACE_SECONDS
 
@@ -87,9 +88,10 @@ class VllmServer(Service):
         self._restarts = restarts
 
     async def until_frozen(self) -> None:
-        """It may take any time to start, and after that be silent for `engine.timeout_s`.
+        """A server may take any time to start. After that, it is frozen if it is silent for `engine.timeout_s`.
 
-        vLLM can close its port after a crash and never exit, so refusing connections gets only `redis.lease_s`.
+        A server that refuses connections gets only `redis.lease_s`, because vLLM can close its port after a crash
+        and then never exit.
         """
         remind = Reminder(delay=POLL_SECONDS)
         with anyio.CancelScope() as silence:

@@ -21,7 +21,7 @@ from trainer.settings import Config
 log = logging.getLogger(__name__)
 
 POLLS_A_LEASE = 10
-FROZEN_LEASES = 2  # a worker is killed this long after its heartbeat has expired
+FROZEN_LEASES = 2  # a worker is killed this many leases after its heartbeat has expired
 STARTUP_SECONDS = 120
 
 
@@ -36,11 +36,13 @@ class OwnWorkers:
         threads: int,
     ) -> None:
         self.config = config
-        self.finishing = False  # from now on, workers are expected to exit
+        self.finishing = False  # whether the run is over, so that workers are expected to exit
         self.trainer_loaded = anyio.Event()
         self.alive: list[str] = []  # the names of all workers that have a heartbeat, outside ones too
-        self.polls = 0  # how often `alive` was read: a clock that stands still while Redis is down
-        self.errors: list[SaltstreamError] = []  # of the workers that were given up on
+        # How often `alive` has been read. Silence is measured in polls and not in seconds, so that no worker is
+        # taken for frozen while Redis is down.
+        self.polls = 0
+        self.errors: list[SaltstreamError] = []  # one for each worker that was given up on
         self._consumer = consumer
         self._folder = folder
         self._prefix = f"own{secrets.token_hex(2)}"
@@ -49,7 +51,9 @@ class OwnWorkers:
             VllmServer(config, folder.path, index, place, threads, self._restarts())
             for index, place in enumerate(places)
         ]
-        if placement.trainer_shares:  # vLLM must start later, or it counts the trainer's memory as its own
+        # On a shared GPU, vLLM starts after the trainer has loaded. Otherwise it would count the memory that the
+        # trainer takes meanwhile as its own.
+        if placement.trainer_shares:
             for server in self.servers:
                 server.start_after = self.trainer_loaded
         self.workers = [self._worker(index, placement, url, threads) for index in range(placement.workers)]
@@ -106,7 +110,8 @@ class _Worker(Service):
     async def until_frozen(self) -> None:
         pool = self._pool
         starting_until, last_seen = time.monotonic() + STARTUP_SECONDS, pool.polls
-        earlier = set(pool.alive)  # its predecessor's heartbeat may not have expired yet
+        # After a restart, the heartbeat of the process that this one replaces may not have expired yet.
+        earlier = set(pool.alive)
         while time.monotonic() < starting_until or pool.polls - last_seen <= POLLS_A_LEASE * FROZEN_LEASES:
             if any(name.startswith(f"{self.redis_name}-") and name not in earlier for name in pool.alive):
                 starting_until, last_seen = 0, pool.polls

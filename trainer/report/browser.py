@@ -24,7 +24,7 @@ EPISODE_MESSAGES, EPISODE_CHARACTERS = 60, 20_000
 
 @dataclass(frozen=True)
 class Shown:
-    episode: Episode  # without its messages
+    episode: Episode  # its messages are removed, and are in `turns`
     turns: list[Turn]
     shortened: bool
 
@@ -33,8 +33,8 @@ class Shown:
 class Step:
     number: int
     evaluation: bool
-    command: str  # that prints all its episodes
-    tasks: Counter[str]  # how many episodes each has, shown or not
+    command: str  # the command that prints all of its episodes
+    tasks: Counter[str]  # how many episodes each task has, whether or not they are shown
     shown: list[Shown]  # worst first
 
 
@@ -48,7 +48,8 @@ class Browser:
             for number in reversed(spread(self.kept[evaluation], most)):
                 try:
                     episodes = read_episodes(run_dir, number, evaluation=evaluation)
-                except SaltstreamError:  # damaged, or just dropped by a live run to make room
+                except SaltstreamError:
+                    # The file is damaged, or a live run has just deleted it to make room.
                     self.unreadable.append(f"{'evaluation' if evaluation else 'training'} step {number}")
                     continue
                 command = f"{self.command}{' --eval' if evaluation else ''} --step {number}"
@@ -65,7 +66,7 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 
 
 def _quoted(word: str) -> str:
-    """For a shell. A control character can be shown, and copied, only as an escape inside $'...'."""
+    """Quote a word for a shell. A page can show a control character only as an escape, which needs $'...'."""
     if printable(word) == word:
         return shlex.quote(word)
     return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
@@ -77,6 +78,7 @@ def _choose(episodes: list[Episode]) -> list[Shown]:
     by_task = defaultdict(list)
     for rank, episode in enumerate(ranked):
         by_task[episode.task].append(rank)
+    # Episodes are sorted by how far they are from either end of their task's ranking, and then of the whole step's.
     order = sorted(
         (min(place, len(ranks) - 1 - place), min(rank, len(ranked) - 1 - rank), rank)
         for ranks in by_task.values()
@@ -96,7 +98,8 @@ def _shown(episode: Episode) -> Shown:
     turns, half = whole, EPISODE_MESSAGES // 2
     if (extra := len(turns) - EPISODE_MESSAGES) > 0:
         turns = [*turns[:half], Turn("", f"[messages left out: {extra:,}]"), *turns[-half:]]
-    most = EPISODE_CHARACTERS  # for one message: short ones stay whole, and long ones share what is left
+    # Lower the limit for one message until all fit. Short messages stay whole, and long ones share what is left.
+    most = EPISODE_CHARACTERS
     while sum(min(len(turn.text), most) for turn in turns) > EPISODE_CHARACTERS:
         most = most * 9 // 10
     turns = [replace(turn, text=_cut(turn.text, most)) for turn in turns]
@@ -104,7 +107,7 @@ def _shown(episode: Episode) -> Shown:
 
 
 def _cut(text: str, most: int) -> str:
-    """From the middle, since a long reply ends with its answer."""
+    """Cut a long text in the middle, since a long reply ends with its answer."""
     if len(text) <= most:
         return text
     half = most // 2

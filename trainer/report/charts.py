@@ -8,7 +8,8 @@ WIDTH, HEIGHT = 480, 220
 LEFT, RIGHT, TOP, BOTTOM = 58, 18, 10, 34
 MOST_POINTS = 240
 MOST_MARKS = 40
-HUGE = 1e30  # A task may log any number. Beyond this one it is drawn at it, so that no sum overflows
+# A task may log any number. A larger one than this is drawn as this, so that no sum overflows.
+HUGE = 1e30
 
 Point = tuple[float, float]
 Ticks = list[tuple[float, str]]
@@ -81,7 +82,7 @@ def chart(
 
 
 def _thin(points: list[Point], unit: str) -> list[Point]:
-    """Merge neighbours in a long run. Counts keep their maximum, so that no breach is averaged away."""
+    """Merge neighbours in a long run. Counts keep their maximum, so that a step over the staleness bound shows."""
     size, merge = math.ceil(len(points) / MOST_POINTS) or 1, max if unit == "count" else fmean
     chunks = (points[at : at + size] for at in range(0, len(points), size))
     return [(chunk[-1][0], merge([y for _, y in chunk])) for chunk in chunks]

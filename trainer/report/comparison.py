@@ -25,7 +25,7 @@ def compare(run_dirs: Sequence[Path]) -> str:
 
 
 def _labelled(runs: Sequence[RunSummary]) -> dict[str, RunSummary]:
-    """By name. Runs that share one are told apart by the part of their paths that differs."""
+    """The runs by name. Two runs named demo are told apart by their paths, as "demo (a/run)" and "demo (b/run)"."""
     names = Counter(run.name for run in runs)
     labelled = {}
     for run in runs:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from trainer.report.charts import Chart, chart
 from trainer.report.summary import RunSummary
 
-MOST_CHARTS = 100  # in a section
+MOST_CHARTS = 100  # the most that one section draws
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     note: str
-    keys: dict[str, str]  # of `RunSummary.series`, by the name of their line
+    keys: dict[str, str]  # for the name of each line, its key in `RunSummary.series`
     unit: str = "number"
 
 
@@ -79,11 +79,11 @@ SYSTEM = (
 class Section:
     title: str
     charts: list[Chart]
-    left_out: list[str]  # titles
+    left_out: list[str]  # the titles of the charts beyond MOST_CHARTS
 
 
 def of_run(run: RunSummary) -> list[Section]:
-    """Training and evaluation share a chart."""
+    """The charts of one run, where a figure's training and evaluation lines share a chart."""
 
     def draw(plot: Plot) -> list[Chart]:
         lines = {name: run.series.get(key, []) for name, key in plot.keys.items()}
@@ -93,7 +93,7 @@ def of_run(run: RunSummary) -> list[Section]:
 
 
 def of_runs(runs: Mapping[str, RunSummary]) -> list[Section]:
-    """The runs share a chart, so training and evaluation get one each."""
+    """The charts of a comparison. Each has a line for every run, so training and evaluation get a chart each."""
 
     def draw(plot: Plot) -> list[Chart]:
         return [
@@ -111,7 +111,7 @@ def of_runs(runs: Mapping[str, RunSummary]) -> list[Section]:
 
 
 def _span(runs: Sequence[RunSummary]) -> tuple[int, int]:
-    """From the evaluation before the first step, to the last step. A branch need not begin at step 1."""
+    """The range of the x axis, from the evaluation before the first step to the last step. A branch begins late."""
     first = min(run.steps[0].step for run in runs) - 1
     return first, max(record.step for run in runs for record in (run.steps[0], run.steps[-1]))
 

@@ -38,7 +38,7 @@ def _no_gradient(run: RunSummary) -> list[str]:
 
 def _ranges(steps: list[int]) -> str:
     """[1, 2, 3, 7] gives "1 to 3, 7"."""
-    # Along consecutive steps, the step less its place in the list stays the same.
+    # Subtracting each step's index gives [1, 1, 1, 4], which is constant along a stretch of consecutive steps.
     stretches = [
         [step for _, step in part] for _, part in groupby(enumerate(steps), lambda at: at[1] - at[0])
     ]

@@ -10,7 +10,7 @@ from trainer.run_folder.config_files import public, stored_settings, with_privat
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """config.toml lacks the settings that are unset, and those that are newer than the run."""
+    """Every setting by its dotted name. Those that are unset, or newer than the run, get their defaults."""
     defaults = {name: setting.default for name, setting in SETTINGS.items()}
     return dict(_dotted(defaults)) | dict(_dotted(stored))
 

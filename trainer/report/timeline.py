@@ -31,11 +31,13 @@ class Timeline:
 
 
 def timeline(steps: Sequence[StepLine], groups: Sequence[LedgerLine]) -> Timeline:
-    """The last steps, none from before the latest resume. Groups that overlap in time go on separate tracks."""
+    """Lay out the last steps since the latest resume. Groups that overlap in time go on separate tracks."""
     first = max(0, len(steps) - STEPS)
     for index in range(first + 1, len(steps)):
-        if steps[index].time - steps[index].step_seconds > steps[index - 1].time + 1:  # the run was resumed
+        # A step that began over a second after the one before had ended is the first after a resume.
+        if steps[index].time - steps[index].step_seconds > steps[index - 1].time + 1:
             first = index
+    # `groups` has only the ledger's last lines, so the steps whose groups are not all there are left out.
     if groups and groups[0].step > steps[first].step:
         first = next((i for i in range(first, len(steps)) if steps[i].step > groups[0].step), len(steps) - 1)
     steps = steps[first:]

@@ -39,7 +39,7 @@ def find_parent(config: Config) -> Checkpoint:
 
 
 class Branch:
-    """Making one checks that the settings fit the checkpoint, and writes nothing."""
+    """The constructor checks that the settings fit the parent's checkpoint. Nothing is written until `start`."""
 
     def __init__(
         self, config: Config, found: Checkpoint, wanted: Identity, fingerprint: Callable[[str], Fingerprint]
@@ -56,11 +56,11 @@ class Branch:
                 f"trainer.steps = {config.trainer.steps} includes its {position.step} steps. Set at least {fewest}"
             )
         self.identity = replace(wanted, parent=Parent(str(config.run.from_), parent.run_id, position.step))
-        # With no stamp, the resume takes the folder for a copy, and so starts a new lineage.
+        # The state has no stamp. The resume therefore treats the folder as a copy, and starts a new lineage.
         self._state = State(found.state.lineage, position, {}, run=self.identity)
 
     def start(self, folder: RunFolder) -> None:
-        """Copy the checkpoint, so that the branch needs its parent no more."""
+        """Copy the checkpoint, so that the branch no longer needs its parent."""
         place = (
             "goes on from its place in the data" if self._same_order else "starts the data from its beginning"
         )
@@ -78,7 +78,11 @@ class Branch:
     def _check_model(
         self, parent: Identity, wanted: Identity, fingerprint: Callable[[str], Fingerprint]
     ) -> None:
-        """The initial model is the KL reference and an adapter's base, and gives the tokenizer and the layout."""
+        """Refuse another initial model than the parent's.
+
+        The checkpoint replaces its weights, but the run still uses that model: as the KL term's reference, as the
+        base of an adapter, and for its tokenizer and the layout of its files.
+        """
         for name, was in parent.locked.items():
             if name.startswith("trainer.lora.") and wanted.locked[name] != was:
                 raise self._refusal(
@@ -102,7 +106,11 @@ class Branch:
 
 
 def _taken_back(position: Position) -> Position:
-    """Without the prompts that were only issued ahead. They come again in the same order, if the branch needs them."""
+    """Take back the last tickets, which the parent issued ahead and did not train on.
+
+    If 7, 10 and 11 are open and the next ticket is 12, then only 7 stays open and the next is 10. The branch issues
+    them again if it needs them, so it may have fewer steps or a smaller batch than its parent.
+    """
     tickets, next_ticket = list(position.open), position.next_ticket
     while tickets and tickets[-1] == next_ticket - 1:
         next_ticket = tickets.pop()

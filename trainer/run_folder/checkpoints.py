@@ -29,7 +29,8 @@ class State(Struct, frozen=True):
     position: Position
     records: dict[str, int]  # the length of each .jsonl file
     stamp: str = ""  # see `_stamp`
-    run: Identity | None = None  # so that it can be used away from its run. Earlier releases saved none
+    # A copy of run.json, so that the checkpoint can be used outside its run's folder. Earlier releases saved none.
+    run: Identity | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def path_of(run_dir: Path, step: int) -> Path:
 
 
 def saved(run_dir: Path) -> list[Path]:
-    """Newest first."""
+    """The run's checkpoints, newest first."""
     found = [path for path in (run_dir / CHECKPOINTS).glob("step-*") if path.name[5:].isdecimal()]
     return sorted(found, key=_step, reverse=True)
 
@@ -77,14 +78,15 @@ def newest_step(run_dir: Path) -> int | None:
 
 
 def newest_good(run_dir: Path) -> tuple[Path | None, State]:
-    """Without a checkpoint, the state is that of a new run."""
+    """The newest checkpoint that is not damaged, and its state. A run with none gets the state of a new run."""
     paths = saved(run_dir)
     for path in paths:
         try:
             return path, _verified_state(path)
         except (FileNotFoundError, ValueError, msgspec.DecodeError) as error:
             log.warning(f"The checkpoint {path} is damaged: {error}")
-        except OSError as error:  # it may be good, and resuming from an older one would delete it
+        except OSError as error:
+            # This checkpoint may be good, and resuming from an older one would delete it.
             raise SaltstreamError(
                 f"Cannot read the checkpoint {path}: {error}. Correct that, or delete it."
             ) from None
@@ -96,7 +98,7 @@ def newest_good(run_dir: Path) -> tuple[Path | None, State]:
 
 
 def is_run(path: Path) -> bool:
-    """A model's folder may hold a file of any name, so one with a config.json is no run."""
+    """Whether this is a run folder. A model's folder, which has a config.json, may happen to have a run.json too."""
     return os.path.isfile(path / IDENTITY) and not os.path.exists(path / "config.json")
 
 
@@ -169,7 +171,10 @@ class Checkpointer:
 
 
 def prune(folder: RunFolder, step: int, keep: int) -> None:
-    """Keep the newest `keep` up to `step`. A later one must be damaged, or the run would have resumed from it."""
+    """Delete all but the newest `keep` checkpoints up to `step`.
+
+    Any checkpoint after `step` is deleted too. It must be damaged, or the run would have resumed from it.
+    """
     paths = saved(folder.path)
     kept = [path for path in paths if _step(path) <= step][:keep]
     for path in paths:

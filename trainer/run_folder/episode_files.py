@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(step|eval)-([0-9]{6}|[1-9][0-9]{6,})\.jsonl\.zst")
 
-# Each episode of a group repeats the prompt, a whole reply after the last copy. At this level Zstandard finds a
-# repeat up to 2 MB back, so the prompt is stored once. Gzip sees only the last 32 kB.
+# The episodes of a group all have the same prompt, with a long reply between one copy and the next. At this level
+# Zstandard looks 2 MB back for repeats, so it stores the prompt once. Gzip would look back only 32 kB.
 _LEVEL = 3
 
 
 class NotKept(ConfigError):
-    """The run has no episodes of this step. On a live run, a step may go at any time to make room."""
+    """The run has no episodes of this step. A live run may delete a step's episodes at any time, to make room."""
 
 
 def _path(run_dir: Path, step: int, evaluation: bool) -> Path:
@@ -47,7 +47,7 @@ def kept_steps(run_dir: Path, *, evaluation: bool = False) -> list[int]:
 
 
 def read_episodes(run_dir: Path, step: int, *, evaluation: bool = False) -> list[Episode]:
-    """Opens that step's file alone. Raises `NotKept` if there is none, and `SaltstreamError` if it is damaged."""
+    """Reads only that step's file. Raises `NotKept` if there is none, and `SaltstreamError` if it is damaged."""
     path = _path(run_dir, step, evaluation)
     try:
         # Unlike `zstandard.decompress`, this does not allocate whatever size a damaged header claims.
@@ -97,7 +97,9 @@ class EpisodeWriter:
         lines = msgspec.json.Encoder().encode_lines(episodes)
         data = zstandard.ZstdCompressor(_LEVEL, write_checksum=True).compress(lines)
         path = _path(self._folder.path, step, evaluation)
-        if path in self._sizes:  # an evaluation is played again if a kill kept it out of eval.jsonl
+        # If the trainer was killed after writing an evaluation's episodes and before its line in eval.jsonl, the
+        # evaluation is played again.
+        if path in self._sizes:
             self._drop(path)
         if len(data) > self._limit:
             if not self._said_too_large:
@@ -121,6 +123,7 @@ class EpisodeWriter:
             self._drop(next(iter(self._sizes)))
 
     def _drop(self, path: Path) -> None:
-        if path.exists():  # the user may have deleted it to free space
+        # The user may have deleted the file to free space.
+        if path.exists():
             self._folder.discard(path)
         self._used -= self._sizes.pop(path)

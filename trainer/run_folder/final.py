@@ -24,15 +24,15 @@ def step_of(model: Path, run: Identity) -> int | None:
     if model.name != FINAL:
         number = model.name.removeprefix(EARLIER).partition("-")[0]
         return int(number) if number.isdecimal() else None
-    # A run that ended in its last evaluation has saved final/ after its newest checkpoint. Before format 3, an
-    # unfinished run with a final/ was one that was being extended.
+    # An unfinished run can have a final/. Since format 3, that run was stopped during its last evaluation, so
+    # final/ has the weights of its newest checkpoint. Before, it was being extended, and the step is not known.
     if run.finished_step is None and run.format >= 3:
         return checkpoints.newest_step(model.parent)
     return run.finished_step
 
 
 def refuse_to_start_again(run_dir: Path) -> None:
-    """Without a checkpoint, a run would begin at the initial model and replace its own history."""
+    """Refuse a trained run that has lost its checkpoints. It would start from scratch and replace its records."""
     if (models := trained_models(run_dir)) and not checkpoints.saved(run_dir):
         raise ConfigError(
             f"The run in {run_dir} has a trained model, and no checkpoint to go on from. Restore its "

@@ -26,7 +26,8 @@ def model_fingerprint(name: str) -> Fingerprint:
             "weights": _weights_hash(folder),
             "config": _hash({key: value for key, value in config.items() if key not in _SAYS_WHO_SAVED_IT}),
         }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # loading the model says what is wrong
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        # Loading the model will fail too, with a better message than we could give here.
         return {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         parts["vocabulary"] = _hash(_read_json(folder / "tokenizer.json")["model"]["vocab"])

@@ -78,7 +78,8 @@ class RunFolder:
                         raise ConfigError(
                             f"Another trainer is starting in {self.path}. Stop it, or set run.dir."
                         )
-                    self._clear_dead()  # first, since their leftovers may be what fills the disk
+                    # This comes first, because the files that dead trainers left may be what fills the disk.
+                    self._clear_dead()
                     self._stage.mkdir()
                     stack.callback(shutil.rmtree, self._stage, ignore_errors=True)
                     stack.enter_context(_locked(self._stage / "alive"))
@@ -141,7 +142,7 @@ class RunFolder:
             raise WriteFailed(path, error) from None
 
     def has_live_trainer(self, lease_s: float) -> bool:
-        """It only reads, so it may be asked of a folder that another process owns."""
+        """Whether a trainer has shown a sign of life within `lease_s`. This works without owning the folder."""
         with suppress(OSError):
             return any(
                 time.time() - sign.stat().st_mtime < lease_s for sign in self._stage.parent.glob("*/alive")
@@ -174,7 +175,7 @@ class RunFolder:
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
-        """Tell `buffer.status` how this trainer ended. One that was replaced leaves that to its successor."""
+        """Record how this trainer ended, for the status command. A trainer that was replaced cannot write that."""
         try:
             yield
         except Exception as caught:
@@ -193,6 +194,7 @@ class RunFolder:
                     self._remove(other)
 
     def _displace(self, other: Path, lease_s: float) -> None:
+        """Replace a frozen trainer's staging folder with a plain file, so that it can write nothing more."""
         with suppress(FileNotFoundError):
             self._watch(other, lease_s)
             moved = other.rename(self._stage / other.name)

@@ -26,7 +26,7 @@ FORMAT = 3
 
 
 _ADAPTER = "trainer.lora.start_from"
-# Changing one would reorder prompts, or mix groups that were sampled or scored differently.
+# A resume may not change these. That would reorder prompts, or mix groups that were sampled or scored differently.
 # `resumed_identity` has the two exceptions: a copy may have another run.name, and a model another path.
 LOCKED = (
     "run.name",
@@ -51,7 +51,7 @@ LOCKED = (
     "trainer.lora.target_modules",
     _ADAPTER,
 )
-# What those were in a run of a release that did not have them.
+# These locked settings were added later. A run from before then has behaved as if they had these values.
 _LOCKED_LATER = {
     "env.reward_weights": "null",
     "generator.top_p": "1.0",
@@ -87,14 +87,18 @@ class Parent(Struct, frozen=True):
 class Identity(Struct, frozen=True):
     format: int
     run_id: str
-    locked: dict[str, str]  # as JSON, or as a hash where that could be long or secret
+    # The value of each setting in LOCKED as JSON, or as a hash where it could be long or secret.
+    locked: dict[str, str]
     finished_step: int | None = None
-    model: Fingerprint = {}  # of the model that the run began with, from when that has first been loaded
+    # The fingerprint of the initial model. It is empty until that model has been loaded once.
+    model: Fingerprint = {}
     parent: Parent | None = None
-    eval_fraction: float = 0.0  # these three are the fields of `split`
+    # The next three are the fields of `split`.
+    eval_fraction: float = 0.0
     hold_out_seed: int | None = None
     left_out: dict[int, list[str]] = {}
-    task_code: str = ""  # the hash of the code that scored the groups in Redis. Earlier releases kept none
+    # The hash of the task's code that scored the groups in Redis. Earlier releases kept none.
+    task_code: str = ""
 
     @property
     def split(self) -> Split:
@@ -103,7 +107,7 @@ class Identity(Struct, frozen=True):
 
     @property
     def first_step(self) -> int:
-        """The step after which this run's own begin."""
+        """The step that the run starts after: 0, or for a branch the step of its parent's checkpoint."""
         return self.parent.step if self.parent else 0
 
 
@@ -112,7 +116,8 @@ def new_identity(config: Config, data_fingerprint: str, split: Split | None = No
     locked = {name: msgspec.json.encode(value_of(config, name), order="sorted").decode() for name in LOCKED}
     locked["env.args"] = hashlib.sha256(locked["env.args"].encode()).hexdigest()
     locked["data.train"] = data_fingerprint
-    if adapter := config.trainer.lora.start_from:  # it is known by its contents, so it may move
+    # The initial adapter is locked by its contents and not by its path, so it may be moved.
+    if adapter := config.trainer.lora.start_from:
         try:
             locked[_ADAPTER] = checksum(Path(adapter, ADAPTER_WEIGHTS))
         except OSError as error:
@@ -130,7 +135,7 @@ def new_identity(config: Config, data_fingerprint: str, split: Split | None = No
 
 
 def warn_of_other_hold_out(trained: Identity, config: Config) -> None:
-    """For weights from the run `trained`, when `config` has other data, which we cannot compare with that run's."""
+    """Warn that the run `trained` may have seen rows that `config` holds out. Their data differs, so we cannot tell."""
     if config.data.eval_fraction > trained.eval_fraction:
         log.warning(
             f"The run that trained these weights had other data, and data.eval_fraction = {trained.eval_fraction:g}. "
@@ -139,6 +144,7 @@ def warn_of_other_hold_out(trained: Identity, config: Config) -> None:
 
 
 def read_identity(folder: Path) -> Identity | None:
+    """The folder's run.json, or None if a new run may start there."""
     path = folder / IDENTITY
     if not path.exists():
         for name in REPLACED_BY_A_RUN:
@@ -173,8 +179,8 @@ def resumed_identity(
 ) -> Identity:
     """The identity that the run in `folder` goes on with. A change that would corrupt it is refused.
 
-    A copy becomes a run of its own, with a new id. Under one id, it and its original would take each other's
-    weights for their own, on a vLLM server, in the store at `weights.url` and in a tracker.
+    A copy of a run's folder gets a new id. If it kept the id, a vLLM server, the store at `weights.url` and the
+    trackers could not tell the copy's versions from the original's.
     """
     former = _former_place(folder)
     may_change = ("model.name", "run.name") if former else ("model.name",)
@@ -195,11 +201,13 @@ def resumed_identity(
 def check_model(
     stored: Identity, wanted: Identity, folder: Path, fingerprint: Callable[[str], Fingerprint]
 ) -> Fingerprint:
-    """Returns the fingerprint of the model that the run began with, if that is known."""
+    """Refuse another model than the one that the run began with. Returns that one's fingerprint, if it is known."""
     was, now = (msgspec.json.decode(identity.locked["model.name"]) for identity in (stored, wanted))
-    before, after = stored.model or fingerprint(was), fingerprint(now)  # format 1 has no fingerprint
+    # A folder of format 1 has stored no fingerprint, so it is taken from the model's old path.
+    before, after = stored.model or fingerprint(was), fingerprint(now)
     differing = [part for part in before if before[part] != after.get(part, before[part])]
-    if was == now:  # its config or tokenizer may be corrected in place
+    if was == now:
+        # At the same path only the weights must match, so that a user can correct the config or the tokenizer.
         if "weights" in differing:
             raise _refusal(folder, f"model.name is still {now!r}, but that now has other weights")
     elif not before:

@@ -74,21 +74,24 @@ class RecordReader:
         self.unreadable: Counter[str] = Counter()
 
     def lines(self, name: str, kind: type[T]) -> Iterator[T]:
-        return (line for line, _ in self.lines_with_fields(name, kind))
-
-    def lines_with_fields(self, name: str, kind: type[T]) -> Iterator[tuple[T, dict[str, Any]]]:
-        """Each line as a `kind`, and with it all of the line's fields."""
-        path = self._run_dir / name
+        path, decode = self._run_dir / name, msgspec.json.Decoder(kind).decode
         try:
             with suppress(FileNotFoundError), path.open("rb") as file:
                 for text in filter(bytes.strip, file):
                     try:
-                        fields = msgspec.json.decode(text)
-                        yield msgspec.convert(fields, kind), fields
+                        yield decode(text)
                     except ValueError:
                         self.unreadable[name] += 1
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}. Correct that.") from None
+
+    def lines_with_fields(self, name: str, kind: type[T]) -> Iterator[tuple[T, dict[str, Any]]]:
+        """Each line as a `kind`, and with it all of the line's fields."""
+        for fields in self.lines(name, dict[str, Any]):
+            try:
+                yield msgspec.convert(fields, kind), fields
+            except ValueError:
+                self.unreadable[name] += 1
 
 
 def last_logged_step(run_dir: Path) -> int:

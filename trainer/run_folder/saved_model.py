@@ -22,11 +22,11 @@ class SavedModel:
     lora: LoraSettings
     weights: Path | None = None  # an adapter for `base`, or whole weights in place of its own
     step: int = 0
-    run: Identity | None = None  # that trained it
+    run: Identity | None = None  # the run that trained it
 
 
 def find_model(name: str, lora: LoraSettings) -> SavedModel:
-    """An untrained model keeps the run's `lora`, so that it is served as at the start of that run."""
+    """The weights that `name` stands for. A plain model gets `lora`, so that it is served as at the start of a run."""
     folder = Path(name)
     if (folder / IDENTITY).is_file() and (folder / FINAL).is_dir() and not checkpoints.saved(folder):
         folder /= FINAL
@@ -99,7 +99,7 @@ class _AdapterConfig(msgspec.Struct):
 
 
 def _adapter(folder: Path, step: int, base: str | None = None) -> SavedModel:
-    """`base` stands in for the model that the adapter names."""
+    """The adapter in `folder`. If `base` is given, it replaces the model that the adapter's config names."""
     if whole := sorted(
         path.name for stem in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(stem)
     ):

@@ -59,6 +59,10 @@ def _read(path: Path) -> FolderState:
     # The trainers are looked at first, because one that has gone by now has already written the other files.
     alive = folder.trainers_alive()
     identity, config, error = existing_run(path), read_config(path), folder.last_error()
+    try:
+        name = msgspec.json.decode(identity.locked["run.name"], type=str)
+    except (KeyError, ValueError) as damage:
+        raise ConfigError(f"{path / IDENTITY} is damaged ({damage}). Give --redis and --run.") from None
     checkpoint_step = checkpoints.newest_step(path) or 0
     step = max(checkpoint_step, last_logged_step(path))
 
@@ -72,7 +76,7 @@ def _read(path: Path) -> FolderState:
     else:
         ended = "stopped"
     return FolderState(
-        name=msgspec.json.decode(identity.locked["run.name"], type=str),
+        name=name,
         step=step,
         steps=config.get("trainer", {}).get("steps", 0),
         checkpoint_step=checkpoint_step,

@@ -31,7 +31,15 @@ def is_alive(who: str, run: Snapshot) -> bool:
     return any(re.fullmatch(pattern, worker.report.name) for worker in run.live_workers)
 
 
-async def _show(arguments: argparse.Namespace, connection: RedisConnection) -> int:
+async def _show_redis(arguments: argparse.Namespace) -> int:
+    connection = RedisConnection(arguments.redis, arguments.run, "status")
+    try:
+        return await _follow(arguments, connection)
+    finally:
+        await connection.close()
+
+
+async def _follow(arguments: argparse.Namespace, connection: RedisConnection) -> int:
     await connection.connect(0, quiet=True)
     run = await take_snapshot(connection)
     if arguments.alive:
@@ -56,11 +64,11 @@ async def _show(arguments: argparse.Namespace, connection: RedisConnection) -> i
 
 
 async def _show_folder(arguments: argparse.Namespace) -> int:
-    """The folder is read anew each time, since it tells when the run has ended, and where its Redis now is."""
+    """With --watch the folder is read each time, since the run may have ended, or its Redis may have moved."""
     while True:
         folder = read_folder(arguments.run_dir)
         run, problem = Snapshot(), ""
-        # Workers that were started by hand outlive a trainer.
+        # --alive asks Redis about a worker even after the run has ended, since workers can outlive their trainer.
         needs_redis = not folder.ended or arguments.alive not in (None, "trainer")
         if needs_redis and (url := arguments.redis or folder.redis_url):
             try:
@@ -106,14 +114,6 @@ def _fitted(text: str) -> str:
     return "\n".join(lines[: rows - 1])
 
 
-async def _main(arguments: argparse.Namespace) -> int:
-    connection = RedisConnection(arguments.redis, arguments.run, "status")
-    try:
-        return await _show(arguments, connection)
-    finally:
-        await connection.close()
-
-
 def main() -> int:
     parser = command_parser("buffer.status", __doc__)
     which = parser.add_mutually_exclusive_group(required=True)
@@ -139,7 +139,7 @@ def main() -> int:
     arguments.redis = arguments.redis or os.environ.get(REDIS_URL)
     if not arguments.redis:
         parser.error(f"--run needs --redis or ${REDIS_URL}. Or give the run's folder instead")
-    return anyio.run(_main, arguments)
+    return anyio.run(_show_redis, arguments)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,8 @@ def diagnose(run: Snapshot) -> Bottleneck:
     waiting_now, elapsed = run.waiting_s or 0.0, sum(step.seconds for step in steps)
     waits = (sum(step.wait_seconds for step in steps) + waiting_now) / (elapsed + waiting_now + 1e-9)
     idles = 1 - fmean([worker.busy for worker in workers] or [1])
-    if waiting_now > elapsed:  # the run has stalled, so averages over past steps say nothing
+    # If the run has stalled, averages over past steps say nothing, so we count the workers that are idle now.
+    if waiting_now > elapsed:
         idles = fmean(not worker.running for worker in run.live_workers)
     shares = f"the trainer waits {waits:.0%} of the time and workers {idles:.0%}"
     if waits < IDLE:
@@ -97,7 +98,7 @@ def diagnose(run: Snapshot) -> Bottleneck:
 
 
 def diagnose_folder(run: FolderState, redis_problem: str = "") -> Bottleneck:
-    """For a run whose trainer has ended, or is not heard from in Redis."""
+    """The state of a run whose trainer has ended, or shows no sign of life in Redis."""
     if run.ended == "finished":
         return Bottleneck("finished", f"The run finished at step {run.step}; raise trainer.steps to go on.")
     if run.ended is None:

@@ -1,7 +1,12 @@
--- Shared by all scripts. ARGV is the run's key prefix, an operation, and its arguments as JSON.
+-- This file is put in front of each script. ARGV is the run's key prefix, an operation, and its arguments as JSON.
 --
--- An open ticket is in exactly one place: `pending`, `running`, `ready` or `skipped`. The trainer
--- moves it from `ready` to `spent`. Slots are counted from those sets, so none can leak.
+-- An open ticket is in exactly one of four places:
+--   pending   waiting for a worker
+--   running   leased to a worker
+--   ready     played, and its group is in the buffer
+--   skipped   given up, which the trainer has yet to hear of
+-- Taking a batch moves its tickets from `ready` to `spent`. Admission counts the members of these sets, and keeps no
+-- counter of its own that could go wrong.
 
 local prefix = ARGV[1]
 local ops = {}
@@ -25,7 +30,7 @@ local function hash(name, id)
   return fields_of(redis.call('HGETALL', key(name, id)))
 end
 
--- cjson would write an empty list as {}; leaving it out lets the reader's default apply.
+-- cjson would write an empty list as {}. So an empty list is left out, and the reader's default applies.
 local function list(items)
   return #items > 0 and items or nil
 end
@@ -51,7 +56,8 @@ local function count(what, amount)
   redis.call('HINCRBY', key('counts'), what, amount or 1)
 end
 
--- The score in `running` and `ready`: by start version, and requeued groups first within one.
+-- The score of a ticket in `running` and `ready`. It sorts by start version, and puts requeued groups first within
+-- a version. A group from version 3 has the score 6 if it was requeued, and 7 if not.
 local function cohort_score(start_version, requeued)
   return 2 * start_version + (requeued and 0 or 1)
 end
@@ -77,7 +83,8 @@ end
 
 -- `pending` is ordered by ticket, so a returned prompt goes out before any new one.
 local function enqueue(ticket, reason)
-  if not ticket.prompt_id then return end -- evicted; the trainer notices the gap and rebuilds
+  -- Redis has evicted this ticket. The trainer will notice that one is missing, and restore it.
+  if not ticket.prompt_id then return end
   if ticket.evaluation then
     redis.call('ZADD', key('eval_pending'), -ticket.id, ticket.id)
     append('evals', 'prompt_id', ticket.prompt_id, 'state', reason)
@@ -110,8 +117,11 @@ local function leave_engine(worker)
   if redis.call('EXISTS', key('engine', engine)) == 0 then redis.call('ZREM', key('engines'), engine) end
 end
 
--- A prompt may be what kills its worker. From its second such loss on, it shares a worker with an eighth as many
--- prompts as it last did. Returns whether it has now been lost so often by itself that it must be the cause.
+-- Note that a worker failed while it played `ticket`, as one of `company` prompts. Returns whether to give it up.
+--
+-- One of those prompts may have killed the worker. To find out which, a prompt that has lost two workers is played
+-- in ever smaller company: if it was one of 256, it is next one of 32, then of 4, and then alone. A prompt that has
+-- lost MOST_LOSSES_ALONE workers while alone must be the cause.
 local function note_loss(ticket, company)
   local name = key('ticket', ticket.id)
   if redis.call('HINCRBY', name, 'lost', 1) < 2 then return false end

@@ -40,7 +40,8 @@ local function acquire(a)
   return {term = term}
 end
 
--- Make Redis agree with the trainer, keeping every group and lease that is still good.
+-- Make Redis agree with the trainer, keeping every group and lease that is still good. A trainer's first call
+-- starts or resumes the run, and any later one repairs it.
 function ops.restore(a)
   local same_run = run.id == a.run.id
   local weights = set_weights(a)
@@ -59,9 +60,11 @@ function ops.restore(a)
     end
   end
 
+  -- An evaluation that is under way issues its unscored prompts again.
   for _, id in ipairs(redis.call('SMEMBERS', key('eval_open'))) do forget(read_ticket(id)) end
   redis.call('DEL', key('eval_open'), key('eval_pending'), key('eval_scores'))
 
+  -- Forget each ticket that the trainer does not have open. A repair keeps the spent ones, which a resume may need.
   local open, was_pending = {}, {}
   for _, prompt in ipairs(a.prompts) do open[tostring(prompt.ticket)] = same_run end
   for _, set in ipairs({'pending', 'running', 'ready', 'spent'}) do
@@ -114,7 +117,7 @@ function ops.issue(a)
   return {}
 end
 
--- Prompts that are already open start again, which happens only after Redis has lost some.
+-- A prompt that is already open starts again. The trainer sends such prompts only after Redis has lost some.
 function ops.issue_evaluation(a)
   for _, prompt in ipairs(a.prompts) do
     vacate(read_ticket(prompt.ticket))
@@ -206,8 +209,8 @@ function ops.survey(a)
   }
 end
 
--- The first `want` tickets of a cohort. With `equal_last`, groups with equal rewards are passed over where
--- possible: they arrived after the last survey, and the next survey can replace them.
+-- The first `want` tickets of a cohort. With `equal_last`, groups whose rewards are all equal are taken only if
+-- there are too few others. The next survey can then replace those that were left.
 local function first_ready(score, want, equal_last)
   local spare = equal_last and redis.call('SCARD', key('flat')) or 0
   local ids = redis.call('ZRANGEBYSCORE', key('ready'), score, score, 'LIMIT', 0, want + spare)
@@ -230,21 +233,23 @@ function ops.take(a)
       keys[#keys + 1] = key('tokens', redis.call('HGET', key('ticket', id), 'lease') or 'evicted')
     end
   end
-  local waited = run.taken == run.version and now - run.published_at or 0 -- 0 while the step before is training
+  -- The trainer has been waiting since it published the step before. If that step is still training, it has not.
+  local waited = run.taken == run.version and now - run.published_at or 0
   append('steps', 'step', a.step, 'staleness_max', a.step - 1 - oldest,
     'seconds', string.format('%.3f', (now - run.taken_at) / 1000), 'wait_seconds', string.format('%.3f', waited / 1000))
   set_run('taken', a.step, 'taken_at', now)
   return {keys = list(keys)}
 end
 
--- Keep a trained group only while a resume from the last checkpoint could train on it again.
+-- Keep a trained group only while a resume from the last checkpoint could train on it again. With a checkpoint at
+-- step 10, that is a group which was trained on after step 10, and was sampled by no version later than 10.
 local function free_spent(checkpoint, version)
   local spent = redis.call('ZRANGEBYSCORE', key('spent'), '-inf', version, 'WITHSCORES')
   for i = 1, #spent, 2 do
     local id, step = spent[i], tonumber(spent[i + 1])
     local lease, end_version = unpack(redis.call('HMGET', key('ticket', id), 'lease', 'end_version'))
     if step <= checkpoint or tonumber(end_version or version) > checkpoint then
-      redis.call('ZREM', key('spent'), id) -- it is in no other set
+      redis.call('ZREM', key('spent'), id)
       redis.call('DEL', key('ticket', id), key('tokens', lease or 'evicted'))
     end
   end
@@ -297,8 +302,10 @@ if op == 'resign' then
 end
 local term, serial = tonumber(run.term or 0), tonumber(run.serial or 0)
 if term > a.term then return cjson.encode({fault = 'replaced'}) end
+-- Redis has lost data if it has no trainer, or if it is behind a call that it has already answered.
 local lost = not run.term and 'empty' or (term < a.term or serial < a.confirmed) and 'behind' or nil
 local in_order = term == a.term and serial == a.serial - 1
+-- Only `restore` may skip numbers. Even it may not go back, as a call that was delayed on its way would.
 if not (in_order or op == 'restore' and (term < a.term or serial < a.serial)) then
   return cjson.encode({fault = 'out_of_order', lost = lost})
 end

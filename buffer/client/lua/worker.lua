@@ -1,9 +1,14 @@
 -- What a worker may do. Every operation is safe to repeat, and to run late.
 
-local SHARE_MS = 2000 -- how long a share of new slots is kept for a worker that has its weights and does not claim it
+-- A worker that has its weights gets this long to claim its share of new slots. After that, others may take them.
+local SHARE_MS = 2000
+-- A worker that has taken its part of the evaluation prompts asks for more after this time.
 local EVAL_SHARE_MS = 200
-local REFUSED_MS = 200 -- until a worker that could not take the next prompt asks again
-local MOST_REJECTIONS = 15 -- more than it takes a broken engine to stop its worker
+-- A worker that `may_join` has refused asks again after this time.
+local REFUSED_MS = 200
+-- A prompt is given up after this many rejections. A worker with a broken engine stops after fewer, so such an
+-- engine cannot cost a prompt.
+local MOST_REJECTIONS = 15
 
 -- Note the path of the weights that a worker is loading, or '' for none, and when its last load ended.
 local function set_loading(worker, path)
@@ -26,7 +31,8 @@ function ops.beat(a)
     redis.call('ZADD', key('engines'), 0, a.engine_id)
     redis.call('ZADD', key('engine', a.engine_id), 0, a.worker)
   end
-  -- 'newest' pins the version in the same instant as reading it, so clean-up cannot come between.
+  -- With 'newest', the worker counts as loading the very weights that this call returns. The trainer therefore
+  -- cannot delete them between the worker's reading their path and its saying that it needs them.
   set_loading(a.worker, a.loading == 'newest' and run.path or a.loading)
   return {
     format = tonumber(run.format), run_id = run.id, spec = run.spec, finished = run.finished,
@@ -37,7 +43,8 @@ function ops.beat(a)
   }
 end
 
--- An even part of `slots` for `member` of a set. The remainder goes round with `turn`.
+-- An even part of `slots` for `member` of a set, and the set's size. `turn` decides who gets the remainder: three
+-- members share 8 slots as 3, 3, 2 on turn 0, and as 3, 2, 3 on turn 1.
 local function portion(slots, set, member, turn)
   local rank, size = redis.call('ZRANK', set, member), redis.call('ZCARD', set)
   if not rank then return 0, 1 end
@@ -51,7 +58,10 @@ local function free_slots(version)
   return math.max(0, limit - admitted)
 end
 
--- Slots are shared out in rounds. One begins with the first claim at each new version, and is kept in the hash `shares`.
+-- Each new version opens new slots, and the first engine to load it could take them all. So slots are shared out
+-- in rounds: evenly among the engines, and each engine's part evenly among its workers. A round begins with the first
+-- claim at a new version, and is kept in the hash `shares`. For SHARE_MS a worker may take only its own share. After
+-- that it may take any slot that is not kept for a worker which is still loading.
 local function read_round()
   local version, claimed, carried, ends = unpack(redis.call('HMGET', key('shares'), 'version', 'claimed', 'carried', 'until'))
   if not version then return nil end
@@ -67,7 +77,7 @@ local function unclaimed(round, worker, engine)
   return math.max(0, of_worker + (carried or 0) - (claimed or 0))
 end
 
--- The slots that are kept for workers that are loading, or have only just loaded: by worker, and in all.
+-- The slots that are kept for workers that are loading, or have only just loaded. Returns them by worker, and their sum.
 local function kept_for_loaders(round)
   local kept, total = {}, 0
   for _, name in ipairs(redis.call('ZRANGE', key('workers'), 0, -1)) do
@@ -80,7 +90,8 @@ local function kept_for_loaders(round)
   return kept, total
 end
 
--- A dead worker normally leaves its engine as it expires. If Redis had lost its keys by then, it leaves here.
+-- Remove dead workers from their engines, so that they get no share. `dismiss` normally does that, but it cannot if
+-- Redis has lost the worker's keys.
 local function remove_absent_members()
   for _, engine in ipairs(redis.call('ZRANGE', key('engines'), 0, -1)) do
     for _, name in ipairs(redis.call('ZRANGE', key('engine', engine), 0, -1)) do
@@ -158,7 +169,8 @@ function ops.claim(a)
   expire_workers()
   local engine, company = unpack(redis.call('HMGET', key('worker', a.worker), 'engine_id', 'company'))
   local worker = {name = a.worker, company = company}
-  if run.lineage and is_later({a.lineage, a.version}, newest_seen()) then -- Redis or the trainer has gone back in time
+  -- If an engine has later weights than Redis knows of, then Redis or the trainer has been rolled back.
+  if run.lineage and is_later({a.lineage, a.version}, newest_seen()) then
     redis.call('HSET', key('run'), 'engine_ahead', cjson.encode({a.lineage, a.version}))
   end
   if not engine or run.lineage ~= a.lineage or a.version > tonumber(run.version) then return {} end
@@ -190,20 +202,23 @@ function ops.score(a)
   return ticket.lease == a.lease
 end
 
--- The tokens were written just before, with a time to live in case this never runs.
+-- The worker has just written the group's tokens, set to expire in case it dies before this call.
 local function commit(a)
   local ticket, tokens = read_ticket(a.ticket), key('tokens', a.lease)
   if ticket.lease ~= a.lease then
     redis.call('DEL', tokens)
     return false
   end
+  -- The group is committed already, and this call is a retry.
   if ticket.end_version then return true end
   if run.lineage ~= a.lineage or redis.call('PERSIST', tokens) == 0 then
     vacate(ticket)
     enqueue(ticket, 'returned')
     return false
   end
-  -- The lineage that first produced the group's newest weights decides its fate in a rollback.
+  -- `origin` is the lineage that made the group's newest version. After a rollback, `restore` keeps the group only
+  -- if that version is in the trainer's history. If lineage b forked from a at version 4, a group that ends at
+  -- version 4 has the origin a, and one that ends at version 5 has b.
   local origin = a.end_version > tonumber(run.fork_version) and run.lineage or run.fork_origin
   redis.call('HSET', key('ticket', ticket.id), 'end_version', a.end_version, 'origin', origin)
   redis.call('HDEL', key('leases', ticket.worker), ticket.id)
@@ -227,7 +242,7 @@ function ops.give_back(a)
   local id = string.match(a.lease, '^%-?%d+')
   local ticket = read_ticket(id)
   if ticket.lease ~= a.lease or ticket.end_version then
-    -- If the lease is still listed, its ticket was lost. Removing it lets the trainer see that.
+    -- If the worker still has the lease, Redis has lost its ticket. Removing the lease lets `leases_lost` find that.
     if redis.call('HGET', key('leases', a.worker), id) == a.lease then redis.call('HDEL', key('leases', a.worker), id) end
     return {}
   end
