@@ -1,4 +1,4 @@
-# Redis, a trainer and any number of workers. docs/cluster.md has the commands and the variables.
+# Redis, a trainer and any number of workers. docs/deployment.md has the commands and the variables.
 name: saltstream
 
 # A variable with no value is passed on if it is set.

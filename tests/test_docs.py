@@ -1,4 +1,4 @@
-"""The manual against the code. `python -m tests.test_docs` rewrites the tables of docs/settings.md."""
+"""The manual against the code. `python -m tests.test_docs` rewrites the lists of docs/settings.md."""
 
 import itertools
 import re
@@ -17,12 +17,12 @@ def settings_page():
     for table, settings in itertools.groupby(
         SETTINGS.values(), lambda setting: setting.name.rpartition(".")[0]
     ):
-        text += f"\n## {table}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
+        text += f"\n## {table}\n\n"
         for setting in settings:
             default = (
                 setting.shown_default if setting.shown_default == "unset" else f"`{setting.shown_default}`"
             )
-            text += f"| `{setting.name}` | {default} | {setting.help.replace('<', '&lt;')} |\n"
+            text += f"- `{setting.name}` ({default}): {setting.help.replace('<', '&lt;')}\n"
     return text
 
 
@@ -45,8 +45,9 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_setting_that_a_page_names_exists(page):
     text = page.read_text()
-    if page.name == "skyrl.md":  # its first column is SkyRL's
-        text = re.sub(r"(?m)^\|[^|]*", "", text)
+    # In a table headed "In SkyRL", the first column has SkyRL's names.
+    for table in re.findall(r"(?m)^\| In SkyRL .*\n(?:\|.*\n)+", text):
+        text = text.replace(table, re.sub(r"(?m)^\|[^|]*", "", table))
     tables = "|".join({name.partition(".")[0] for name in SETTINGS})
     for name in re.findall(rf"(?<![\w./-])(?:{tables})(?:\.[a-z_]+)+", text):
         is_other = (
@@ -68,6 +69,14 @@ def test_every_source_or_test_path_that_a_page_names_exists(page):
         for cell in re.findall(r"(?m)^\|([^|]*)", table):
             paths += [folder + name for name in re.findall(r"`(.*?)`", cell)]
     assert [path for path in paths if not (ROOT / path.rstrip(".")).exists()] == []
+
+
+def test_the_tutorial_shows_its_example_files_as_they_are():
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    blocks = dict(re.findall(r"(?s)`(examples/tutorial\.\w+)`[^`]*```\w+\n(.*?)```", page))
+    assert len(blocks) == 3
+    for path, block in blocks.items():
+        assert block in (ROOT / path).read_text(), path
 
 
 NOT_SETTINGS = {

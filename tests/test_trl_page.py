@@ -1,4 +1,4 @@
-"""docs/trl.md against our settings and the installed trl."""
+"""The part of docs/migrating.md that is about TRL, against our settings and the installed trl."""
 
 import dataclasses
 import json
@@ -9,12 +9,12 @@ from trl import GRPOConfig
 from tests.support.servers import ROOT
 from trainer.config.schema import SETTINGS
 
-PAGE = (ROOT / "docs/trl.md").read_text()
+PAGE = (ROOT / "docs/migrating.md").read_text().partition("## From SkyRL")[0]
 THEIRS = {field.name: field.default for field in dataclasses.fields(GRPOConfig)}
 
 
 def rows(heading):
-    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    section = PAGE.partition(f"## {heading}\n")[2].partition("\n#")[0]
     found = [[cell.strip("` ") for cell in row.split("|")[1:]] for row in re.findall(r"(?m)^\| `.*", section)]
     assert found
     return found
@@ -35,5 +35,6 @@ def test_every_setting_on_either_side_exists():
 def test_every_default_is_the_real_one():
     for theirs, their_default, ours, our_default, *_ in rows("Defaults that differ"):
         assert (THEIRS[theirs], SETTINGS[ours].default) == (value(their_default), value(our_default)), ours
-    for theirs, ours, default, *_ in rows("The same meaning and default"):
-        assert THEIRS[theirs] == SETTINGS[ours].default == value(default), ours
+    for their_names, our_names, *_ in rows("The same meaning and default"):
+        for theirs, ours in zip(their_names.split("`, `"), our_names.split("`, `"), strict=True):
+            assert THEIRS[theirs] == SETTINGS[ours].default, ours

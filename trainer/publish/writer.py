@@ -1,4 +1,4 @@
-"""Writes each version's folder: a patch, the whole weights, or both. docs/cluster.md has the format."""
+"""Writes each version's folder: a patch, the whole weights, or both. docs/deployment.md has the format."""
 
 from pathlib import Path
 from typing import Protocol
