@@ -20,6 +20,7 @@ from buffer.messages import Position, Weights
 from tests.support.rig import FakeEngine, open_rig, rules
 from trainer.learner.learner import ForwardStats
 from trainer.loop import Trainer
+from trainer.prefix_tree.packing import PassLimits
 from trainer.run_folder.checkpoints import State
 from trainer.settings import TrainerSettings
 
@@ -28,15 +29,16 @@ MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale
 
 
 class TimedOptimizer:
-    """Stands in for the learners, the publisher, the log and the checkpoints."""
+    """Stands in for the annotator, the learners, the publisher, the log and the checkpoints."""
 
     interrupted = threading.Event()
+    limits, probe_tokens = PassLimits(1), ()
 
     def __init__(self, rig):
         self.rig = rig
 
-    def pack_for_ranks(self, groups):
-        return None
+    async def annotate(self, groups):
+        return []
 
     def backward(self, _):
         time.sleep(0.5)
@@ -45,13 +47,13 @@ class TimedOptimizer:
     def update(self, step):
         return 0.0
 
-    def take_probe(self):
-        return 0.0
+    def probe(self, tokens):
+        return None
 
     def add_step(self, batch, _):
         self.rig.batches.append(batch)
 
-    async def publish(self, version):
+    async def publish(self, version, probe):
         await self.rig.consumer.publish(Weights("a", version, "path"))
         return {}
 
@@ -75,7 +77,7 @@ def seconds_for(mode: str, seed: int) -> float:
             began, optimizer = time.monotonic(), TimedOptimizer(rig)
             await rig.add_worker(FakeEngine(delay))
             settings = TrainerSettings(steps=STEPS, checkpoint_every=0)
-            await Trainer(settings, rig.consumer, *[optimizer] * 4, None, Position()).train()
+            await Trainer(settings, rig.consumer, *[optimizer] * 5, None, Position(), lambda: None).train()
             rig.assert_rules_held()
             return time.monotonic() - began
 

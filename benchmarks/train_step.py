@@ -43,12 +43,12 @@ def measure(
     import torch
     import transformers
 
-    from buffer.messages import Span, TokenSequence
+    from benchmarks.gpu.shapes import as_samples
     from rollout.model.cpu_linear import speed_up_training
     from rollout.model.models import ATTENTION
-    from trainer.learner.learner import Learner, RankBatch
+    from trainer.learner.learner import Learner
     from trainer.losses import LossInputs, ppo
-    from trainer.prefix_tree.packing import Sample, pack_trees
+    from trainer.prefix_tree.packing import RankBatch, pack_trees
     from trainer.settings import TrainerSettings
 
     rng, settings, length = np.random.default_rng(0), TrainerSettings(), shared + own + reply
@@ -56,7 +56,8 @@ def measure(
     tokens[:, :, :shared] = tokens[:, :1, :shared]
     tokens = tokens.reshape(-1, length)
     advantages = np.resize(np.float32([1, -1]), len(tokens))
-    sampled = np.full(reply, -11, np.float32)
+    vocabulary = 49152
+    sampled = np.full(reply, -np.log(vocabulary), np.float32)
     if hybrid:
         config = transformers.Qwen3_5TextConfig(**QWEN3_5)
     else:
@@ -72,15 +73,19 @@ def measure(
         logprobs = logits.log_softmax(-1).gather(2, ids[:, -reply:, None])[..., 0]
         losses, _ = ppo(
             LossInputs(
-                logprobs, torch.from_numpy(sampled), torch.from_numpy(advantages)[:, None], None, settings
+                logprobs,
+                torch.from_numpy(sampled),
+                torch.from_numpy(advantages)[:, None],
+                None,
+                settings,
+                None,
+                {},
             )
         )
         losses.mean().backward()
 
     def tree() -> None:
-        sequences = (TokenSequence(row, sampled, [Span(length - reply, length, 0)]) for row in tokens)
-        samples = [Sample(sequence, a) for sequence, a in zip(sequences, advantages, strict=True)]
-        learner.backward(RankBatch(pack_trees(samples, budget), len(tokens) * reply))
+        learner.backward(RankBatch(pack_trees(as_samples(tokens, reply, vocabulary), budget)))
 
     if side == "tree":
         learner = Learner(model, settings, 1.0)

@@ -115,7 +115,7 @@ class TokenSequence(Struct, frozen=True):
     tokens: NDArray[np.int32]  # [tokens]
     logprobs: NDArray[np.float32]  # [sampled tokens]
     spans: list[Span]
-    arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens] like `logprobs`
+    arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens, ...]
     kept: Kept | None = None  # what `logprobs` are normalised over. None: the whole vocabulary
 
     def sampled(self) -> NDArray[np.int64]:
@@ -196,11 +196,6 @@ class Group(Struct, frozen=True, kw_only=True):
     @property
     def sequences(self) -> list[TokenSequence]:
         return [sequence for trajectory in self.trajectories for sequence in trajectory.sequences]
-
-    def with_sequences(self, change: Callable[[TokenSequence], TokenSequence]) -> "Group":
-        replace = msgspec.structs.replace
-        changed = [replace(one, sequences=list(map(change, one.sequences))) for one in self.trajectories]
-        return replace(self, trajectories=changed)
 
     @property
     def salt_text(self) -> str:
@@ -354,24 +349,32 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     5: np.dtype("<f8"),
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# An array of several dimensions has this code, and holds its shape and its values as a flat array.
+_SHAPED = 0
 
 
 def _pack_array(array: NDArray[Any]) -> msgspec.msgpack.Ext:
-    if array.ndim != 1 or array.dtype not in _CODES:
-        raise TypeError(
-            f"An array must have one dimension, and one of the dtypes {', '.join(map(str, _CODES))}"
-        )
-    return msgspec.msgpack.Ext(_CODES[array.dtype], np.ascontiguousarray(array).data)
+    if array.dtype not in _CODES:
+        raise TypeError(f"An array must have one of the dtypes {', '.join(map(str, _CODES))}")
+    flat = msgspec.msgpack.Ext(_CODES[array.dtype], np.ascontiguousarray(array).reshape(-1).data)
+    if array.ndim == 1:
+        return flat
+    return msgspec.msgpack.Ext(_SHAPED, msgspec.msgpack.encode((array.shape, flat)))
+
+
+def _unpack_array(code: int, data: memoryview) -> Any:
+    if code == _SHAPED:
+        shape, flat = msgspec.msgpack.decode(data, ext_hook=_unpack_array)
+        return flat.reshape(shape)
+    return np.frombuffer(data, _DTYPES[code])
 
 
 encode_arrays = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-"""MessagePack, for a message that holds one-dimensional NumPy arrays."""
+"""MessagePack, for a message that holds NumPy arrays."""
 
 
 def array_decoder(kind: Any) -> Callable[[bytes | memoryview], Any]:
-    return msgspec.msgpack.Decoder(
-        kind, ext_hook=lambda code, data: np.frombuffer(data, _DTYPES[code]), dec_hook=lambda _, array: array
-    ).decode
+    return msgspec.msgpack.Decoder(kind, ext_hook=_unpack_array, dec_hook=lambda _, array: array).decode
 
 
 _decode_groups = array_decoder(tuple[int, list[Group]])

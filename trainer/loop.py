@@ -1,143 +1,181 @@
-"""The training loop: take a batch, update, publish, log, checkpoint.
+"""The training loop: take a batch, compute its gradient, update, publish, log, checkpoint and evaluate.
 
-Two things go on during each backward pass. The next batch is fetched and packed, and the previous step is
-published, logged, copied for a checkpoint and evaluated. Those need that step's weights, so the next update waits
-for them. The checkpoint's files are written from the copy, while later steps train.
+The slow parts overlap. During the backward pass of step n, the batch of step n + 1 is fetched and packed, and step
+n - 1 is published, logged, copied for a checkpoint and evaluated:
+
+    fetch and pack      [batch 2]        [batch 3]
+    train               [backward 1][up] [backward 2][up] [backward 3]
+    after the update    [step 0]         [step 1]         [step 2]
+
+The work after an update reads that update's weights, so the next update waits for it. Only the files of a checkpoint
+may take longer, since they are written from a copy.
 """
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.streams.memory import MemoryObjectSendStream
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
-from buffer.messages import Batch, Position
+from buffer.messages import Batch, Position, Probe
 from rollout.model.allocator import return_freed_memory
 from trainer import evaluation
+from trainer.algorithms.steps import Annotator
 from trainer.data.dataset import Dataset
-from trainer.learner.learner import RankBatch
 from trainer.learner.learner_group import LearnerGroup
-from trainer.learner.teacher import RemoteTeacher
-from trainer.losses import learning_rate
+from trainer.learner.schedule import learning_rate
 from trainer.monitoring.metrics import Metrics, step_metrics
 from trainer.monitoring.run_log import RunLog
+from trainer.prefix_tree.packing import RankBatch, pack_for_ranks
 from trainer.publish.publisher import Publisher
 from trainer.run_folder.checkpoints import Checkpointer, State
 from trainer.settings import TrainerSettings
 
-TRIM_EVERY = 16  # steps
+T = TypeVar("T")
+
+# Memory that has been freed is returned to the system once in this many steps.
+TRIM_EVERY = 16
 
 
 class SharedGpu(Protocol):
-    """A GPU whose memory the trainer and the engines have by turns."""
+    """A GPU whose memory the trainer and the engines use by turns."""
 
     async def take_gpu(self) -> None: ...
 
     def return_gpu(self) -> None: ...
 
 
+class _Job(Generic[T]):
+    """Work that starts in the background at once. If it fails, so does the task group, which ends the loop."""
+
+    def __init__(self, background: TaskGroup, work: Callable[..., Awaitable[T]], *arguments: Any) -> None:
+        self._done = anyio.Event()
+        background.start_soon(self._run, partial(work, *arguments))
+
+    async def result(self) -> T:
+        await self._done.wait()
+        return self._result
+
+    async def _run(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._result = await work()
+        self._done.set()
+
+
 @dataclass
 class Trainer:
     settings: TrainerSettings
     consumer: Consumer
+    annotator: Annotator
     learners: LearnerGroup
     publisher: Publisher
     log: RunLog
     checkpoints: Checkpointer
     eval_set: Dataset | None
-    position: Position  # after the last completed update
+    # Where the run stands after the last completed update.
+    position: Position
     save_final: Callable[[], None]
-    updating: bool = False  # the weights are between two steps, and must not be saved
-    pass_on: str | None = None  # eval.pass_on
-    first_step: int = 0  # a branch begins at its parent's, and is evaluated there too
-    teacher: RemoteTeacher | None = None
+    # The setting eval.pass_on.
+    pass_on: str | None = None
+    # A branch begins at its parent's step, and is evaluated there too.
+    first_step: int = 0
     turns: SharedGpu | None = None
-    _writing: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))  # taken for each checkpoint
+    # While this is true, the weights are ahead of `position` and must not be saved.
+    _updating: bool = False
+    _checkpoint_files: _Job[None] | None = None
 
     async def train(self) -> None:
-        send, batches = anyio.create_memory_object_stream[tuple[Batch, list[RankBatch]]]()
-        async with anyio.create_task_group() as background, batches:
-            background.start_soon(self._fetch_batches, send)
-            last_step_done = _start(background, self._evaluate)
+        async with anyio.create_task_group() as background:
+            after_update = _Job(background, self._save_final_and_evaluate)
+            next_batch = _Job(background, self._fetch_and_pack)
             ended = time.monotonic()
-            async for batch, rank_batches in batches:
+            while packed := await next_batch.result():
+                batch, rank_batches = packed
+                next_batch = _Job(background, self._fetch_and_pack)
                 if self.turns:
-                    await last_step_done.wait()  # an evaluation still needs the engines
+                    # The engines cannot sleep while the last step's evaluation needs them.
+                    await after_update.result()
                     await self.turns.take_gpu()
+
                 began = time.monotonic()
                 stats = await run_sync(self.learners.backward, rank_batches)
-                await last_step_done.wait()
-                metrics = await self._update(batch)
+                await after_update.result()
+                metrics, probe = await self._update(batch.step)
                 if self.turns:
                     self.turns.return_gpu()
+
                 metrics |= step_metrics(batch, stats, waited_from=ended, began=began)
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)
-                self.position, self.updating = batch.position, False
-                last_step_done = _start(background, partial(self._after_update, metrics, background))
+                self.position, self._updating = batch.position, False
+                after_update = _Job(background, self._after_update, probe, metrics, background)
 
     def save(self) -> None:
-        """Log and checkpoint the last completed step, unless that is done. It needs no Redis."""
+        """Log and checkpoint the last completed step, unless that has been done. This needs no Redis."""
         self.log.flush()
-        if not self.updating:
+        if not self._updating:
             self.checkpoints.save(self.position)
 
-    async def _fetch_batches(self, send: MemoryObjectSendStream[tuple[Batch, list[RankBatch]]]) -> None:
-        with send:
-            while self.consumer.taken < self.settings.steps:
-                batch = await self.consumer.next_batch()
-                groups = await self.teacher.score(batch.groups) if self.teacher else batch.groups
-                await send.send((batch, await run_sync(self.learners.pack_for_ranks, groups)))
+    async def _fetch_and_pack(self) -> tuple[Batch, list[RankBatch]] | None:
+        """The next batch, and each rank's share of it. Returns None once every step has had its batch."""
+        if self.consumer.taken >= self.settings.steps:
+            return None
+        batch = await self.consumer.next_batch()
+        samples = await self.annotator.annotate(batch.groups)
+        return batch, await run_sync(pack_for_ranks, samples, self.learners.limits)
 
-    async def _update(self, batch: Batch) -> Metrics:
-        if self.learners.interrupted.is_set():  # Ctrl-C cut the backward pass short, so wait to be cancelled
+    async def _update(self, step: int) -> tuple[Metrics, Probe]:
+        # A signal has cut the backward pass short. Its gradient must not be applied, so wait to be cancelled.
+        if self.learners.interrupted.is_set():
             await anyio.sleep_forever()
         with anyio.CancelScope(shield=True):
-            self.updating = True
-            grad_norm = await run_sync(self.learners.update, batch.step)
-            probe_seconds = await run_sync(self.publisher.take_probe)
-        rate = learning_rate(batch.step, self.settings)
-        return {
-            "step": batch.step,
-            "lr": rate,
+            self._updating = True
+            grad_norm = await run_sync(self.learners.update, step)
+            # The probe belongs to publishing, but sharded ranks cannot compute it beside a backward pass.
+            began = time.monotonic()
+            probe = await run_sync(self.learners.probe, self.publisher.probe_tokens)
+        metrics = {
+            "step": step,
+            "lr": learning_rate(step, self.settings),
             "grad_norm": grad_norm,
-            "trainer_probe_seconds": probe_seconds,
+            "trainer_probe_seconds": time.monotonic() - began,
         }
+        return metrics, probe
 
-    async def _after_update(self, metrics: Metrics, background: TaskGroup) -> None:
+    async def _after_update(self, probe: Probe, metrics: Metrics, background: TaskGroup) -> None:
         step, every = self.position.step, self.settings.checkpoint_every
-        metrics |= await self.publisher.publish(step)
-        await self.log.write_step()  # before the checkpoint, which notes how long the logs are
+        metrics |= await self.publisher.publish(step, probe)
+        # The step is logged before its checkpoint, which notes how long the logs are.
+        await self.log.write_step()
         if step == self.settings.steps or (every and step % every == 0):
             await self._checkpoint(background)
         if step % TRIM_EVERY == 0:
             await run_sync(return_freed_memory)
-        await self._evaluate()
+        await self._save_final_and_evaluate()
 
     async def _checkpoint(self, background: TaskGroup) -> None:
-        """Returns as soon as the weights may change. It first waits for the checkpoint before to be written."""
-        await self._writing.acquire()
+        """Begin a checkpoint once the previous one is written. This returns as soon as the weights may change."""
+        if self._checkpoint_files:
+            await self._checkpoint_files.result()
         trains_on = self.position.step < self.settings.steps
         state, copied = await run_sync(partial(self.checkpoints.begin, self.position, copy=trains_on))
-        written = _start(background, partial(self._write_checkpoint, state))
+        self._checkpoint_files = _Job(background, self._write_checkpoint, state)
         if not copied:
-            await written.wait()
+            await self._checkpoint_files.result()
 
     async def _write_checkpoint(self, state: State) -> None:
         await run_sync(self.checkpoints.finish, state)
         await self.consumer.checkpointed(state.position.step)
-        self._writing.release()
 
-    async def _evaluate(self) -> None:
-        """The next update waits for this, so that a single version produces the whole evaluation."""
+    async def _save_final_and_evaluate(self) -> None:
+        """Do each if it is due. The next update waits for this, so one version plays the whole evaluation."""
         step = self.position.step
-        if step == self.settings.steps:  # first, so that an evaluation that fails cannot cost the model
+        # The model is saved first, so that it is not lost if the evaluation fails.
+        if step == self.settings.steps:
             await run_sync(self.save_final)
         due = step == self.first_step or evaluation.is_due(step, self.settings)
         if self.eval_set and due and not self.log.has_evaluation(step):
@@ -145,15 +183,3 @@ class Trainer:
                 self.consumer, self.eval_set, step, self.settings, self.pass_on
             )
             await self.log.write_evaluation(*result)
-
-
-def _start(tasks: TaskGroup, job: Callable[[], Awaitable[None]]) -> anyio.Event:
-    """Returns an event that is set once the job has succeeded."""
-    done = anyio.Event()
-
-    async def run() -> None:
-        await job()
-        done.set()
-
-    tasks.start_soon(run)
-    return done

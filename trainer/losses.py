@@ -1,11 +1,10 @@
-"""Advantages and policy losses. A user's own, named by import path, have the same signatures.
+"""Advantages and policy losses. A user's own functions, named by import path, have the same signatures.
 
-A loss returns each token's loss, and perhaps also whether it was clipped.
+A loss returns each token's loss. It may also return whether each token was clipped, for `clip_fraction`.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,13 +14,15 @@ from torch import Tensor
 
 from trainer.settings import TrainerSettings
 
-Rewards = NDArray[np.float64]  # [trajectories of one group]
+Rewards = NDArray[np.float64]
+"""One number for each trajectory of a group."""
 
 
 def centred(rewards: Rewards) -> Rewards:
     """Each reward less its group's mean."""
+    # Equal rewards must give exactly 0, and their mean may be off by a rounding error.
     if rewards.min() == rewards.max():
-        return np.zeros_like(rewards)  # exactly, whatever rounding does to the mean
+        return np.zeros_like(rewards)
     return np.asarray(rewards - rewards.mean())
 
 
@@ -38,15 +39,20 @@ def no_advantage(rewards: Rewards) -> Rewards:
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Each tensor is [sampled tokens], and holds whole sequences."""
+    """What a loss is given for one pass. Each tensor has an entry for every sampled token of whole sequences."""
 
-    logprobs: Tensor  # of the weights in training, with gradient
-    sampled_logprobs: Tensor  # as the engine recorded them
+    # The logprobs under the weights in training, with their gradient.
+    logprobs: Tensor
+    # The logprobs that the engine recorded as it sampled.
+    sampled_logprobs: Tensor
     advantages: Tensor
-    sequences: Tensor  # which sequence each token is from, counted from 0
+    # Which sequence of the pass each token is from, counted from 0.
+    sequences: Tensor
     settings: TrainerSettings
-    tokens: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))  # the sampled ids
-    arrays: Mapping[str, Tensor] = field(default_factory=dict)  # `TokenSequence.arrays`, with 0 where absent
+    # The sampled ids.
+    tokens: Tensor
+    # The samples' named arrays, each [sampled tokens, ...], with 0 where a sample lacks one.
+    arrays: Mapping[str, Tensor]
 
     @property
     def log_ratio(self) -> Tensor:
@@ -69,8 +75,9 @@ def ppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
 
 
 def _sum_over_sequence(values: Tensor, inputs: LossInputs) -> Tensor:
-    """For each token, the sum of `values` over its sequence."""
-    sums = torch.zeros_like(values)  # one entry a token is enough, and needs no count from the GPU
+    """For each token, the sum of `values` over its sequence. [1, 2, 5] in the sequences [0, 0, 1] gives [3, 3, 5]."""
+    # There are never more sequences than tokens. Counting the sequences would mean waiting for the GPU.
+    sums = torch.zeros_like(values)
     return sums.index_add(0, inputs.sequences, values)[inputs.sequences]
 
 
@@ -81,43 +88,28 @@ def gspo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """
     own = inputs.log_ratio
     mean = _sum_over_sequence(own.detach(), inputs) / _sum_over_sequence(torch.ones_like(own), inputs)
+    # The last term is 0, so the value is the sequence's mean and the gradient is the token's own.
     return _clipped((mean + (own - own.detach())).exp(), inputs)
 
 
 def cispo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
-    """The clipped ratio only weighs each token, so none loses its gradient."""
+    """The clipped ratio is only a weight on each token's logprob, so a clipped token keeps its gradient."""
     ratio = inputs.log_ratio.detach().exp()
     weight = ratio.clamp(1 - inputs.settings.clip_low, 1 + inputs.settings.clip_high)
     return -weight * inputs.advantages * inputs.logprobs, weight != ratio
 
 
 def importance_weighted(inputs: LossInputs, *, by_sequence: bool, mask: bool) -> tuple[Tensor, Tensor]:
-    """The policy gradient, weighted by each token's ratio or by the product of its sequence's.
+    """The policy gradient, weighted by each token's ratio or by the product of its sequence's ratios.
 
-    A weight is cut down to `importance_high`. With `mask` it is 0 instead, there and under `importance_low`.
+    A weight over `importance_high` is cut down to that. With `mask`, a weight over `importance_high` or under
+    `importance_low` becomes 0 instead.
     """
     low, high = inputs.settings.importance_low, inputs.settings.importance_high
     log_ratio = inputs.log_ratio.detach()
     ratio = (_sum_over_sequence(log_ratio, inputs) if by_sequence else log_ratio).clamp(max=30).exp()
     outside = (ratio > high) | (mask & (ratio < low))
     return -ratio.masked_fill(outside, 0 if mask else high) * inputs.advantages * inputs.logprobs, outside
-
-
-def kl_to_reference(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """The estimate r - log r - 1, with r the reference's probability over ours. It is never negative."""
-    log_ratio = (reference - logprobs).clamp(max=30)
-    return log_ratio.exp() - log_ratio - 1
-
-
-def learning_rate(step: int, settings: TrainerSettings) -> float:
-    """The rate of `step`, counted from 1. A falling one would reach 0 a step after the last, so none is wasted."""
-    peak = max(settings.warmup_steps, 1)
-    if step <= peak or settings.lr_schedule == "constant":
-        return settings.lr * min(1.0, step / peak)
-    done = (step - peak) / (max(settings.steps, step) + 1 - peak)
-    return settings.lr * (
-        1 - done if settings.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    )
 
 
 ADVANTAGES = {"grpo": grpo, "centred": centred, "none": no_advantage}

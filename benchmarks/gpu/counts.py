@@ -17,9 +17,9 @@ from rollout.engines.embedded.model_runner import ModelRunner
 from rollout.engines.embedded.scheduler import GPU_LIMITS, Job, Scheduler
 from rollout.model.models import ATTENTION, AttentionSurvey
 from trainer.distributed.ranks import Ranks
-from trainer.learner.changes import Changes
-from trainer.learner.learner import Learner, RankBatch
-from trainer.prefix_tree.packing import pack_trees
+from trainer.learner.learner import Learner
+from trainer.prefix_tree.packing import RankBatch, pack_trees
+from trainer.publish.changes import Changes
 from trainer.settings import TrainerSettings
 
 META = torch.device("meta")
@@ -68,7 +68,7 @@ def count_training(
     samples = as_samples(
         random_tokens(groups, prompt, reply, shape["vocab_size"]), reply, shape["vocab_size"]
     )
-    packed = RankBatch(pack_trees(samples, 10**9), len(samples) * reply)
+    packed = RankBatch(pack_trees(samples, 10**9))
     with Counting() as counting:
         learner.backward(packed)
     return counting.summary(shape["num_hidden_layers"])

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from buffer.messages import Span, TokenSequence
-from trainer.prefix_tree.packing import Sample
+from trainer.sample import Sample
 
 SAMPLES = 8
 
@@ -49,7 +49,9 @@ def random_tokens(groups: int, prompt: int, reply: int, vocabulary: int) -> np.n
 def as_samples(tokens: np.ndarray, reply: int, vocabulary: int) -> list[Sample]:
     """Advantages alternate between 1 and -1, and the sampler's logprobs are those of a uniform draw."""
     sampled = np.full(reply, -np.log(vocabulary), np.float32)
-    return [
-        Sample(TokenSequence(row, sampled, [Span(len(row) - reply, len(row), 0)]), (-1.0) ** index)
-        for index, row in enumerate(tokens)
-    ]
+    samples = []
+    for index, row in enumerate(tokens):
+        sequence = TokenSequence(row, sampled, [Span(len(row) - reply, len(row), 0)])
+        advantages = np.full(len(row), (-1.0) ** index, np.float32)
+        samples.append(Sample(sequence, advantages, loss_weight=1 / (len(tokens) * reply)))
+    return samples

@@ -39,10 +39,10 @@ from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch.gpus import find_gpus
 from trainer.launch.placement import place_on_cpu, place_on_gpus
-from trainer.learner.learner import Learner, RankBatch
+from trainer.learner.learner import Learner
 from trainer.losses import LossInputs, ppo
 from trainer.model.footprint import footprint
-from trainer.prefix_tree.packing import pack_trees
+from trainer.prefix_tree.packing import RankBatch, pack_trees
 from trainer.settings import TrainerSettings
 
 PARTS = ("train", "decode", "step")
@@ -96,7 +96,7 @@ def train_padded(sizes: Sizes, groups: int, prompt: int, reply: int) -> float:
             logprobs = -torch.nn.functional.cross_entropy(
                 logits.flatten(0, 1).float(), ids[:, -reply:].flatten(), reduction="none"
             )
-            ppo(LossInputs(logprobs, sampled, torch.ones_like(logprobs), None, TrainerSettings()))[
+            ppo(LossInputs(logprobs, sampled, torch.ones_like(logprobs), None, TrainerSettings(), None, {}))[
                 0
             ].sum().backward()
 
@@ -129,7 +129,7 @@ def train_ours(sizes: Sizes, groups: int, prompt: int, reply: int, profile: bool
     def step() -> None:
         model.zero_grad()
         budget = learner.micro_batch_tokens
-        learner.backward(RankBatch(pack_trees(samples, budget), len(samples) * reply, budget=budget))
+        learner.backward(RankBatch(pack_trees(samples, budget), budget=budget))
 
     taken = seconds(step, sizes.rounds)
     if profile:

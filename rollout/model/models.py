@@ -5,6 +5,7 @@ row of tokens with explicit positions, and an attention backend that knows which
 """
 
 import threading
+from collections.abc import Callable
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from itertools import count
@@ -100,17 +101,39 @@ def hidden_states(
     positions: Tensor,
     backend: AttentionBackend,
     recurrence: Recurrence | None = None,
+    **inputs: Tensor,
 ) -> Tensor:
-    """[tokens] -> [tokens, hidden size]. A model with recurrent layers needs a `recurrence`."""
+    """[tokens] -> [tokens, hidden size]. A model with recurrent layers needs a `recurrence`.
+
+    `inputs` are further arguments for the model's forward pass, each [tokens, ...].
+    """
     output = model.base_model(
         input_ids=tokens[None],
         position_ids=positions[None],
         use_cache=False,
         backend=_Pass(backend),
         recurrence=recurrence,
+        **{name: values[None] for name, values in inputs.items()},
     )
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
+
+
+def with_forward(model: Any, part: Any, forward: Callable[..., Any]) -> Any:
+    """A shallow copy of `model`, in which the submodule `part` runs `forward` in place of its own.
+
+    Only the modules on the way to `part` are copied, and no weight is. `model` itself is not changed.
+    """
+    shell = copy(model)
+    if model is part:
+        shell.forward = forward
+    else:
+        shell._modules = model._modules | {
+            name: with_forward(child, part, forward)
+            for name, child in model._modules.items()
+            if child is not None and part in child.modules()
+        }
+    return shell
 
 
 class _BodyOutput(tuple[Tensor]):
@@ -126,9 +149,8 @@ def head_logits(model: Any, hidden: Tensor) -> Tensor:
     Models scale or cap their logits, each in its own way. So this runs the model's own forward pass, on a shallow
     copy whose body only returns `hidden`.
     """
-    shell, body, states = copy(model), copy(model.base_model), hidden[None]
-    body.forward = lambda *_, **__: _BodyOutput([states])
-    shell._modules = model._modules | {model.base_model_prefix: body}
+    states = hidden[None]
+    shell = with_forward(model, model.base_model, lambda *_, **__: _BodyOutput([states]))
     logits: Tensor = shell.forward(inputs_embeds=states).logits.squeeze(0)
     return logits
 

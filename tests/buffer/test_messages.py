@@ -1,9 +1,10 @@
 import pickle
 
 import msgspec
+import numpy as np
 import pytest
 
-from buffer.messages import Lease, new_lineage, pack_groups, unpack_groups
+from buffer.messages import Lease, array_decoder, encode_arrays, new_lineage, pack_groups, unpack_groups
 from buffer.text import printable, without_password
 from tests.support.rig import group_for, prompt_at
 
@@ -15,6 +16,13 @@ def test_a_group_survives_packing_at_eight_bytes_a_token():
     assert (back.ticket, back.start_version, back.end_version) == (3, 5, 6)
     assert back.sequences[1].tokens.tolist() == list(range(1000))
     assert len(data) < 2000 * 8.3
+
+
+@pytest.mark.parametrize("shape", [(6,), (0, 3), (2, 3), (4, 2, 3)])
+def test_an_array_keeps_its_shape_and_dtype(shape):
+    array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape).T
+    back = array_decoder(np.ndarray)(encode_arrays(array))
+    assert back.dtype == array.dtype and np.array_equal(back, array)
 
 
 @pytest.mark.parametrize("data", [pickle.dumps(["x"]), msgspec.msgpack.encode((99, []))])

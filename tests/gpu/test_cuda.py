@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.runs import as_arguments, tiny_settings
 from tests.support.servers import torchrun
 from tests.support.sharded import take_steps
-from tests.trainer.learner.test_learner import gradient, learner_for, random_groups
+from tests.trainer.learner.test_learner import gradient, learner_for, pack, random_groups
 from tests.trainer.learner.test_sharding import flat
 from trainer.audit import audit
 from trainer.distributed.ranks import Ranks
@@ -37,11 +37,11 @@ def test_the_gradient_on_cuda_equals_the_one_on_the_cpu(model, tmp_path, changes
 def test_flash_attention_and_compiled_layers_pass_their_checks_and_never_wait_for_the_gpu(tmp_path, name):
     path, groups = tiny.save_revealing(tmp_path, name), random_groups(0, longest=300)
     exact = learner_for(path)
-    exact.backward(exact.pack_for_ranks(groups)[0])
+    exact.backward(pack(exact, groups))
     settings, ranks = TrainerSettings(compute_dtype="bfloat16"), Ranks(torch.device("cuda"))
     learner = Learner(load_model(path, "float32", packed=True), settings, 1.0, ranks=ranks)
     assert learner.sharded_model.fused and learner.sharded_model.compiled
-    packed = learner.pack_for_ranks(groups)[0]
+    packed = pack(learner, groups)
     learner.backward(packed)
     assert (gradient(learner.model).cpu() - gradient(exact.model)).norm() < 0.3 * gradient(exact.model).norm()
     if "experts" not in name:  # before Hopper, PyTorch's grouped product reads the experts' loads back

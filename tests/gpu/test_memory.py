@@ -15,10 +15,10 @@ from tests.rollout.weights.published import Published
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch.gpus import find_gpus
-from trainer.learner.learner import Learner, RankBatch
+from trainer.learner.learner import Learner
 from trainer.model.footprint import footprint
 from trainer.prefix_tree import fused_attention
-from trainer.prefix_tree.packing import pack_trees, tree_of
+from trainer.prefix_tree.packing import RankBatch, pack_trees, tree_of
 
 CUDA = torch.device("cuda")
 
@@ -64,7 +64,7 @@ def test_each_recomputed_layer_lowers_the_peak_and_the_estimate_covers_it(simula
         )
         model = random_model(shape, torch.device("cpu"), torch.float32, ATTENTION)
         needs, learner = footprint(model, config, 1), Learner(model, config.trainer, 1.0, ranks=Ranks(CUDA))
-        batch = RankBatch(pack_trees(as_samples(np.arange(1001, dtype=np.int32)[None] % 64, 8, 64), 2048), 8)
+        batch = RankBatch(pack_trees(as_samples(np.arange(1001, dtype=np.int32)[None] % 64, 8, 64), 2048))
         peaks.append(peak_of(lambda: learner.backward(batch)))  # noqa: B023
         assert 0.3 < (peaks[-1] - needs.gradients) / (1000 * needs.token(recomputed)) < 1
     assert peaks == sorted(set(peaks), reverse=True)

@@ -21,6 +21,8 @@ from pathlib import Path
 COMMANDS = ("trainer.main", "trainer.evaluate", "trainer.episodes", "trainer.audit", "trainer.report")
 COMMANDS += ("rollout.worker", "buffer.status")
 MODULES = ("buffer", "rollout", "trainer", "buffer.messages", "trainer.losses")
+# Programs are handed these objects and never make one, so their constructors are not promised.
+ONLY_RECEIVED = ("Run", "LossInputs")
 TASK = """import time
 
 
@@ -54,7 +56,7 @@ def offered(module_name):
     imported = re.findall(r"\w+", " ".join(re.findall(r"(?m)^(?:from|import) .*", inspect.getsource(module))))
     for name in getattr(module, "__all__", [n for n in vars(module) if n[0] != "_" and n not in imported]):
         value = getattr(module, name)
-        yield f"{module_name}:{name}", parameters(value) if name != "Run" else {}  # only open_run makes a Run
+        yield f"{module_name}:{name}", {} if name in ONLY_RECEIVED else parameters(value)
         for member in vars(value) if inspect.isclass(value) else ():
             if member[0] != "_":
                 yield f"{module_name}:{name}.{member}", parameters(getattr(value, member))

@@ -10,12 +10,15 @@ import psutil
 from msgspec.structs import replace
 
 from tests.trainer.learner.test_learner import random_groups
+from trainer.algorithms.steps import Annotator
 from trainer.config.parse import build
 from trainer.distributed import tensor_files
 from trainer.distributed.ranks import join
 from trainer.learner.learner_group import LearnerGroup
 from trainer.prefix_tree import tiled_attention
-from trainer.publish.writer import VersionWriter
+from trainer.prefix_tree.packing import pack_for_ranks
+from trainer.publish.publisher import Publisher
+from trainer.run_folder.folder import RunFolder
 
 
 def batch(kind, step):
@@ -37,22 +40,22 @@ def save_state(learners, folder):
 def take_steps(learners, case):
     """Leaves a checkpoint and `seen.json` in the case's `folder`."""
     learners.load(config := build(case["settings"]), case.get("resume") and Path(case["resume"]))
-    writer = VersionWriter(config, learners)
+    publisher = Publisher(config, RunFolder(Path(f"{case['folder']} published")), learners, None, "a")
 
     def publish(version):
         if config.model.dtype:
-            writer.write(Path(f"{case['folder']} published", f"v{version}"), f"v{version}", version)
+            publisher.write(version)
 
     publish(0)
     seen = []
     for step in case["steps"]:
-        shares = learners.pack_for_ranks(batch(case["batch"], step))
+        shares = pack_for_ranks(Annotator(config).from_rewards(batch(case["batch"], step)), learners.limits)
         result = learners.backward(shares)
         seen.append(
             {
                 "loss": result.loss,
                 "shares prefixes": learners._learner.sharded_model.shares_prefixes,
-                "kl": result.kl,
+                "terms": result.terms,
                 "tokens": sum(map(len, result.log_ratios)),
                 "loads": [sum(len(tree.tokens) for tree in share.trees) for share in shares],
                 "norm": learners.update(step),

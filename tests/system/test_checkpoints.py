@@ -7,7 +7,7 @@ import pytest
 
 from tests.rollout.weights.published import assert_same_weights
 from tests.support.runs import run_here, tiny_settings
-from trainer.learner import host_memory, model_io
+from trainer.learner import host_memory, snapshot
 from trainer.learner.learner_group import LearnerGroup
 from trainer.publish.versions import published, version_path
 from trainer.run_folder import checkpoints
@@ -17,7 +17,7 @@ from trainer.run_folder import checkpoints
 async def test_a_checkpoint_has_its_own_steps_weights_however_late_it_is_written(
     model, tmp_path, redis, monkeypatch, room_for_a_copy
 ):
-    order, trained_on, update, write = [], threading.Event(), LearnerGroup.update, model_io.Snapshot.write
+    order, trained_on, update, write = [], threading.Event(), LearnerGroup.update, snapshot.Snapshot.write
 
     def noted_update(self, step):
         norm = update(self, step)
@@ -32,9 +32,9 @@ async def test_a_checkpoint_has_its_own_steps_weights_however_late_it_is_written
         return write(self, folder)
 
     monkeypatch.setattr(LearnerGroup, "update", noted_update)
-    monkeypatch.setattr(model_io.Snapshot, "write", late_write)
+    monkeypatch.setattr(snapshot.Snapshot, "write", late_write)
     if not room_for_a_copy:
-        monkeypatch.setattr(model_io, "free_memory", lambda: 0)
+        monkeypatch.setattr(snapshot, "free_memory", lambda: 0)
     changes = {"trainer.checkpoint_every": 2, "trainer.steps": 3, "run.audit": True}
     settings = tiny_settings(model, tmp_path, changes)
     await run_here(settings, redis)

@@ -24,8 +24,8 @@ from tests.support.servers import RedisServer, VllmServer
 from trainer.config.parse import build, from_arguments
 from trainer.launch.eval_job import evaluate_model
 from trainer.launch.run import check
-from trainer.learner.export import Export
-from trainer.learner.frozen_model import FrozenModel
+from trainer.model_files.export import Export
+from trainer.publish.frozen_model import FrozenModel
 from trainer.run_folder.episode_files import read_episodes
 from trainer.run_folder.saved_model import find_model
 

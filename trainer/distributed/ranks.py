@@ -16,8 +16,10 @@ from torch.distributed.rendezvous import rendezvous
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.model.devices import best_device
 
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # a rank that is frozen, and not dead, is noticed after this
-IDLE_TIMEOUT = timedelta(days=30)  # the other ranks' wait for a command. Rank 0 logs why it is taking long
+# A rank that is frozen, and not dead, is noticed after this long.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# The other ranks wait this long for a call from rank 0, which logs what it is waiting for.
+IDLE_TIMEOUT = timedelta(days=30)
 _COMMUNICATION = (__name__, "torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 
 
@@ -67,16 +69,15 @@ class Channel:
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's device and rank. Without other ranks it has no channels."""
+    """This process's device and rank. A process that runs alone has no channels."""
 
     device: torch.device
     rank: int = 0
     size: int = 1
-    compute: Channel | None = None  # for the thread that trains
-    files: Channel | None = None  # for the thread that publishes weights meanwhile
-    checkpoints: Channel | None = (
-        None  # for the thread that writes a checkpoint, which can take several steps
-    )
+    # Three threads have a channel each. One trains, one publishes versions, and one writes checkpoints.
+    compute: Channel | None = None
+    files: Channel | None = None
+    checkpoints: Channel | None = None
 
     def any(self, flag: bool) -> bool:
         return self.compute.any(flag) if self.compute else flag
@@ -97,7 +98,7 @@ def join() -> Ranks:
         torch.cuda.set_device(device)
     with noticing_lost_ranks():
         store, rank, size = next(rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
-        # torchrun keeps its store through restarts, with the addresses of the dead ranks in it.
+        # After a restart, torchrun's store still has the dead ranks' addresses. So each attempt has its own keys.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"attempt{attempt}", store)  # type: ignore[attr-defined]
         backend = "nccl" if device.type == "cuda" else "gloo"

@@ -22,8 +22,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from trainer.distributed.ranks import Ranks
 
 FILE_BYTES = 2**28
-FILES_AT_ONCE = 3  # one thread fills the page cache far more slowly than memory allows
-COPY_CHUNK = 2**24  # values that are cast at once on their way to the host
+# Several files are written at once, because one thread fills the page cache far more slowly than memory allows.
+FILES_AT_ONCE = 3
+# This many values are cast at once on their way to the host.
+COPY_CHUNK = 2**24
 
 Tensors = dict[str, Tensor]
 
@@ -32,8 +34,10 @@ class Share(NamedTuple):
     """What this rank has of a tensor. FSDP shards the first dimension, so the whole is the shares end to end."""
 
     values: Tensor
-    shape: torch.Size  # of the whole
-    sharded: bool  # otherwise every rank has all of it
+    # The shape of the whole tensor.
+    shape: torch.Size
+    # If the tensor is not sharded, every rank has all of it.
+    sharded: bool
     trained: bool
 
     @classmethod
@@ -61,10 +65,11 @@ def write_tensors(
     most: float | None = None,
     together: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
-    """Every rank must call it. Returns the file of each tensor that this rank wrote.
+    """Every rank must call this. Returns the file of each tensor that this rank wrote.
 
-    Only weights that train are cast to `dtype`. Others, such as a router's float32 bias, may need their precision.
-    `rename` sees a file at a time. Tensors that it joins must have the same value in `together`.
+    Only weights that train are cast to `dtype`. Others, such as a router's float32 bias, may need their precision. A
+    file holds about `most` bytes. `rename` is given one file's tensors at a time, so tensors that it joins must be
+    in one file. To ensure that, map their names to the same value in `together`.
     """
     files = _split(tensors, dtype.itemsize, most or FILE_BYTES, together or {})
     written: dict[str, str] = {}
@@ -92,16 +97,16 @@ def write_tensors(
 
 
 def save_tensors(tensors: Tensors, path: Path) -> None:
-    """safetensors makes files that only their owner can read, and its errors do not have the system's number."""
+    """Like safetensors' `save_file`, but the file's mode follows the umask, and a full disk raises ENOSPC."""
     path.touch()
-    mode = path.stat().st_mode  # as the umask has it
+    # `save_file` makes files that only their owner can read, so note the mode that a new file would have.
+    mode = path.stat().st_mode
     try:
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError:
-        if (
-            shutil.disk_usage(path.parent).free
-            < sum(tensor.nbytes for tensor in tensors.values()) + FILE_BYTES
-        ):
+        # This error does not carry the system's error number, so look at the disk.
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if shutil.disk_usage(path.parent).free < size + FILE_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from None
         raise
     path.chmod(mode)
@@ -153,7 +158,7 @@ def _gather(share: Share, dtype: torch.dtype, writer: int, ranks: Ranks) -> Tens
 
 
 def _to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.to("cpu", dtype)` would send float32 from a GPU, and leave the cast to the host."""
+    """Cast on the device, in chunks. `tensor.to("cpu", dtype)` would send float32 and leave the cast to the host."""
     if tensor.is_cpu:
         return tensor.to(dtype)
     host = torch.empty(tensor.shape, dtype=dtype)

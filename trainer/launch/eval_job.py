@@ -29,8 +29,8 @@ from trainer.launch.gpus import find_gpus
 from trainer.launch.preflight import CheckedRun, prepare
 from trainer.launch.redis_server import find_server
 from trainer.launch.services import launch
-from trainer.learner.frozen_model import FrozenModel
 from trainer.monitoring.progress import Progress
+from trainer.publish.frozen_model import FrozenModel
 from trainer.publish.publisher import Publisher
 from trainer.run_folder.config_files import write_config
 from trainer.run_folder.episode_files import EpisodeWriter

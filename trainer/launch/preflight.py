@@ -15,6 +15,8 @@ from rollout.engines.vllm.client import preflight
 from rollout.model.models import model_without_weights
 from rollout.settings import Dtype, WorkerSpec
 from rollout.tasks.registry import Tasks
+from trainer.algorithms.functions import advantage_function, loss_function
+from trainer.algorithms.teacher import check_teacher
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
@@ -28,8 +30,6 @@ from trainer.launch.placement import (
 )
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
-from trainer.learner.objective import Objective
-from trainer.learner.teacher import check_teacher
 from trainer.model.footprint import empty_model, footprint
 from trainer.model.tokenizer import load_tokenizer
 from trainer.monitoring.trackers import check_installed
@@ -73,8 +73,9 @@ async def prepare(
         config.generator.chat_template,
     )
     check_installed(config)
-    # This fails if the user's loss or advantage function cannot be imported.
-    Objective(config.trainer)
+    # These fail if the user's loss or advantage function cannot be imported.
+    advantage_function(config.trainer)
+    loss_function(config.trainer)
     if config.generator.workers != 0 and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
     if config.trainer.lora.rank:

@@ -11,13 +11,13 @@ from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError
+from trainer.algorithms.steps import Annotator
 from trainer.launch.preflight import CheckedRun
 from trainer.launch.services import Services, launch
-from trainer.learner.export import Export
 from trainer.learner.learner_group import LearnerGroup
-from trainer.learner.teacher import RemoteTeacher
+from trainer.learner.schedule import learning_rate
 from trainer.loop import Trainer
-from trainer.losses import learning_rate
+from trainer.model_files.export import Export
 from trainer.monitoring.metrics import WorkerMeter
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.run_log import RunLog
@@ -120,6 +120,7 @@ class TrainJob:
         self._trainer = Trainer(
             settings,
             consumer,
+            Annotator(config, run.tokenizer),
             learners,
             publisher,
             run_log,
@@ -129,7 +130,6 @@ class TrainJob:
             partial(writer.write_final, partial(self._write_model, export)),
             pass_on=config.eval.pass_on,
             first_step=writer.identity.first_step,
-            teacher=RemoteTeacher(config, run.tokenizer) if config.teacher.url else None,
             turns=workers.turns,
         )
 

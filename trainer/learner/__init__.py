@@ -1,1 +1,1 @@
-"""From a batch to an update, on one rank and on all of them."""
+"""From packed samples to an update of the weights, on one rank and on all of them."""

@@ -11,7 +11,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def free_memory() -> int:
-    """In bytes. A container or a Slurm job sees all of its host's memory, and is held to less by a cgroup."""
+    """In bytes. A container or a Slurm job sees all of its host's memory, but a cgroup may allow it less."""
     return min([int(psutil.virtual_memory().available), *_room_in_cgroups()])
 
 

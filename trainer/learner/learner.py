@@ -1,10 +1,10 @@
-"""The model and its optimizer. `backward` only reads the weights, and `update` alone changes them."""
+"""One rank's model and optimizer. `backward` only reads the weights, and `update` alone changes them."""
 
 import gc
 import logging
 import math
 import threading
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from msgspec import Struct
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from buffer.errors import SaltstreamError
-from buffer.messages import Group, Probe
+from buffer.messages import Probe
+from rollout.settings import Dtype
+from trainer.algorithms.objective import Objective, Term
 from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
-from trainer.learner.changes import Changes
-from trainer.learner.objective import Objective
-from trainer.learner.teacher import TEACHER, LocalTeacher
-from trainer.losses import kl_to_reference, learning_rate
-from trainer.model.lora import adapter_config
+from trainer.distributed.tensor_files import shares_of
+from trainer.learner.schedule import learning_rate
+from trainer.learner.snapshot import Snapshot
 from trainer.model.original import Original
 from trainer.model.sharded_model import ShardedModel
-from trainer.prefix_tree.packing import Sample, Tree, pack_for_ranks, tree_of
+from trainer.model_files.writing import weights_to_save, write_weights
+from trainer.prefix_tree.packing import PassLimits, RankBatch, Tree, pack_for_ranks, tree_of
+from trainer.publish.changes import Changes
 from trainer.settings import CPU_MICRO_BATCH, TrainerSettings
 
 log = logging.getLogger(__name__)
@@ -35,24 +36,16 @@ MORE_MEMORY = (
 )
 
 
-class RankBatch(Struct, frozen=True):
-    """One rank's share of a batch."""
-
-    trees: list[Tree]
-    loss_tokens: int  # the loss's denominator: the whole batch's sampled tokens, with zero advantage or not
-    dummy_passes: int = 0  # FSDP needs every rank to run as many passes as the one with the most trees
-    budget: int = 0  # the micro-batch size that the trees were cut for
-
-
 class ForwardStats(Struct):
-    """Figures from a step's forward passes. Each list has one array for each rank, [its sampled tokens]."""
+    """Figures from a batch's forward passes."""
 
     trees: list[Tree]
     loss: float = 0.0
-    kl: float | None = None
+    # The metric of each term of the objective, by name.
+    terms: dict[str, float] = {}
+    # These two have an array of [sampled tokens] from each rank, in the order of `trees`.
     log_ratios: list[NDArray[np.float32]] = []
     clipped: list[NDArray[np.bool_]] = []
-    teacher_kl: float | None = None
 
 
 class Learner:
@@ -61,54 +54,47 @@ class Learner:
         model: Any,
         settings: TrainerSettings,
         temperature: float,
-        reference: Any = None,
+        terms: Sequence[Term] = (),
         ranks: Ranks = ALONE_ON_CPU,
-        teacher: Any = None,
-        teacher_weight: float | None = None,
+        original: Original | None = None,
     ) -> None:
-        """`reference` is the initial model, for the KL term. Without it, `model` switches its adapter off.
-
-        With a `teacher_weight` and no `teacher`, each sequence brings the teacher's logprobs in its arrays.
-        """
+        """Weights are saved in the layout of `original`. A model with a LoRA adapter has none, and saves that."""
         self.model = model
         self.ranks = ranks
-        self.original: Original | None = None  # the layout to save weights in, unless they are an adapter's
+        self.original = original
         self.sharded_model = ShardedModel(model, settings, temperature, ranks)
+        self.objective = Objective(self.sharded_model, settings, temperature, terms)
         self.micro_batch_tokens = settings.micro_batch_tokens or CPU_MICRO_BATCH
-        self._reference = None
-        if settings.kl_coef and adapter_config(model) and not reference:
-            self._reference = self.sharded_model
-        elif reference:
-            self._reference = ShardedModel(reference.requires_grad_(False), settings, temperature, ranks)
-        self._teacher = LocalTeacher(teacher, settings, ranks) if teacher else None
-        self._teacher_weight = teacher_weight
         self.weights = weights_to_save(model)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self._trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True
         )
-        self.changes: Changes | None = None  # from the first `write_patch` on
-        self.interrupted = threading.Event()  # ends `backward` early
-        self._objective = Objective(settings, has_teacher=teacher_weight is not None)
+        # This is set if the run publishes its versions as patches.
+        self.changes: Changes | None = None
+        # Setting this event ends `backward` early.
+        self.interrupted = threading.Event()
+        self._snapshot: Snapshot
         self._settings = settings
-        self._temperature = temperature
 
-    def pack_for_ranks(self, groups: list[Group]) -> list[RankBatch]:
-        """A share for each rank."""
-        return self._pack_samples(*self._objective.samples(groups))
+    @property
+    def limits(self) -> PassLimits:
+        return PassLimits(self.micro_batch_tokens, self.ranks.size, self.objective.shares_prefixes)
 
     def backward(self, rank_batch: RankBatch) -> ForwardStats:
-        """Accumulate the gradient of the loss, averaged over all of the batch's sampled tokens.
+        """Add the gradient of this rank's share of a batch to the weights' gradients.
 
-        If memory runs out, it starts again with smaller passes, which add up to the same gradient.
+        If memory runs out, this starts again with smaller passes, which add up to the same gradient.
         """
         while True:
-            if rank_batch.budget not in (0, self.micro_batch_tokens):  # it was packed before memory ran out
+            # The budgets differ if memory has run out since the batch was packed.
+            if rank_batch.budget not in (0, self.micro_batch_tokens):
                 rank_batch = self._repack(rank_batch)
             try:
                 return self._backward(rank_batch)
             except torch.OutOfMemoryError:
-                pass  # the exception holds on to the failed pass's tensors until this block is left
+                # The exception holds on to the failed pass's tensors, so the cleaning up is outside this block.
+                pass
             self.optimizer.zero_grad()
             gc.collect()
             torch.cuda.empty_cache()
@@ -135,81 +121,57 @@ class Learner:
         self.sharded_model.refresh()
         return norm
 
-    def write_patch(self, folder: Path) -> bool:
-        """Write what has changed in bfloat16 since the last call. False if this is the first, or too much has."""
-        if self.changes:
-            return self.changes.write_patch(folder)
-        assert self.original is not None
-        rounded = self.sharded_model.rounded_weights()
-        self.changes = Changes(self.original.rename, self.weights, self.ranks, rounded)
-        return False
-
     @torch.no_grad()
     def probe(self, tokens: list[int]) -> Probe:
         return Probe(tokens, self.sharded_model.logprobs(tree_of(tokens), 1.0).tolist())
 
-    def _pack_samples(self, samples: list[Sample], loss_tokens: int) -> list[RankBatch]:
-        budget = self.micro_batch_tokens
-        models = (self.sharded_model, self._reference, self._teacher and self._teacher.model)
-        share = all(model.shares_prefixes for model in models if model)
-        per_rank = pack_for_ranks(samples, budget, self.ranks.size, share=share)
-        passes = max(map(len, per_rank))
-        return [RankBatch(trees, loss_tokens, passes - len(trees), budget) for trees in per_rank]
+    def save_patch(self, folder: str) -> bool:
+        """Write what the last update changed. Returns False if this version cannot be a patch."""
+        return self.changes is not None and self.changes.write_patch(Path(folder))
 
-    def _repack(self, rank_batch: RankBatch) -> RankBatch:
-        samples = [sample for tree in rank_batch.trees for sample in tree.samples]
-        return self._pack_samples(samples, rank_batch.loss_tokens)[0]
+    def save_weights(self, folder: str, dtype: Dtype) -> dict[str, str]:
+        """Returns the file of each tensor that this rank wrote."""
+        return write_weights(shares_of(self.weights), self.original, self.ranks, _shared(folder), dtype)
+
+    def snapshot(self, copy: bool) -> bool:
+        """Note the weights and the optimizer for `save_snapshot`. Returns whether they were copied to the host."""
+        self._snapshot = Snapshot(self.weights, self.optimizer, self.original, self.ranks)
+        return copy and self._snapshot.copy_to_host()
+
+    def save_snapshot(self, folder: str) -> dict[str, str]:
+        """Returns the file of each weight that this rank wrote. The snapshot's memory is then freed."""
+        snapshot = self._snapshot
+        del self._snapshot
+        return snapshot.write(_shared(folder))
 
     def _backward(self, rank_batch: RankBatch) -> ForwardStats:
         figures = []
-        for index, tree in enumerate(rank_batch.trees + [tree_of([0, 0, 0])] * rank_batch.dummy_passes):
+        for tree in [*rank_batch.trees, *[None] * rank_batch.dummy_passes]:
             if self.ranks.any(self.interrupted.is_set()):
                 break
-            reference = None
-            if self._reference:
-                with torch.no_grad():
-                    own = self._reference is self.sharded_model
-                    reference = self._reference.logprobs(tree, self._temperature, adapter=not own)
-            taught = self._teacher.logprobs(tree) if self._teacher else None
-            logprobs = self.sharded_model.logprobs(tree, self._temperature)
-            if index < len(rank_batch.trees):
-                loss, by_token = self._loss(tree, logprobs, reference, taught, rank_batch.loss_tokens)
-                figures.append(by_token)
+            if tree is None:
+                loss = self.objective.dummy_loss()
             else:
-                loss = 0 * logprobs.sum()
-            (loss * self.ranks.size).backward()  # FSDP takes the mean over ranks
+                loss, by_token = self.objective.loss(tree)
+                figures.append(by_token)
+            # FSDP takes the mean of the ranks' gradients, and we want their sum.
+            (loss * self.ranks.size).backward()
+        # Rank 0 has packed the other ranks' trees, so they need not send those back.
+        trees = rank_batch.trees if self.ranks.rank == 0 else []
         if not figures:
-            return ForwardStats(rank_batch.trees)
-        *summed, log_ratios, clipped = torch.cat(figures, 1).cpu().numpy()  # the step's only read-back
-        loss, kl, teacher_kl = (float(row.sum(dtype=np.float64)) / rank_batch.loss_tokens for row in summed)
-        return ForwardStats(
-            rank_batch.trees,
-            loss,
-            kl if self._reference else None,
-            [log_ratios],
-            [clipped > 0],
-            None if self._teacher_weight is None else teacher_kl,
-        )
+            return ForwardStats(trees)
+        # This is the only time that the passes wait for a GPU.
+        log_ratios, clipped, *parts = torch.cat(figures, 1).cpu().numpy()
+        batch_loss, *metrics = (float(row.sum(dtype=np.float64)) for row in parts)
+        terms = {term.metric: value for term, value in zip(self.objective.terms, metrics, strict=True)}
+        return ForwardStats(trees, batch_loss, terms, [log_ratios], [clipped > 0])
 
-    def _loss(
-        self, tree: Tree, logprobs: Tensor, reference: Tensor | None, taught: Tensor | None, tokens: int
-    ) -> tuple[Any, Tensor]:
-        """The tree's part of the loss, and [5, sampled tokens]: loss, both KLs, log ratio, and whether clipped."""
-        inputs = self._objective.inputs(tree, logprobs)
-        sampled = inputs.sampled_logprobs
-        kl = teacher_kl = torch.zeros_like(sampled)
-        if self._teacher_weight is not None:
-            teacher_kl = logprobs.detach() - (inputs.arrays[TEACHER] if taught is None else taught)
-            inputs = replace(inputs, advantages=inputs.advantages - self._teacher_weight * teacher_kl)
-        losses, clipped = self._objective.losses(inputs)
-        if reference is not None:
-            kl = kl_to_reference(logprobs, reference)
-            losses = losses + self._settings.kl_coef * kl
-        rows = (losses, kl, teacher_kl, logprobs - sampled, clipped)
-        return losses.sum() / tokens, torch.stack([row.detach().float().expand_as(sampled) for row in rows])
+    def _repack(self, rank_batch: RankBatch) -> RankBatch:
+        samples = [sample for tree in rank_batch.trees for sample in tree.samples]
+        return pack_for_ranks(samples, self.limits)[0]
 
     def _use_less_memory(self, failed: RankBatch) -> None:
-        """Halve the passes while that makes the largest one smaller. After that, recompute activations."""
+        """Halve the budget for as long as that makes the largest pass smaller. After that, recompute activations."""
         largest, was = _largest(failed), self.micro_batch_tokens
         if self.ranks.size > 1:
             raise SaltstreamError(
@@ -220,7 +182,7 @@ class Learner:
         if _largest(self._repack(failed)) < largest:
             change = f"trainer.micro_batch_tokens = {self.micro_batch_tokens}"
         elif self.sharded_model.recomputes is not True:
-            # With recomputation the full size may fit again.
+            # With recomputation, passes of the full size may fit again.
             self.micro_batch_tokens = self._settings.micro_batch_tokens or CPU_MICRO_BATCH
             self.sharded_model.recomputes = True
             change = "trainer.activation_checkpointing = true"
@@ -236,13 +198,7 @@ def _largest(rank_batch: RankBatch) -> int:
     return max((len(tree.tokens) for tree in rank_batch.trees), default=0)
 
 
-def weights_to_save(model: Any) -> dict[str, Tensor]:
-    """The adapter's weights if there is one, or else all weights and stored buffers. Tied weights appear once.
-
-    They are looked up once, because FSDP puts other tensors in their place during a pass.
-    """
-    if adapter_config(model):
-        return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    stored = model.state_dict().keys()
-    tensors = (*model.named_parameters(), *model.named_buffers())
-    return {name: tensor for name, tensor in tensors if name in stored}
+def _shared(folder: str) -> Path:
+    if not Path(folder).is_dir():
+        raise SaltstreamError("It cannot see the run folder, which all ranks must share.")
+    return Path(folder)

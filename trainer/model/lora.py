@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ import transformers
 
 from buffer.errors import ConfigError
 from rollout.model.models import model_without_weights
-from trainer.settings import LoraSettings
+from trainer.distributed.tensor_files import read_tensors
+from trainer.model.tokenizer import loading
+from trainer.settings import Config, LoraSettings
 
 
 def add_adapter(model: Any, settings: LoraSettings, base_name: str) -> None:
@@ -93,3 +96,30 @@ def adapter_off(model: Any) -> Iterator[None]:
 
 def saved_name(parameter: str) -> str:
     return "base_model.model." + parameter.replace(".default.", ".")
+
+
+def with_adapter(model: Any, config: Config, folder: Path | None = None) -> Any:
+    """Add the run's adapter. Its weights are those in `folder`, or else those that the run starts from."""
+    name, settings = config.model.name, config.trainer.lora
+    # A new adapter adds 0 to every layer.
+    add_adapter(model, settings, name)
+    if source := folder or settings.start_from:
+        with loading(str(source), "the adapter"):
+            _load_adapter(model, name, Path(source))
+    return model
+
+
+@torch.no_grad()
+def _load_adapter(model: Any, base: str, folder: Path) -> None:
+    adapter = {saved_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    saved = dict(read_tensors(folder, "adapter_model"))
+    if prefixes := layer_prefixes(base):
+        ours, originals = map(saved_name, prefixes)
+        saved = {name.replace(originals, ours, 1): tensor for name, tensor in saved.items()}
+    if odd := adapter.keys() ^ saved.keys() or {n for n in saved if saved[n].shape != adapter[n].shape}:
+        raise ConfigError(
+            f"The adapter in {folder} is incomplete or not plain LoRA: {min(odd)} does not fit. Merge it into its "
+            "model with PEFT, and give that."
+        )
+    for name, tensor in saved.items():
+        adapter[name].copy_(tensor)

@@ -104,12 +104,15 @@ class ShardedModel:
 
     def _logprobs(self, tree: Tree, temperature: float, kept: Kept | None) -> Tensor:
         model, device = self._model, self._ranks.device
+        inputs = {name: to_device(array, device) for name, array in tree.model_inputs().items()}
         if not self.shares_prefixes:
-            return plain_logprobs(model, tree.tokens, tree.predictors, tree.targets, temperature, kept)
+            return plain_logprobs(
+                model, tree.tokens, tree.predictors, tree.targets, temperature, kept, **inputs
+            )
         backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
         tokens, positions = to_device(tree.tokens, device), to_device(tree.positions, device)
         recurrence = TreeRecurrence(tree, model.config, device) if self._recurrent else None
-        hidden = hidden_states(model, tokens, positions, backend, recurrence)
+        hidden = hidden_states(model, tokens, positions, backend, recurrence, **inputs)
         head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
         return chunked_logprobs(
             model,

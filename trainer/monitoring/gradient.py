@@ -1,11 +1,11 @@
-"""Whether a step had anything to learn from. The log's warning and the report's notice both go by this."""
+"""Whether a step had anything to learn from. The log's warning and the report's notice both use this."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 def had_no_gradient(grad_norm: float, equal_share: float | None, setting: Callable[[str], Any]) -> bool:
-    """`equal_share` is the step's share of groups whose rewards were all equal. `setting` looks one up by name.
+    """`equal_share` is the step's share of groups whose rewards were all equal. `setting` gives a setting's value.
 
     The gradient of a KL term does not count, since it only leads back to the initial model.
     """

@@ -22,7 +22,11 @@ _ATTEMPTS = ("failed", "rejected", "returned", "expired", "requeued", "dropped",
 
 
 def step_metrics(batch: Batch, stats: ForwardStats, *, waited_from: float, began: float) -> Metrics:
-    """Call it after the update. The times are monotonic: when the last update ended, and when this batch came."""
+    """Call this after the update.
+
+    `waited_from` is when the previous update ended, and `began` is when this batch's backward pass began. Both are
+    from `time.monotonic`.
+    """
     now = time.monotonic()
     seconds = {
         "step_seconds": now - waited_from,
@@ -69,11 +73,12 @@ def named_metrics(episodes: list[Episode]) -> Metrics:
 
 
 def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
-    """Trainer against engine, over the tokens that were trained on. None where there were none."""
+    """The loss, and how the trainer's logprobs compare with the engines'. With no trained token, those are None."""
     metrics: Metrics = {
         "loss": stats.loss,
-        "kl": stats.kl,
-        **({} if stats.teacher_kl is None else {"teacher_kl": stats.teacher_kl}),
+        # Every line has the key "kl", even in a run that has no such term.
+        "kl": None,
+        **stats.terms,
         "trained_tokens": sum(len(tree.tokens) for tree in stats.trees),
     }
     if not stats.trees:
@@ -96,7 +101,10 @@ def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
 
 
 def warn_of_mismatch(batch: Batch, metrics: Metrics, chosen_tolerance: float | None) -> None:
-    """Only trajectories begun at the trainer's own version should match it; carried KV differs by design."""
+    """Warn if the trainer's logprobs differ from those of trajectories that began at its own version.
+
+    Older trajectories are not judged, since their KV was computed by older weights and is expected to differ.
+    """
     gap = metrics["logprob_gap_fresh"]
     noise = tolerance(coarsest(*(group.dtype for group in batch.groups)), chosen_tolerance)
     if gap is not None and gap > noise:

@@ -38,7 +38,8 @@ class Progress:
     def step(self, metrics: dict[str, Any]) -> None:
         step, seconds = metrics["step"], metrics["step_seconds"]
         self._shown += 1
-        if self._shown == 2:  # the first step includes the start of the engines
+        # The first step's time includes starting the engines, so it is left out of the estimate.
+        if self._shown == 2:
             self._seconds.clear()
         self._seconds.append(seconds)
         line = (
@@ -65,5 +66,6 @@ def _shortfalls(figures: dict[str, Any]) -> str:
 
 
 def _show(line: str) -> None:
-    with suppress(OSError):  # a closed pipe must not cost the run
+    # Training goes on even if the terminal or the pipe has closed.
+    with suppress(OSError):
         print(line, flush=True)

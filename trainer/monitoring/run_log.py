@@ -26,13 +26,15 @@ class RunLog:
     workers: WorkerMeter
     decode: Callable[[list[int]], str]
     episodes: EpisodeWriter
-    task_of: Callable[[int], str]  # of a ticket
+    # This gives the task of a prompt's ticket.
+    task_of: Callable[[int], str]
     stall: StallWatch
-    tolerance: float | None = None  # engine.probe_tolerance
+    # The setting engine.probe_tolerance.
+    tolerance: float | None = None
     _pending: tuple[Batch, Metrics] | None = None
 
     def add_step(self, batch: Batch, metrics: Metrics) -> None:
-        """Hold a step until it is written. More may be added to `metrics` meanwhile."""
+        """Hold a step until `write_step` or `flush` writes it. The caller may add to `metrics` meanwhile."""
         self._pending = batch, metrics
 
     async def write_step(self) -> None:

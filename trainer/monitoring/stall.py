@@ -11,7 +11,8 @@ from trainer.settings import Config, value_of
 
 log = logging.getLogger(__name__)
 
-WARN_AFTER = (3, 30, 300, 3000)  # steps in a row
+# The warning is given after this many such steps in a row.
+WARN_AFTER = (3, 30, 300, 3000)
 
 
 class StallWatch:

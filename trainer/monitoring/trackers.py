@@ -18,9 +18,11 @@ from trainer.settings import Config
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 10_000  # steps; a tracker that is further behind misses some
+# A tracker that is more than this many steps behind misses some.
+BACKLOG = 10_000
 CLOSE_SECONDS = 20.0
-# The figures whose names hold a name of the user's, which is the second group.
+# These match the metrics whose names contain a name that the user chose, which is the second group. For example,
+# "task/my maths/reward_mean" becomes the gauge saltstream_task_reward_mean{name="my maths"}.
 _USERS_NAMES = (
     r"(?s)((?:eval/|eval/stderr/)?task)/(.*)(/\w+)",
     r"(?s)((?:eval/|eval/stderr/)?(?:reward|metric))/(.*)()",
@@ -55,10 +57,11 @@ def _wandb(config: Config, run_id: str, _after_step: int) -> Iterator[Write]:
         resume="allow",
         dir=config.run.dir,
         config=tomllib.loads(to_toml(config)),
-        # Its metadata has the command line, which may hold a password.
+        # W&B's metadata is off, because it has the command line, which may hold a password.
         settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, reinit="create_new"),
     ) as run:
-        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a rollback
+        # Charts use our step, because W&B's own cannot go back when a run resumes from an older checkpoint.
+        run.define_metric("*", step_metric="step")
         yield lambda step, values: run.log(values | {"step": step})
 
 
@@ -70,7 +73,8 @@ def _prometheus(config: Config, _run_id: str, _after_step: int) -> Iterator[Writ
         for name, value in (values | {"step": step}).items():
             family, labels = name, {"run": config.run.name}
             if named := next(filter(None, (re.fullmatch(form, name) for form in _USERS_NAMES)), None):
-                family, labels["name"] = named[1] + named[3], named[2]  # a label takes any text
+                # A gauge's name allows few characters, but a label may hold any text.
+                family, labels["name"] = named[1] + named[3], named[2]
             if family not in gauges:
                 metric = "saltstream_" + re.sub(r"\W", "_", family.replace("@", "_at_"))
                 gauges[family] = Gauge(metric, f"{family} in the latest step", labels, registry=registry)

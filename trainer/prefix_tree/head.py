@@ -1,7 +1,6 @@
 """From hidden states to logprobs. Logits exist only where there is loss, and a chunk at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.nn import functional
 
 from buffer.messages import Kept
 from rollout.model.devices import to_device
+from rollout.model.models import with_forward
 from trainer.prefix_tree.packing import Indices
 from trainer.prefix_tree.recompute import recomputed
 
@@ -79,17 +79,20 @@ def plain_logprobs(
     targets: Indices,
     temperature: float,
     kept: Kept | None = None,
+    **inputs: Tensor,
 ) -> Tensor:
     """Like `chunked_logprobs`, for one sequence and through any causal model's own forward pass.
 
-    Models do various things around their head, such as scaling or capping the logits. So the model itself
-    computes each chunk, while its body is patched to return the hidden states that it computed beforehand.
+    Models do various things around their head, such as scaling or capping the logits. So the model itself computes
+    each chunk, with a body that only returns hidden states which the real body computed beforehand. `inputs` are
+    further arguments for the forward pass, each [tokens, ...].
     """
     bodies = (model.get_decoder(), model.base_model, getattr(model, "model", None))
     body = next((b for b in bodies if b not in (None, model, model.get_output_embeddings())), None)
     ids = to_device(tokens, model.device)[None]
+    inputs = {name: values[None] for name, values in inputs.items()}
     if body is None:  # nothing separates the head from the rest, so all the logits are computed at once
-        logits = model(input_ids=ids, use_cache=False).logits[0]
+        logits = model(input_ids=ids, use_cache=False, **inputs).logits[0]
         return chunked_logprobs(model, lambda rows: rows, logits, predictors, targets, temperature, kept=kept)
     outputs: list[Any] = []
 
@@ -99,26 +102,15 @@ def plain_logprobs(
         return output
 
     def keep_all_and_return_one(*args: Any, **options: Any) -> Any:
-        outputs.append(forward(*args, **options))
+        outputs.append(body.forward(*args, **options))
         return with_states(outputs[0].last_hidden_state[0, :1])
 
     def head(states: Tensor) -> Tensor:
-        with _answering(body, lambda *_, **__: with_states(states)):
-            logits: Tensor = model(input_ids=ids.new_zeros(1, len(states)), use_cache=False).logits[0]
+        shell = with_forward(model, body, lambda *_, **__: with_states(states))
+        logits: Tensor = shell(input_ids=ids.new_zeros(1, len(states)), use_cache=False).logits[0]
         return logits
 
-    forward = body.forward
-    with _answering(body, keep_all_and_return_one):
-        model(input_ids=ids, use_cache=False)
+    with_forward(model, body, keep_all_and_return_one)(input_ids=ids, use_cache=False, **inputs)
     return chunked_logprobs(
         model, head, outputs[0].last_hidden_state[0], predictors, targets, temperature, kept=kept
     )
-
-
-@contextmanager
-def _answering(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward  # the class's own method applies again

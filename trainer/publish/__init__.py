@@ -1,1 +1,1 @@
-"""Publishing each version of the weights for the engines."""
+"""Publishing each version of the weights for the engines. Start with publisher.py."""

@@ -1,9 +1,12 @@
-"""Writes each version where engines look for it, announces it, and removes those that none needs any more."""
+"""Writes each version where engines look for it, announces it, and deletes those that no engine needs any more.
+
+A version's folder holds a patch, the whole weights, or both. docs/deployment.md has the format.
+"""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 from anyio.to_thread import run_sync
@@ -12,12 +15,11 @@ from buffer.client.consumer import Consumer
 from buffer.messages import Position, Probe, Weights
 from buffer.waiting import keep_trying
 from rollout.chat.template import Chat
-from rollout.model.weights.files import write_manifest
+from rollout.model.weights.files import MANIFEST, checksum, write_manifest
 from rollout.model.weights.patches import patch_files
-from rollout.settings import WorkerSpec
+from rollout.settings import Dtype, WorkerSpec
 from trainer.publish import versions
 from trainer.publish.uploads import Uploads
-from trainer.publish.writer import VersionWriter, WeightSource
 from trainer.run_folder.folder import RunFolder
 from trainer.settings import Config
 
@@ -25,6 +27,16 @@ T = TypeVar("T")
 
 PROBE_TEXT = "At 7 the harbour opened, and the first of 24 boats left with its nets, ice and a small dog."
 PROBE_TOKENS = 24
+
+
+class WeightSource(Protocol):
+    """A `LearnerGroup`, or a `FrozenModel`."""
+
+    def probe(self, tokens: list[int]) -> Probe: ...
+
+    def save_weights(self, folder: Path, dtype: Dtype) -> None: ...
+
+    def save_patch(self, folder: Path) -> bool: ...
 
 
 class Publisher:
@@ -36,9 +48,12 @@ class Publisher:
         self._learners = learners
         self._consumer = consumer
         self._lineage = lineage
-        self._probe = Probe([], [])
         self._uploads: Uploads | None = None
-        self._writer = VersionWriter(config, learners)
+        # The fields of a manifest that tie a patch to the last version.
+        self._link: dict[str, str] = {}
+        self._since_whole = 0
+        # Every version is announced with its logprobs for these tokens, which `open_run` chooses.
+        self.probe_tokens: list[int] = []
 
     async def open_run(self, run_id: str, spec: WorkerSpec, chat: Chat, position: Position) -> int:
         """Publish the tokenizer and the starting weights. Returns how many groups in Redis are still good."""
@@ -52,28 +67,46 @@ class Publisher:
         await self._in_store(lambda uploads: uploads.put(path))
         spec = msgspec.structs.replace(spec, chat_folder=self._location(path))
         length = min(PROBE_TOKENS, spec.max_context_tokens - 1)
-        self._probe = Probe(list(chat.encode(PROBE_TEXT))[:length], [])
-        await run_sync(self.take_probe)
-        weights, _ = await self._put(position.step)
+        self.probe_tokens = list(chat.encode(PROBE_TEXT))[:length]
+        probe = await run_sync(self._learners.probe, self.probe_tokens)
+        path = await self._write_and_upload(position.step)
+        weights = Weights(self._lineage, position.step, self._location(path), probe)
         return await self._consumer.start(run_id, msgspec.json.encode(spec).decode(), weights, position)
 
-    def take_probe(self) -> float:
-        """Score the probe text, and return the seconds that took. Sharded ranks can do so only between passes."""
-        began = time.monotonic()
-        self._probe = self._learners.probe(self._probe.tokens)
-        return time.monotonic() - began
-
-    async def publish(self, version: int) -> dict[str, float]:
+    async def publish(self, version: int, probe: Probe) -> dict[str, float]:
         """Write and announce a version, and delete the unused ones. Returns the metrics of publishing."""
         began = time.monotonic()
-        # Making room first lowers the peak on disk, and the new files reuse the memory that cached the old ones.
+        # Deleting an old version first lowers the peak on disk, and lets the new files reuse its page cache.
         await self._prune(versions.KEEP - 1)
-        weights, size = await self._put(version)
-        await self._consumer.publish(weights)
+        path = await self._write_and_upload(version)
+        # An engine that has the previous version reads only the patch, if there is one.
+        size = sum(file.stat().st_size for file in patch_files(path) or path.iterdir())
+        await self._consumer.publish(Weights(self._lineage, version, self._location(path), probe))
         metrics = {"publish_bytes": size, "publish_seconds": time.monotonic() - began}
         in_use = await self._prune(versions.KEEP)
         await self._in_store(lambda uploads: uploads.prune(in_use))
         return metrics
+
+    def write(self, version: int) -> Path:
+        """Write a version into the run folder, and return its path. Call this for every version in turn."""
+        config = self._config
+        path = versions.version_path(self._folder.path, self._lineage, version)
+        whole_is_due = self._since_whole >= config.weights.full_every or version == config.trainer.steps
+        with self._folder.creating(path) as staged:
+            staged.mkdir(parents=True)
+            patched = bool(self._link) and self._learners.save_patch(staged)
+            whole = not patched or whole_is_due or config.run.audit
+            if whole:
+                self._learners.save_weights(staged, config.model.dtype or "float32")
+            write_manifest(staged, **(self._link if patched else {}))
+            self._link = {"previous": path.name, "patch_from": checksum(staged / MANIFEST)}
+        self._since_whole = 1 if whole else self._since_whole + 1
+        return path
+
+    async def _write_and_upload(self, version: int) -> Path:
+        path = await run_sync(self.write, version)
+        await self._in_store(lambda uploads: uploads.put_version(path))
+        return path
 
     async def _prune(self, keep: int) -> set[str]:
         """Delete unused versions from the run folder. Returns the locations of those that workers are loading."""
@@ -81,18 +114,6 @@ class Publisher:
         if not self._config.run.audit:
             await run_sync(versions.prune, self._folder, in_use, keep)
         return in_use
-
-    async def _put(self, version: int) -> tuple[Weights, int]:
-        """Write and upload a version. Also returns the bytes that an engine on the version before must read."""
-        path = versions.version_path(self._folder.path, self._lineage, version)
-        await run_sync(self._write, path, version)
-        await self._in_store(lambda uploads: uploads.put_version(path))
-        size = sum(file.stat().st_size for file in patch_files(path) or path.iterdir())
-        return Weights(self._lineage, version, self._location(path), self._probe), size
-
-    def _write(self, path: Path, version: int) -> None:
-        with self._folder.creating(path) as staged:
-            self._writer.write(staged, path.name, version)
 
     def _location(self, path: Path) -> str:
         return f"{self._uploads.url}/{path.name}" if self._uploads else str(path)

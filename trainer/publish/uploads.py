@@ -1,7 +1,7 @@
-"""Copies published versions to `weights.url`.
+"""Copies published versions to `weights.url`, and deletes them there.
 
-A folder's manifest is written last, so a version that has one is complete. Every version can be
-rebuilt from the last whole one before it, and nothing in such a chain is deleted while it is needed.
+A folder's manifest is uploaded last, so a version that has one is complete. A whole version and the patches after it
+form a chain. Each version in a chain is rebuilt from those before it, so a chain is only ever deleted as a whole.
 """
 
 import secrets
@@ -17,7 +17,7 @@ from trainer.publish import versions
 
 
 def check_store(url: str) -> None:
-    """Write a file there and delete it."""
+    """Check that we can use the store, by writing a file there and deleting it."""
     target = f"{url}/check-{secrets.token_hex(6)}"
     with tempfile.NamedTemporaryFile() as file:
         try:
@@ -36,14 +36,16 @@ class Uploads:
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self._chains: list[list[str]] = []  # each is a whole version, then the patches that follow it
+        # The names of the folders in each chain, oldest first.
+        self._chains: list[list[str]] = []
 
     def put(self, folder: Path) -> None:
         for name in (*read_manifest(folder).files, MANIFEST):
             store.upload(folder / name, f"{self.url}/{folder.name}/{name}")
 
     def put_version(self, folder: Path) -> None:
-        if not self._chains:  # versions that earlier trainers left count as one chain, and are pruned as one
+        # All the versions that earlier trainers of this run left count as one chain.
+        if not self._chains:
             names = store.names_in(self.url)
             self._chains.append([name for name in names if versions.parse(name) and name != folder.name])
         self.put(folder)
@@ -52,7 +54,7 @@ class Uploads:
         self._chains[-1].append(folder.name)
 
     def prune(self, in_use: Collection[str]) -> None:
-        """`in_use` has the URLs that workers are loading."""
+        """Delete each chain that has none of the newest versions, and none of the URLs `in_use` by workers."""
         newest = [name for chain in self._chains for name in chain][-versions.KEEP :]
         for chain in self._chains:
             if not any(name in newest or f"{self.url}/{name}" in in_use for name in chain):

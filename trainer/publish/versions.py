@@ -22,20 +22,21 @@ def parse(name: str) -> tuple[str, int] | None:
 
 
 def published(run_dir: Path) -> list[tuple[str, int]]:
-    """Oldest first."""
+    """The lineage and number of each version in the run folder, oldest first."""
     return sorted(filter(None, (parse(path.name) for path in (run_dir / FOLDER).glob("v*"))))
 
 
 def lineage_after(run_dir: Path, lineage: str, step: int, seen: tuple[str, int], *, untouched: bool) -> str:
     """The lineage to resume under. The checkpoint's own goes on only if no engine can have seen a later version.
 
-    That needs two witnesses: the folder, and `seen`, the newest lineage and version that Redis knows of. An empty
-    Redis is no witness. Neither is a folder that is not `untouched`: a copy cannot know how its original went on.
+    Both the run folder and Redis must confirm that. `seen` is the newest lineage and version that Redis knows of. If
+    Redis is empty, it cannot tell us whether a later version was published. Nor can a folder that is not
+    `untouched`, since it may be a copy whose original has trained on.
     """
-    witnesses = [(published(run_dir) or [("", 0)])[-1], seen]
-    if lineage and untouched and all(name == lineage and version <= step for name, version in witnesses):
+    newest_known = [(published(run_dir) or [("", 0)])[-1], seen]
+    if lineage and untouched and all(name == lineage and version <= step for name, version in newest_known):
         return lineage
-    return new_lineage(after=max(lineage, *(name for name, _ in witnesses)))
+    return new_lineage(after=max(lineage, *(name for name, _ in newest_known)))
 
 
 def is_whole(path: Path) -> bool:
@@ -44,7 +45,7 @@ def is_whole(path: Path) -> bool:
 
 
 def prune(folder: RunFolder, in_use: Collection[str], keep: int = KEEP) -> None:
-    """Keep the newest versions and the one that each live worker is loading, with all that they are built from."""
+    """Delete old versions, except those that live workers are loading and those that a kept patch is built on."""
     needed = False
     for age, (lineage, version) in enumerate(reversed(published(folder.path))):
         path = version_path(folder.path, lineage, version)

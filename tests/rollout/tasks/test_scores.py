@@ -23,11 +23,11 @@ from rollout.tasks.registry import Tasks
 from tests.support.rig import worker_spec
 from tests.support.scripted import Dictated, play_group, play_one
 from tests.support.templates import chat_for, tokenizer_for
+from tests.trainer.learner.test_learner import samples_of
 from trainer import evaluation
 from trainer.data.dataset import Dataset
 from trainer.data.source import Entry, SourceRows
 from trainer.evaluation import STDERR, summary
-from trainer.learner.objective import Objective
 from trainer.monitoring.metrics import named_metrics
 from trainer.settings import TrainerSettings
 
@@ -113,8 +113,8 @@ async def test_unfinished_episodes_are_counted_and_flatter_no_mean(tmp_path):
 @pytest.mark.parametrize(("bad", "processes"), [("none", 0), ("raises", 1), ("-1e308", 0), ("nan", 0)])
 async def test_an_episode_with_no_score_costs_only_itself(tmp_path, processes, bad):
     group = await play(tmp_path, "as_told", ["1", bad, "3"], processes=processes)
-    samples, _ = Objective(TrainerSettings(advantage="centred")).samples([group])
-    assert sorted(sample.advantages[0] for sample in samples) == [-1, 1]
+    samples = samples_of([group], advantage="centred")
+    assert sorted(sample.advantages[sample.sequence.spans[0].start] for sample in samples) == [-1, 1]
     *_, lost = episodes_of(group)
     assert lost.reward is None and lost.messages[-1]["content"] == bad and bool(lost.error) == (bad != "none")
 
@@ -216,10 +216,10 @@ def test_no_limit_failure_or_abstention_comes_out_ahead(replies, name, data):
     groups = played(replies)
     for group in (group for group in groups if group.trajectories):
         for credit in ("episode", "turn"):
-            samples, _ = Objective(TrainerSettings(credit=credit, kl_coef=1)).samples([group])
+            samples = samples_of([group], credit=credit, kl_coef=1)
             assert [id(sample.sequence) for sample in samples] == list(map(id, group.sequences))
             pairs = [
-                (one.scored, sample.advantages[0])
+                (one.scored, sample.advantages[sample.sequence.spans[0].start])
                 for one, sample in zip(group.trajectories, samples, strict=True)
             ]
             assert all(ours <= given for scored, ours in pairs if not scored for real, given in pairs if real)

@@ -8,8 +8,8 @@ from trainer.config.parse import build
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import read_tensors
 from trainer.learner.learner_group import LearnerGroup
-from trainer.publish.versions import version_path
-from trainer.publish.writer import VersionWriter
+from trainer.publish.publisher import Publisher
+from trainer.run_folder.folder import RunFolder
 
 
 class Published:
@@ -17,7 +17,7 @@ class Published:
         settings = {"model.name": model, "model.dtype": "bfloat16", "trainer.lr": 1e-6} | (changes or {})
         self.folder, self.paths, self.learners = Path(folder), [], LearnerGroup(ranks)
         self.learners.load(config := build(settings), None)
-        self._writer = VersionWriter(config, self.learners)
+        self._publisher = Publisher(config, RunFolder(self.folder), self.learners, None, "0" * 15)
 
     def add(self, count=1):
         for _ in range(count):
@@ -25,8 +25,7 @@ class Published:
                 for weight in self.learners._learner._trained:
                     weight.grad = torch.randn_like(weight)
                 self.learners.update(version)
-            path = version_path(self.folder, "0" * 15, version)
-            self._writer.write(path, path.name, version)
+            path = self._publisher.write(version)
             self.learners.save_weights(self.folder / f"truth-{version}", "bfloat16")
             self.paths.append(str(path))
         return self

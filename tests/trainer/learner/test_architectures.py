@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from rollout.model.models import load_model
 from rollout.model.packed_check import why_not_packed
 from tests.support import checkpoints, tiny
-from tests.trainer.learner.test_learner import assert_same_as_plain, learner_for, random_groups
-from trainer.learner.learner import Learner
+from tests.trainer.learner.test_learner import assert_same_as_plain, learner_for, pack, random_groups
+from trainer.config.parse import build
+from trainer.distributed.ranks import ALONE_ON_CPU
+from trainer.learner.loading import load_learner
 from trainer.model import compiled, sharded_model
 from trainer.prefix_tree import head, recurrence, tiled_attention
 from trainer.prefix_tree.packing import tree_of
-from trainer.settings import TrainerSettings
 
 LLAMA4 = {"intermediate_size_mlp": 64, "num_local_experts": 2, "attention_chunk_size": 512}
 
@@ -116,16 +117,17 @@ def test_a_models_own_forward_pass_gives_its_logits_in_chunks(tmp_path, monkeypa
     path, groups = tiny.save_model(tmp_path, name, **changes), random_groups(0, groups=1)
     learner, rows = assert_same_as_plain(path, groups, temperature=0.7), []
     learner.model.lm_head.register_forward_hook(lambda _, given, __: rows.append(given[0].shape[-2]))
-    learner.backward(learner.pack_for_ranks(groups)[0])
+    learner.backward(pack(learner, groups))
     assert not learner.sharded_model.shares_prefixes and max(rows) == 3
 
 
 def test_a_reference_that_fails_the_check_alone_is_given_no_trees(model, monkeypatch):
-    reasons = iter([None, "this test says so"])
+    reasons = iter(["this test says so", None])
     monkeypatch.setattr(sharded_model, "why_not_packed", lambda *_: next(reasons))
-    policy, reference = (load_model(model, "float32", packed=True) for _ in range(2))
-    learner = Learner(policy, TrainerSettings(kl_coef=0.1), 1.0, reference)
-    assert learner.backward(learner.pack_for_ranks(random_groups(0))[0]).kl == pytest.approx(0, abs=1e-6)
+    config = build({"model.name": model, "trainer.kl_coef": 0.1})
+    learner = load_learner(config, None, ALONE_ON_CPU)
+    assert learner.sharded_model.shares_prefixes
+    assert learner.backward(pack(learner, random_groups(0))).terms["kl"] == pytest.approx(0, abs=1e-6)
 
 
 def test_towers_that_never_run_do_not_stop_compilation(tmp_path, monkeypatch):

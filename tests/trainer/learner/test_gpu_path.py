@@ -13,10 +13,16 @@ from benchmarks.gpu.counts import count_decoding, count_publishing, count_traini
 from benchmarks.gpu.shapes import TINY
 from buffer.errors import SaltstreamError
 from tests.support import tiny
-from tests.trainer.learner.test_learner import assert_same_as_plain, gradient, learner_for, random_groups
+from tests.trainer.learner.test_learner import (
+    assert_same_as_plain,
+    gradient,
+    learner_for,
+    pack,
+    random_groups,
+)
 from trainer.config.parse import build
 from trainer.distributed.ranks import ALONE_ON_CPU
-from trainer.learner.model_io import load_learner
+from trainer.learner.loading import load_learner
 from trainer.model import compiled
 from trainer.prefix_tree import fused_attention, head
 
@@ -119,7 +125,7 @@ def test_all_compiled_code_is_checked_at_a_real_length_and_then_serves_every_pas
     checked = len(lengths)
     calls.clear()
     for seed in range(1, 4):
-        learner.backward(learner.pack_for_ranks(random_groups(seed, longest=40 * seed))[0])
+        learner.backward(pack(learner, random_groups(seed, longest=40 * seed)))
     learner.probe([3, 4, 5, 6])
     assert learner.sharded_model.compiled and min(lengths) >= 1000
     assert 8 <= checked == len(lengths) == len(calls)
@@ -142,7 +148,7 @@ class Casts(TorchDispatchMode):
 
 def test_passes_cast_no_weights_and_see_each_update(revealing):
     learner = learner_for(revealing["tied head"], compute_dtype="bfloat16", micro_batch_tokens=30, lr=0.01)
-    packed, text = learner.pack_for_ranks(random_groups(0))[0], list(range(3, 40))
+    packed, text = pack(learner, random_groups(0)), list(range(3, 40))
     before = learner.probe(text).logprobs
     with Casts(learner.model.lm_head.weight.shape) as casts:
         learner.backward(packed)
@@ -161,14 +167,14 @@ def test_passes_cast_no_weights_and_see_each_update(revealing):
 def test_with_lora_the_reference_is_the_same_model_with_its_adapter_off(model):
     config = build({"model.name": model, "trainer": {"lora.rank": 4, "kl_coef": 0.5, "lr": 0.01}})
     learner, groups = load_learner(config, None, ALONE_ON_CPU), random_groups(0)
-    learner.backward(learner.pack_for_ranks(groups)[0])
+    learner.backward(pack(learner, groups))
     learner.update(1)
-    seen, initial, terms = learner.backward(learner.pack_for_ranks(groups)[0]), tiny.plain_model(model), []
+    seen, initial, terms = learner.backward(pack(learner, groups)), tiny.plain_model(model), []
     sequences = [sample.sequence for tree in seen.trees for sample in tree.samples]
     ours = torch.tensor(seen.log_ratios[0]) + torch.cat([torch.tensor(s.logprobs) for s in sequences])
     terms = torch.cat([tiny.plain_logprobs(initial, s.tokens)[s.sampled() - 1] for s in sequences]) - ours
-    assert 0.01 < seen.kl == pytest.approx((terms.exp() - terms - 1).mean().item(), rel=1e-3)
-    assert learner._reference is learner.sharded_model
+    assert 0.01 < seen.terms["kl"] == pytest.approx((terms.exp() - terms - 1).mean().item(), rel=1e-3)
+    assert [term.model for term in learner.objective.terms] == [None]
 
 
 def limit_memory(learner, fits):
@@ -192,7 +198,7 @@ def test_running_out_of_memory_repeats_the_step_with_the_same_gradient(revealing
     )
     sizes = []
     limit_memory(cramped, lambda tokens: sizes.append(tokens) or len(sizes) == 1 or tokens < 150)
-    expected, early = roomy.backward(roomy.pack_for_ranks(groups)[0]), cramped.pack_for_ranks(groups)[0]
+    expected, early = roomy.backward(pack(roomy, groups)), pack(cramped, groups)
     seen = cramped.backward(early)
     assert seen.loss == pytest.approx(expected.loss, abs=noise / 10) and len(seen.trees) > len(expected.trees)
     assert (gradient(cramped.model) - gradient(roomy.model)).norm() < noise * gradient(roomy.model).norm()
@@ -206,11 +212,11 @@ def test_recomputation_is_the_last_resort_and_then_the_error_names_settings(mode
     limit_memory(cramped, lambda _: cramped.sharded_model.recomputes)
     limit_memory(hopeless, lambda _: False)
     for learner in (roomy, cramped):
-        learner.backward(learner.pack_for_ranks(random_groups(0))[0])
+        learner.backward(pack(learner, random_groups(0)))
     assert (gradient(cramped.model) - gradient(roomy.model)).norm() < 1e-4 * gradient(roomy.model).norm()
     assert cramped.micro_batch_tokens == roomy.micro_batch_tokens
     with pytest.raises(SaltstreamError, match="Lower generator.max_context_tokens, or train an adapter"):
-        hopeless.backward(hopeless.pack_for_ranks(random_groups(0))[0])
+        hopeless.backward(pack(hopeless, random_groups(0)))
     assert all(weight.grad is None for weight in hopeless.model.parameters())
 
 

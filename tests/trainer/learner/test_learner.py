@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from buffer.messages import Group, Span, TokenSequence, Trajectory
 from rollout.model.models import load_model
 from tests.support import tiny
+from trainer.algorithms.steps import Annotator
 from trainer.learner.learner import Learner
 from trainer.prefix_tree import head, tiled_attention
-from trainer.settings import TrainerSettings
+from trainer.prefix_tree.packing import pack_for_ranks
+from trainer.settings import Config, TrainerSettings
 
 
 def make_group(sequences, rewards):
@@ -52,6 +54,16 @@ def learner_for(path, temperature=1.0, **changes):
     return Learner(model, TrainerSettings(**changes), temperature)
 
 
+def samples_of(groups, **changes):
+    return Annotator(Config(trainer=TrainerSettings(**changes))).from_rewards(groups)
+
+
+def pack(learner, groups):
+    """The batch for a learner that runs alone."""
+    samples = Annotator(Config(trainer=learner._settings)).from_rewards(groups)
+    return pack_for_ranks(samples, learner.limits)[0]
+
+
 def gradient(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
@@ -72,7 +84,7 @@ def assert_same_as_plain(path, groups, temperature=1.0, **changes):
             losses.append(-(objective.clamp(min=3 * advantage) if advantage < 0 else objective))
     loss = torch.cat(losses).mean()
     loss.backward()
-    seen = learner.backward(learner.pack_for_ranks(groups)[0])
+    seen = learner.backward(pack(learner, groups))
     assert seen.loss == pytest.approx(loss.item(), abs=1e-5)
     assert (gradient(learner.model) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
     expected = [log_ratios[id(sample.sequence)] for tree in seen.trees for sample in tree.samples]
@@ -111,16 +123,13 @@ def test_a_shared_prompt_is_packed_once_and_zero_advantages_not_at_all(model):
 
     group = make_group([sequence(n, n, n) for n in (5, 6, 7)], [0.0, 0.5, 1.0])
     for budget in (4096, 103, 50):
-        packed = learner_for(model, micro_batch_tokens=budget).pack_for_ranks([group])[0]
-        assert ([len(tree.tokens) for tree in packed.trees], packed.loss_tokens) == ([104], 9)
+        packed = pack(learner_for(model, micro_batch_tokens=budget), [group])
+        assert [len(tree.tokens) for tree in packed.trees] == [104]
+        assert {sample.loss_weight for sample in packed.trees[0].samples} == {1 / 9}
 
 
 def test_micro_batches_keep_to_the_budget(model):
-    trees = (
-        learner_for(model, micro_batch_tokens=100)
-        .pack_for_ranks(random_groups(1, groups=8, longest=20))[0]
-        .trees
-    )
+    trees = pack(learner_for(model, micro_batch_tokens=100), random_groups(1, groups=8, longest=20)).trees
     assert len(trees) > 2 and max(len(tree.tokens) for tree in trees) <= 100
 
 
@@ -130,7 +139,7 @@ def weights(learner):
 
 def test_the_gradient_is_clipped(model):
     learner = learner_for(model, max_grad_norm=0.01)
-    learner.backward(learner.pack_for_ranks(random_groups(0))[0])
+    learner.backward(pack(learner, random_groups(0)))
     assert learner.update(1) > 0.01
     moment = torch.cat([state["exp_avg"].flatten() for state in learner.optimizer.state.values()])
     assert moment.norm() == pytest.approx(0.1 * 0.01, rel=1e-3)
@@ -139,7 +148,7 @@ def test_the_gradient_is_clipped(model):
 def test_a_gradient_that_is_not_finite_is_never_applied(model):
     learner = learner_for(model, lr=0.1)
     before = weights(learner)
-    learner.backward(learner.pack_for_ranks(random_groups(0))[0])
+    learner.backward(pack(learner, random_groups(0)))
     next(learner.model.parameters()).grad[0, 0] = math.inf
     assert not math.isfinite(learner.update(1))
     assert torch.equal(weights(learner), before) and not learner.optimizer.state
@@ -148,5 +157,5 @@ def test_a_gradient_that_is_not_finite_is_never_applied(model):
 
 def test_dropout_is_off(tmp_path):
     learner = learner_for(tiny.save_model(tmp_path, "gpt2", resid_pdrop=0.5))
-    packed = learner.pack_for_ranks(random_groups(0))[0]
+    packed = pack(learner, random_groups(0))
     assert learner.backward(packed).loss == learner.backward(packed).loss

@@ -20,7 +20,9 @@ from tests.trainer.learner.test_learner import random_groups
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import read_tensors
 from trainer.learner.learner_group import LearnerGroup
-from trainer.prefix_tree.packing import Sample, pack_for_ranks, pack_trees
+from trainer.prefix_tree.packing import PassLimits, pack_for_ranks, pack_trees
+from trainer.publish.versions import version_path
+from trainer.sample import Sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]  # so that `folder` is built only once
 
@@ -36,6 +38,7 @@ CASES = {
         "full",
         {"model.name": "qwen3.5", "trainer.activation_checkpointing": True},
     ),
+    "a teacher": ("full", {"teacher.name": "mixtral", "trainer.micro_batch_tokens": 40}),
     "sinks": ("full", {"model.name": "gpt-oss"}),
     "fused, with lora as its own reference": (
         "full",
@@ -77,6 +80,8 @@ def folder(tmp_path_factory):
         settings = (
             {"trainer.lr": 1e-3} | changes | {"model.name": str(folder / changes.get("model.name", "llama"))}
         )
+        if "teacher.name" in changes:
+            settings["teacher.name"] = str(folder / changes["teacher.name"])
         resume = resume and str(folder / resume / name)
         return {
             "settings": settings,
@@ -123,7 +128,7 @@ def seen(folder, place, name):
 def test_two_ranks_make_the_same_update_as_one(folder, name):
     assert_same_update(folder, name, "two", "one")
     for ours, theirs in zip(seen(folder, "two", name), seen(folder, "one", name), strict=True):
-        for key in ("loss", "kl", "tokens", "norm", "probe"):
+        for key in ("loss", "terms", "tokens", "norm", "probe"):
             assert (ours[key] or 0) == pytest.approx(theirs[key] or 0, rel=1e-4, abs=1e-6), key
         assert ours["shares prefixes"] == ("no prefix tree" not in name)
         assert (min(ours["loads"]) == 0) == (name in ("nothing for one rank", "no gradient"))
@@ -140,7 +145,7 @@ def test_bfloat16_compute_is_near_float32_and_keeps_float32_masters(folder, name
 
 @pytest.mark.parametrize("name", [name for name in CASES if "patches" in name])
 def test_each_rank_patches_and_samples_its_own_share(folder, name):
-    mirror, newest = Mirror(), folder / "two" / f"{name} published" / "v2"
+    mirror, newest = Mirror(), version_path(folder / "two" / f"{name} published", "a", 2)
     assert sorted(path.name[:11] for path in newest.iterdir()) == [
         "manifest.js",
         "patch-00000",
@@ -201,8 +206,8 @@ def test_a_model_stored_in_bfloat16_trains_with_exact_constants(tmp_path):
 
 @given(seed=st.integers(0, 999), ranks=st.integers(2, 5), budget=st.integers(1, 300))
 def test_every_sample_is_dealt_once_and_ranks_differ_by_at_most_a_pass(seed, ranks, budget):
-    samples = [Sample(sequence) for group in random_groups(seed) for sequence in group.sequences]
-    per_rank = pack_for_ranks(samples, budget, ranks)
+    samples = [Sample.of(sequence) for group in random_groups(seed) for sequence in group.sequences]
+    per_rank = [share.trees for share in pack_for_ranks(samples, PassLimits(budget, ranks))]
     dealt = [sample for assigned in per_rank for tree in assigned for sample in tree.samples]
     assert sorted(map(id, dealt)) == sorted(map(id, samples))
     assert max(map(len, per_rank)) - min(map(len, per_rank)) <= 1
@@ -215,7 +220,10 @@ def test_ranks_get_even_loads_and_keep_their_shared_prefixes():
         prompt = rng.integers(3, 999, rng.integers(100, 400), np.int32)
         for _ in range(8):
             tokens = np.concatenate([prompt, rng.integers(3, 999, rng.integers(10, 200), np.int32)])
-            samples.append(Sample(TokenSequence(tokens, np.empty(0), [Span(len(prompt), len(tokens), 0)])))
-    loads = [sum(len(tree.tokens) for tree in assigned) for assigned in pack_for_ranks(samples, 4096, 4)]
+            samples.append(Sample.of(TokenSequence(tokens, np.empty(0), [Span(len(prompt), len(tokens), 0)])))
+    loads = [
+        sum(len(tree.tokens) for tree in share.trees)
+        for share in pack_for_ranks(samples, PassLimits(4096, 4))
+    ]
     assert max(loads) < 1.05 * min(loads)
     assert sum(loads) < 1.1 * sum(len(tree.tokens) for tree in pack_trees(samples, 10**6))

@@ -9,16 +9,16 @@ import torch
 
 from buffer.errors import ConfigError
 from rollout.errors import EngineUnavailable
-from rollout.model.models import load_model
 from tests.support import tiny
 from tests.support.runs import load_into, tiny_settings
 from tests.support.servers import free_port
-from tests.trainer.learner.test_learner import gradient, random_groups
+from tests.trainer.learner.test_learner import gradient, pack, random_groups
+from trainer.algorithms.steps import Annotator
+from trainer.algorithms.teacher import LOGPROBS, check_teacher
 from trainer.config.parse import build
-from trainer.learner.learner import Learner
-from trainer.learner.teacher import TEACHER, RemoteTeacher, check_teacher
+from trainer.distributed.ranks import ALONE_ON_CPU
+from trainer.learner.loading import load_learner
 from trainer.losses import centred
-from trainer.settings import TrainerSettings
 
 
 def policy_gradient(inputs):
@@ -42,11 +42,12 @@ def test_each_token_is_pushed_by_how_much_more_the_teacher_likes_it(model, tmp_p
             terms.append(-(float(reward) - 0.5 * gaps[-1]) * ours)
     torch.cat(terms).mean().backward()
 
-    settings = TrainerSettings(advantage=advantage, loss=f"{__name__}:policy_gradient")
-    policy, taught_by = (load_model(one, "float32", packed=True) for one in (model, path))
-    learner = Learner(policy, settings, 1.0, teacher=taught_by, teacher_weight=0.5)
-    stats = learner.backward(learner.pack_for_ranks(groups)[0])
-    assert stats.teacher_kl == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-5)
+    settings = {"advantage": advantage, "loss": f"{__name__}:policy_gradient"}
+    config = build({"model.name": model, "trainer": settings, "teacher": {"name": path, "weight": 0.5}})
+    learner = load_learner(config, None, ALONE_ON_CPU)
+    policy, taught_by = learner.model, learner.objective.terms[0].model._model
+    stats = learner.backward(pack(learner, groups))
+    assert stats.terms["teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-5)
     assert (gradient(policy) - gradient(student)).norm() < 1e-4 * gradient(student).norm()
     assert all(weight.grad is None for weight in taught_by.parameters())
 
@@ -96,7 +97,7 @@ async def test_a_server_scores_as_the_model_does_and_its_vocabulary_is_checked(
 
     await load_into(vllm, versions[1])
     plain = tiny.plain_model(versions[1])
-    for group in await RemoteTeacher(config, tiny.tokenizer()).score(random_groups(0)):
-        for sequence in group.sequences:
-            expected = tiny.plain_logprobs(plain, sequence.tokens)[sequence.sampled() - 1]
-            assert sequence.arrays[TEACHER] == pytest.approx(expected.tolist(), abs=1e-4)
+    for sample in await Annotator(config, tiny.tokenizer()).annotate(random_groups(0)):
+        at = sample.sequence.sampled()
+        expected = tiny.plain_logprobs(plain, sample.sequence.tokens)[at - 1]
+        assert sample.arrays[LOGPROBS][at] == pytest.approx(expected.tolist(), abs=1e-4)

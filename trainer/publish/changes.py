@@ -1,7 +1,7 @@
-"""Finds the bfloat16 weights that an update has changed, in one rank's share of the model.
+"""Makes one rank's patch: finds the bfloat16 weights that an update changed in its share, and writes them.
 
 The work has two parts. `find` belongs to the update, so on a GPU it runs before the next backward pass is queued.
-`write_patch` runs beside that pass. A GPU is waited for four times in all, however many tensors the model has.
+`write_patch` runs beside that pass. Together they wait for the GPU four times, however many tensors the model has.
 """
 
 from collections import defaultdict
@@ -24,15 +24,23 @@ from rollout.model.weights.layout import saved_layout
 from rollout.model.weights.patches import PatchWriter, Sparse
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.tensor_files import Tensors
+from trainer.settings import Config
 
-# A change takes over 3 bytes to send and a random access to apply, so beyond this share a patch gains little.
+# A change takes over 3 bytes to send, and a random access to apply. If more than this share of the weights have
+# changed, a patch gains little.
 MOST_CHANGED = 0.2
 MOST_THREADS = 8
-CPU_CHUNK = 2**19  # values compared at once, few enough to stay in the processor's cache
-GPU_CHUNK = 2**24  # and to take little of a GPU's memory
+# This many values are compared at once: few enough to stay in a CPU's cache, or to take little of a GPU's memory.
+CPU_CHUNK = 2**19
+GPU_CHUNK = 2**24
 
 _Found = tuple[NDArray[np.int32], NDArray[np.int16]]
 """The positions in a chunk that changed, and the bits of their new values."""
+
+
+def publishes_patches(config: Config) -> bool:
+    """Nearly all float32 weights change in every step, and an adapter is small anyway, so neither is patched."""
+    return config.model.dtype == "bfloat16" and config.engine.prove_weights and not config.trainer.lora.rank
 
 
 class _Chunk(NamedTuple):
@@ -41,7 +49,8 @@ class _Chunk(NamedTuple):
     name: str
     start: int
     master: Tensor
-    last: Tensor  # as they were in the last version
+    # The same values in bfloat16, as they were in the last version.
+    last: Tensor
 
 
 class Changes:
@@ -54,9 +63,9 @@ class Changes:
     ) -> None:
         """The weights as they are now count as the last version.
 
-        `rename` puts them into the layout of the published files.
-        `rounded` has the bfloat16 copies that the trainer keeps anyway. They hold the last version until the update
-        refreshes them, so they cost no memory here. Any other weight gets a copy of its own, on its device.
+        `rename` puts weights into the layout of the published files. `rounded` has the bfloat16 copies that the
+        trainer computes with. Those still hold the last version when `find` runs, so comparing with them costs no
+        memory. Any other weight gets a copy of its own, on its device.
         """
         trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self._ranks = ranks
@@ -72,19 +81,20 @@ class Changes:
                 parts = zip(share.view(-1).split(size), last.view(-1).split(size), strict=True)
                 self._chunks += [_Chunk(name, n * size, *pair) for n, pair in enumerate(parts)]
         self._most = MOST_CHANGED * sum(len(chunk.master) for chunk in self._chunks)
-        self._found: list[_Found] | None = []  # for each chunk. None if the next version cannot be a patch
+        # What `find` found in each chunk. It is None if the next version cannot be a patch.
+        self._found: list[_Found] | None = []
         self._aimed = dict.fromkeys(self._shares, np.empty(0, np.int64))
         self._random = np.random.default_rng()
 
     def find(self) -> None:
-        """Call it once the masters have changed, and before their `rounded` copies do."""
+        """Call this after the master weights have changed, and before their `rounded` copies are refreshed."""
         search = _find_on_cpu if self._ranks.device.type == "cpu" else _find_on_gpu
         found = search(self._chunks, self._most) if self._chunks else []
-        # A patch holds one update. After two with no patch in between, the version must be written whole.
+        # A patch holds one update. After two updates with no patch in between, the version must be written whole.
         self._found = found if self._found == [] else None
 
     def write_patch(self, folder: Path) -> bool:
-        """Write what `find` found. False, with nothing written, if too many weights have changed."""
+        """Write what `find` found. Returns False, and writes nothing, if too many weights have changed."""
         found, self._found = self._found, []
         if found is None:
             return False
@@ -98,7 +108,8 @@ class Changes:
             values = np.concatenate([values for *_, values in parts[name]])
             share, offset = self._shares[name]
             patch.add("changes", self._layout.place([(name, Sparse(changed + offset, values))]))
-            # A weight that has not changed is still sampled where it last did, for engines that skip versions.
+            # If a weight has not changed, its sample stays where it last changed. That still catches an engine
+            # which skipped that version and failed to apply it.
             if len(changed):
                 self._aimed[name] = samples.aim(share.shape, changed, self._random)
 
@@ -110,7 +121,7 @@ class Changes:
         return True
 
     def _add_sample(self, patch: PatchWriter) -> None:
-        """The sample is taken from the masters and not from our copy, so that it checks the making of patches too."""
+        """The sample comes from the master weights, not from our copy, so that it also catches a wrong patch."""
         shares = [share for share, _ in self._shares.values()]
         chosen = [
             samples.choose(share.shape, aimed, self._random)
@@ -133,7 +144,7 @@ def _share(weight: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
 
 
 def _find_on_cpu(chunks: list[_Chunk], most: float) -> list[_Found] | None:
-    """Brings each `last` up to date, and returns what changed, or None if over `most` values did."""
+    """Bring each chunk's `last` up to date. Returns what changed, or None if more than `most` values did."""
     counts: list[int] = []
 
     def compare(chunk: _Chunk) -> _Found:
@@ -179,5 +190,5 @@ def _bits(values: Tensor) -> Tensor:
 
 
 def _threads() -> ThreadPoolExecutor:
-    # Not torch's own number of threads, which torchrun sets to 1.
+    # Torch's own number of threads is no guide here, because torchrun sets it to 1.
     return ThreadPoolExecutor(min(usable_cores(), MOST_THREADS))

@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from buffer.messages import Span, TokenSequence, Trajectory, Transition
-from tests.trainer.learner.test_learner import make_group
-from trainer.learner.objective import Objective
-from trainer.settings import TrainerSettings
+from tests.trainer.learner.test_learner import make_group, samples_of
 
 
 def episode(*rewards, sequences=None):
@@ -27,8 +25,8 @@ def episode(*rewards, sequences=None):
 def advantages(*episodes, credit="turn", advantage="centred"):
     """Of each sampled token, for each sequence that is trained on."""
     group = replace(make_group([], []), trajectories=list(episodes))
-    samples, _ = Objective(TrainerSettings(credit=credit, advantage=advantage)).samples([group])
-    return [sample.advantages.tolist() for sample in samples]
+    samples = samples_of([group], credit=credit, advantage=advantage)
+    return [sample.advantages[sample.sequence.sampled()].tolist() for sample in samples]
 
 
 def test_each_turn_is_credited_with_what_followed_it_less_the_groups_mean():

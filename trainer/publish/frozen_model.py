@@ -1,4 +1,4 @@
-"""A model that is published and never trained. It stays on the CPU, with no gradients and no optimizer."""
+"""A model that is published for an evaluation, and never trained. It stays on the CPU and has no optimizer."""
 
 from pathlib import Path
 
@@ -10,23 +10,23 @@ from rollout.model.models import load_model
 from rollout.settings import Dtype
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import shares_of
-from trainer.learner import model_io
-from trainer.learner.learner import weights_to_save
+from trainer.model.lora import with_adapter
 from trainer.model.original import Original, refuse_quantised
 from trainer.model.tokenizer import loading
+from trainer.model_files.writing import weights_to_save, write_configs, write_weights
 from trainer.prefix_tree.head import plain_logprobs
 from trainer.settings import Config
 
 
 class FrozenModel:
     def __init__(self, config: Config, trained: Path | None) -> None:
-        """`trained` has whole weights to use in place of `model.name`'s, or with LoRA an adapter for it."""
+        """`trained` holds whole weights to use in place of those of `model.name`, or with LoRA an adapter for it."""
         name, adapter = config.model.name, config.trainer.lora
         # In the files' own dtype the weights are only mapped into memory. Float32 engines need a float32 probe.
         dtype = config.model.dtype if config.model.dtype == "float32" else None
         with loading(str(trained or name)):
             if adapter.rank:
-                self.model = model_io.with_adapter(load_model(name, dtype, packed=False), config, trained)
+                self.model = with_adapter(load_model(name, dtype, packed=False), config, trained)
                 self.original = None
             else:
                 refuse_quantised(name)
@@ -40,8 +40,8 @@ class FrozenModel:
         return Probe(tokens, plain_logprobs(self.model, ids, np.arange(len(ids) - 1), ids[1:], 1.0).tolist())
 
     def save_weights(self, folder: Path, dtype: Dtype) -> None:
-        files = model_io.save_weights(shares_of(self.weights), self.original, ALONE_ON_CPU, folder, dtype)
-        model_io.write_configs(self, folder, dtype, files)
+        files = write_weights(shares_of(self.weights), self.original, ALONE_ON_CPU, folder, dtype)
+        write_configs(self.model, self.original, folder, dtype, files)
 
     def save_patch(self, folder: Path) -> bool:
         """There is no earlier version to patch."""

@@ -27,7 +27,7 @@ _TOKENIZER_FILES = (
 
 
 class Export:
-    """It reads what it needs of the original model at the start, so that may be moved while the run goes on."""
+    """Reads what it needs from the original model at the start, so that the original may be moved during the run."""
 
     def __init__(self, config: Config, tokenizer: Any, stop_tokens: tuple[int, ...]) -> None:
         name = config.model.name
@@ -57,7 +57,7 @@ class Export:
 
 
 def _generation_config(config: Config, tokenizer: Any, stop_tokens: tuple[int, ...]) -> dict[str, Any]:
-    """The original's is not kept. It may lack a stop token, or ask for a penalty that we never applied."""
+    """Our own sampling settings. The original's may lack a stop token, or ask for a penalty that we never applied."""
     generator = config.generator
     temperature = generator.temperature if config.eval.temperature is None else config.eval.temperature
     sampling = {"temperature": temperature, "top_p": generator.top_p, "top_k": generator.most_kept}

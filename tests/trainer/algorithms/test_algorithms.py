@@ -12,10 +12,13 @@ from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Transition, pack_groups, unpack_groups
 from rollout.model.models import load_model
 from tests.support import tiny
-from tests.trainer.learner.test_learner import gradient, learner_for, random_groups, weights
+from tests.trainer.learner.test_learner import gradient, learner_for, pack, random_groups, samples_of, weights
 from trainer import losses
+from trainer.algorithms.reference import kl_to_reference, load_reference
+from trainer.config.parse import build
+from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.learner.learner import Learner
-from trainer.learner.objective import Objective
+from trainer.learner.schedule import learning_rate
 from trainer.settings import TrainerSettings
 
 
@@ -29,6 +32,8 @@ def apply(loss, ratios, advantages, sequences=None, **settings):
         torch.tensor(advantages).float(),
         indices,
         TrainerSettings(**settings),
+        torch.zeros_like(indices),
+        {},
     )
     values, clipped = loss(inputs)
     values.sum().backward()
@@ -100,7 +105,7 @@ def test_importance_weights_follow_their_bounds_and_survive_any_ratio():
 
 
 def test_the_kl_estimate():
-    kl = losses.kl_to_reference(torch.tensor([0.25, 0.5]).log(), torch.tensor([0.5, 0.5]).log())
+    kl = kl_to_reference(torch.tensor([0.25, 0.5]).log(), torch.tensor([0.5, 0.5]).log())
     assert kl.tolist() == pytest.approx([1 - math.log(2), 0])
 
 
@@ -113,9 +118,10 @@ def test_the_kl_term_reaches_samples_with_no_advantage(versions):
         )
         terms.append((theirs - ours).exp() - (theirs - ours) - 1)
     (0.5 * torch.cat(terms).mean()).backward()
-    policy, reference = (load_model(versions[n], "float32", packed=True) for n in (1, 0))
-    learner = Learner(policy, TrainerSettings(kl_coef=0.5), 1.0, reference)
-    assert learner.backward(learner.pack_for_ranks(flat)[0]).kl == pytest.approx(
+    policy = load_model(versions[1], "float32", packed=True)
+    config = build({"model.name": versions[0], "trainer.kl_coef": 0.5})
+    learner = Learner(policy, config.trainer, 1.0, [load_reference(config, ALONE_ON_CPU)])
+    assert learner.backward(pack(learner, flat)).terms["kl"] == pytest.approx(
         torch.cat(terms).mean().item(), rel=1e-4
     )
     assert (gradient(policy) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
@@ -125,7 +131,7 @@ def test_the_kl_term_reaches_samples_with_no_advantage(versions):
 def test_the_micro_batch_size_changes_no_losss_gradient(model, loss):
     learners = [learner_for(model, loss=loss, micro_batch_tokens=budget) for budget in (1, 4096)]
     for learner in learners:
-        learner.backward(learner.pack_for_ranks(random_groups(0))[0])
+        learner.backward(pack(learner, random_groups(0)))
     small, large = (gradient(learner.model) for learner in learners)
     assert (small - large).norm() < 1e-4 * large.norm()
 
@@ -134,16 +140,17 @@ def test_a_truncated_episode_sets_the_baseline_and_gets_no_loss():
     group = random_groups(0, groups=1, samples=2)[0]
     first, second = group.trajectories
     group = replace(group, trajectories=[replace(first, cut_turns=1), second])
-    (sample,), tokens = Objective(TrainerSettings(mask_truncated=True, advantage="centred")).samples([group])
-    assert (sample.advantage, tokens) == (0.5, len(second.sequences[0].logprobs))
+    (sample,) = samples_of([group], mask_truncated=True, advantage="centred")
+    assert set(sample.advantages[sample.sequence.sampled()]) == {0.5}
+    assert sample.loss_weight == 1 / len(second.sequences[0].logprobs)
 
 
 def test_warm_up_scales_the_first_updates(model):
     settings = TrainerSettings(lr=0.4, warmup_steps=4)
-    assert [losses.learning_rate(step, settings) for step in (1, 2, 4, 9)] == [0.1, 0.2, 0.4, 0.4]
+    assert [learning_rate(step, settings) for step in (1, 2, 4, 9)] == [0.1, 0.2, 0.4, 0.4]
     learner = learner_for(model, lr=0.4, warmup_steps=4)
     before = weights(learner)
-    learner.backward(learner.pack_for_ranks(random_groups(0))[0])
+    learner.backward(pack(learner, random_groups(0)))
     learner.update(1)
     assert (weights(learner) - before).abs().max() == pytest.approx(
         0.1, rel=1e-3
@@ -157,7 +164,7 @@ def test_a_schedule_falls_as_that_of_transformers_does_and_wastes_no_step(schedu
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.4)
     peak = max(warmup, 1)
     (theirs,) = transformers.get_scheduler(schedule, optimizer, peak, 21).lr_lambdas
-    rates = [losses.learning_rate(step, settings) for step in range(1, 21)]
+    rates = [learning_rate(step, settings) for step in range(1, 21)]
     assert rates == pytest.approx([0.4 * theirs(step) for step in range(1, 21)])
     assert min(rates) > 0 and rates[peak - 1] == 0.4
 
@@ -176,7 +183,7 @@ def test_a_loss_and_an_advantage_may_be_named_by_import_path(model):
     logprobs = [
         tiny.plain_logprobs(plain, s.tokens)[s.sampled() - 1] for group in groups for s in group.sequences
     ]
-    assert learner.backward(learner.pack_for_ranks(groups)[0]).loss == pytest.approx(
+    assert learner.backward(pack(learner, groups)).loss == pytest.approx(
         -torch.cat(logprobs).mean().item(), rel=1e-5
     )
 
@@ -197,7 +204,7 @@ def test_a_loss_and_an_advantage_may_be_named_by_import_path(model):
 def test_a_users_function_that_misbehaves_is_named(model, settings, error, message):
     with pytest.raises(error, match=message):
         learner = learner_for(model, **settings)
-        learner.backward(learner.pack_for_ranks(random_groups(0))[0])
+        learner.backward(pack(learner, random_groups(0)))
 
 
 def weighted_by_array(inputs):
@@ -226,5 +233,5 @@ def test_a_loss_sees_the_token_ids_and_arrays_that_a_stored_group_carries(model)
         * (sequence.tokens[at] == 5)
     )
     learner = learner_for(model, loss=f"{__name__}:weighted_by_array")
-    (batch,) = learner.pack_for_ranks([stored])
-    assert 0 < learner.backward(batch).loss == pytest.approx(expected.sum() / batch.loss_tokens, rel=1e-4)
+    batch, tokens = pack(learner, [stored]), sum(len(s.logprobs) for s in stored.sequences)
+    assert 0 < learner.backward(batch).loss == pytest.approx(expected.sum() / tokens, rel=1e-4)

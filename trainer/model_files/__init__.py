@@ -1,0 +1,1 @@
+"""A model's files in Hugging Face's layout: reading the original's, and writing trained weights like them."""
