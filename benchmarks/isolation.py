@@ -19,8 +19,8 @@ import psutil
 from benchmarks.common import CORES, ROOT, alternate, in_new_process, medians, report, scratch
 from buffer.messages import Lease
 from rollout import Step
-from rollout.episodes import Episodes
-from rollout.tasks.processes.remote import open_tasks
+from rollout.groups import GroupMaker
+from rollout.tasks.players import open_player
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import FakeEngine, prompt_at, word_chat, worker_spec
 from tests.support.servers import Process
@@ -77,14 +77,14 @@ async def play(folder: Path, name: str, episodes: int, processes: int | None, ho
     }
     spec, engine = worker_spec(folder, env | {"timeout_s": 900}, n_samples_per_prompt=8), FakeEngine()
     engine.version = "run:a:0"
-    async with open_tasks(spec.env, ".", print) as tasks:
+    async with open_player(spec, word_chat(), print) as player:
         if processes != 0:
-            await tasks._pool.loaded.wait()
-        player, began = Episodes("run", spec, word_chat(), tasks, engine), time.monotonic()
+            await player.ready.wait()
+        maker, began = GroupMaker("run", spec, player, engine), time.monotonic()
         async with anyio.create_task_group() as groups:
             for ticket in range(episodes // 8):
                 groups.start_soon(
-                    player.play_group, Lease(str(ticket), prompt_at(ticket), "a", 0, 0), "w", "float32"
+                    maker.make, Lease(str(ticket), prompt_at(ticket), "a", 0, 0), "w", "float32"
                 )
             if hold:
                 while arrivals.stat().st_size < episodes:

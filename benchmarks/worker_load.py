@@ -19,10 +19,9 @@ from rollout import Step
 from rollout.engines.base import Completion, Status
 from rollout.engines.vllm.api import CONTROL, ServerStatus
 from rollout.engines.vllm.client import GENERATE, encode_json
-from rollout.episodes import Episodes
-from rollout.tasks.registry import Tasks
 from rollout.worker import raise_open_file_limit
 from tests.support.rig import RUN, open_rig, rules, worker_spec
+from tests.support.scripted import local_maker
 from tests.support.servers import Process, free_port
 
 EPISODES, CONTEXT = 2000, 4096
@@ -101,10 +100,8 @@ async def turn_costs(folder, chat) -> dict[int, float]:
         folder, {"name": "benchmarks.worker_load:Wordy"}, context=10**5, n_samples_per_prompt=1, max_turns=40
     )
     for _ in range(50):
-        episodes = Episodes("run", spec, chat, Tasks(spec.env, "."), Instant())
-        await episodes.play_group(
-            Lease("id", Prompt(0, "0", 0, '{"prompt": "Hi"}'), "a", 0, 0), "w", "float32"
-        )
+        maker = local_maker(spec, chat, Instant())
+        await maker.make(Lease("id", Prompt(0, "0", 0, '{"prompt": "Hi"}'), "a", 0, 0), "w", "float32")
     return {turn: 1000 * statistics.median(costs[turn]) for turn in (2, 40)}
 
 

@@ -4,10 +4,11 @@ import anyio
 
 from buffer.client.producer import Producer
 from buffer.errors import GroupTooLarge, SaltstreamError
-from buffer.messages import Lease
+from buffer.messages import Group, Lease
 from buffer.waiting import Signal
-from rollout.episodes import Episodes
+from rollout.chat.template import Chat
 from rollout.errors import BadSample, EpisodeError, HeldUp, Interrupted
+from rollout.groups import GroupMaker
 from rollout.salt import WeightVersion
 from rollout.sync.syncer import WeightSyncer
 
@@ -17,8 +18,11 @@ VOID_ROUNDS = 10
 
 
 class Dispatcher:
-    def __init__(self, episodes: Episodes, syncer: WeightSyncer, producer: Producer, changed: Signal) -> None:
-        self._episodes = episodes
+    def __init__(
+        self, maker: GroupMaker, chat: Chat, syncer: WeightSyncer, producer: Producer, changed: Signal
+    ) -> None:
+        self._maker = maker
+        self._chat = chat
         self._syncer = syncer
         self._producer = producer
         self._changed = changed
@@ -39,21 +43,21 @@ class Dispatcher:
                     await change.wait()
 
     def _room(self) -> int:
-        return self._episodes.spec.generator.max_groups - len(self._producer.held)
+        return self._maker.spec.generator.max_groups - len(self._producer.held)
 
     async def _play_lease(self, lease: Lease, while_leased: anyio.CancelScope) -> None:
         producer, syncer, round_begun = self._producer, self._syncer, self._void_rounds
         try:
             with while_leased, producer.activity.generating():
-                group = await self._episodes.play_group(lease, producer.report.name, syncer.dtype)
-                newest = WeightVersion(self._episodes.run_id, lease.lineage, group.end_version)
+                group = await self._maker.make(lease, producer.report.name, syncer.dtype)
+                newest = WeightVersion(self._maker.run_id, lease.lineage, group.end_version)
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
                 group = syncer.with_proofs(group)
                 errors = [one.error for one in group.played if one.error]
                 if errors and not lease.prompt.is_evaluation:  # an evaluation sums up its own
                     await producer.note_error("unscored", group.prompt_id, errors[0])
             if not while_leased.cancel_called and await producer.commit(
-                lease, group, self._episodes.preview(group)
+                lease, group, _preview(group, self._chat)
             ):
                 producer.report.groups += 1
                 producer.report.sampled_tokens += sum(
@@ -77,3 +81,12 @@ class Dispatcher:
         producer.held.pop(lease.id, None)
         if self._room() <= 1:  # the worker was full, so it can now claim again
             self._changed.notify()
+
+
+def _preview(group: Group, chat: Chat) -> str:
+    """The end of the first trajectory's prompt, and its first reply, for people who look at Redis."""
+    if not group.sequences:
+        return ""
+    tokens, reply = group.sequences[0].tokens, group.sequences[0].spans[0]
+    asked = chat.plain_text(tokens[max(0, reply.start - 48) : reply.start].tolist())
+    return f"...{asked[-100:]} => {chat.plain_text(tokens[reply.start : reply.end][:64].tolist())}"

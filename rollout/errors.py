@@ -1,6 +1,8 @@
 """What can go wrong in a worker, sorted by whose fault it is."""
 
-from buffer.errors import ConfigError, SaltstreamError, Unavailable
+import traceback
+
+from buffer.errors import ConfigError, SaltstreamError, Unavailable, first_error
 
 
 class EpisodeError(SaltstreamError):
@@ -8,7 +10,7 @@ class EpisodeError(SaltstreamError):
 
 
 class TaskRaised(EpisodeError):
-    """The user's code raised an exception. In the process where it did, that is the `__cause__`."""
+    """The user's code raised an exception."""
 
 
 class TimedOut(EpisodeError):
@@ -63,3 +65,12 @@ class StaleCache(SaltstreamError):
     """The engine served KV that a salt or a flush should have put out of reach."""
 
     permanent = True
+
+
+def as_own_error(raised: Exception) -> SaltstreamError:
+    """An unexpected exception is a fault of ours that some row or reply has brought out. It costs only that episode."""
+    error = first_error(raised)
+    if isinstance(error, SaltstreamError):
+        return error
+    details = "".join(traceback.format_exception(error))
+    return EpisodeError(f"The worker could not play this prompt: {error!r:.200}\n{details}")

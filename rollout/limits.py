@@ -1,5 +1,8 @@
 """Limits on what a task or a row may hand us. Each is checked where the data enters, and costs one episode."""
 
+import math
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from rollout.errors import EpisodeError
@@ -43,3 +46,30 @@ def check_names(names: Any, what: str) -> None:
         raise EpisodeError(
             f"{what} has a name of over {NAME_CHARS} characters, which begins {long[0][:40]!r}. Shorten it"
         )
+
+
+def as_reward(value: Any) -> float:
+    if (number := _number(value, LARGEST_REWARD)) is None:
+        raise EpisodeError(
+            f"A reward must be a finite number, not {value!r:.80}. The limit is {LARGEST_REWARD:g} either side of 0"
+        )
+    return number
+
+
+def as_metric(value: Any) -> float | None:
+    """None stands for a value that is no finite number, or is too large. The worker warns of those."""
+    return _number(value, LARGEST_METRIC)
+
+
+def as_metrics(values: Any, what: str) -> dict[str, float | None]:
+    if not isinstance(values, Mapping):
+        raise EpisodeError(f"{what} must be a dict from names to numbers, not {values!r:.80}")
+    check_names(values, what)
+    return {str(name): as_metric(value) for name, value in values.items()}
+
+
+def _number(value: Any, largest: float) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, str | bytes) and math.isfinite(value) and abs(float(value)) <= largest:
+            return float(value)
+    return None

@@ -16,14 +16,13 @@ from buffer.waiting import Reminder, Signal, in_background, keep_trying
 from rollout.chat.template import Chat
 from rollout.dispatcher import Dispatcher
 from rollout.engines.base import Engine
-from rollout.episodes import Episodes
 from rollout.errors import EngineTaken, EngineUnavailable
+from rollout.groups import GroupMaker
 from rollout.model.weights.mirror import Mirror
 from rollout.settings import WorkerSpec
 from rollout.sync.syncer import WeightSyncer
-from rollout.tasks.agent_apis.server import agent_server
-from rollout.tasks.processes.remote import open_tasks
-from rollout.tasks.registry import TaskPlayer
+from rollout.tasks.boundary import Player
+from rollout.tasks.players import open_player
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +81,8 @@ class Worker:
     async def _serve(self, view: RunView) -> None:
         spec = msgspec.json.decode(view.spec, type=WorkerSpec)
         chat = await keep_trying(lambda: anyio.to_thread.run_sync(_load_chat, spec), spec.engine.timeout_s)
-        async with open_tasks(spec.env, spec.workdir, self._warn) as tasks:
-            await self._ride_out_outages(view, spec, chat, tasks)
+        async with open_player(spec, chat, self._warn) as player:
+            await self._ride_out_outages(view, spec, chat, player)
 
     def _warn(self, text: str) -> None:
         warnings = self._producer.report.task_warnings
@@ -93,7 +92,7 @@ class Worker:
             )
             log.warning(warnings[-1])
 
-    async def _ride_out_outages(self, view: RunView, spec: WorkerSpec, chat: Chat, tasks: TaskPlayer) -> None:
+    async def _ride_out_outages(self, view: RunView, spec: WorkerSpec, chat: Chat, player: Player) -> None:
         engine = self._make_engine(spec, view, chat)
         report = self._producer.report
         report.engine = engine.name
@@ -104,7 +103,7 @@ class Worker:
             while True:
                 groups = report.groups
                 error = await self._generate(
-                    Episodes(view.run_id, spec, chat, tasks, engine, self._warn, tell), engine
+                    GroupMaker(view.run_id, spec, player, engine, tell), chat, engine
                 )
                 outages = outages + 1 if report.groups == groups else 1
                 if outages >= FRUITLESS_OUTAGES:
@@ -115,12 +114,12 @@ class Worker:
         finally:
             await engine.close()
 
-    async def _generate(self, episodes: Episodes, engine: Engine) -> EngineUnavailable:
+    async def _generate(self, maker: GroupMaker, chat: Chat, engine: Engine) -> EngineUnavailable:
         """Runs until the engine is lost, and returns how."""
-        syncer = WeightSyncer(engine, self._producer, episodes.spec, self._changed, self._takes_turns)
+        syncer = WeightSyncer(engine, self._producer, maker.spec, self._changed, self._takes_turns)
         try:
-            async with agent_server(self._warn), in_background(syncer.run):
-                await Dispatcher(episodes, syncer, self._producer, self._changed).run()
+            async with in_background(syncer.run):
+                await Dispatcher(maker, chat, syncer, self._producer, self._changed).run()
         except ExceptionGroup as errors:
             if isinstance(error := first_error(errors), EngineUnavailable):
                 return error

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tests.support.reference_kernels  # noqa: F401
-from rollout import outages
+from rollout.tasks import outages
 from tests.support import tiny
 from tests.support.servers import Process, RedisServer, VllmServer
 

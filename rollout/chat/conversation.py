@@ -1,9 +1,9 @@
-"""Sends one episode's requests to the engine, all under one salt, and records the exact tokens."""
+"""Asks for one episode's replies, and records their exact tokens and their rewards."""
 
 import hashlib
-import math
 import time
 from array import array
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -17,9 +17,9 @@ from rollout.chat.episode_log import EpisodeLog
 from rollout.chat.messages import Message
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply
-from rollout.engines.base import Completion, Request, Sampler
-from rollout.errors import BadSample, EpisodeError
-from rollout.limits import ERROR_CHARS
+from rollout.engines.base import Completion, Request
+from rollout.errors import EpisodeError
+from rollout.limits import ERROR_CHARS, as_reward
 from rollout.salt import WeightVersion
 from rollout.settings import WorkerSpec
 
@@ -30,18 +30,17 @@ class Reply:
     tokens: list[int]
     text: str
     stopped: bool  # it ended with a stop token or string, and was not cut off
-    parsed: ParsedReply | None = None  # set for the environments that ask for it
 
 
-class _History:
-    """A history that has only ever grown, and which of its tokens each version sampled."""
+class _GrowingSequence:
+    """A `TokenSequence` to which later turns may still be added."""
 
     def __init__(self) -> None:
         self.tokens, self.logprobs = array("i"), array("f")
         self.spans: list[Span] = []
         self.kept_ids, self.kept_counts = array("i"), array("i")
 
-    def sequence(self) -> TokenSequence:
+    def finished(self) -> TokenSequence:
         ids, counts = np.asarray(self.kept_ids, np.int32), np.asarray(self.kept_counts, np.int32)
         return TokenSequence(
             np.asarray(self.tokens, np.int32),
@@ -54,16 +53,19 @@ class _History:
 class Conversation:
     """Records an episode as token sequences. A request that extends no earlier sequence starts a new one.
 
-    So each sampled token is recorded once, with exactly the context that the engine saw.
+    So each sampled token is recorded once, with exactly the context that the engine saw. With replies in capitals:
+
+        context a        reply B       sequence 1: a B
+        context a B c    reply D       sequence 1: a B c D
+        context a c e    reply F       sequence 2: a c e F      (an agent has dropped B from its history)
     """
 
     def __init__(
         self,
-        engine: Sampler,
+        generate: Callable[[Request], Awaitable[Completion]],
         chat: Chat,
         spec: WorkerSpec,
-        start: WeightVersion,
-        salt: str | None,
+        temperature: float,
         seed: tuple[int, ...],
     ) -> None:
         self.chat = chat
@@ -73,15 +75,14 @@ class Conversation:
         self.reward: float | None = None  # the sum so far. None until the task gives any
         self.partly_scored = False  # a reward function that scores only finished episodes was left out
         self.error = ""
-        self.env_seconds = 0.0  # the time with no request open is the task's
-        self._engine = engine
+        self.env_seconds = 0.0  # the time during which no request was open
+        self._generate = generate
         self._settings = spec.generator
-        self._top_k = spec.generator.most_kept if spec.generator.temperature else 0  # greedy needs no cut
+        self._temperature = temperature
+        self._top_k = spec.generator.most_kept if temperature else 0  # greedy decoding needs no top-k
         self._limit = spec.max_context_tokens
-        self._start = start
-        self._salt = salt
         self._seed = seed
-        self._histories: list[_History] = []
+        self._sequences: list[_GrowingSequence] = []
         self._transitions: list[Transition] = []
         self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
         self._open_requests = 0
@@ -113,11 +114,16 @@ class Conversation:
     def has_room(self, context: "array[int]") -> bool:
         return len(context) < self._limit
 
-    def reward_last_turn(self, reward: float) -> None:
-        self.reward = (self.reward or 0.0) + reward
-        if self._transitions:
-            last = self._transitions[-1]
-            self._transitions[-1] = replace(last, reward=last.reward + reward)
+    def add_score(
+        self, reward: float | None, parts: Mapping[str, float], metrics: Mapping[str, float | None]
+    ) -> None:
+        """The reward goes to the latest turn. None adds no reward, and leaves an episode that has none unscored."""
+        self.log.add_figures(parts, metrics)
+        if reward is not None:
+            self.reward = as_reward((self.reward or 0.0) + reward)  # the limit holds for the sum too
+            if self._transitions:
+                last = self._transitions[-1]
+                self._transitions[-1] = replace(last, reward=last.reward + reward)
 
     def fail(self, error: str) -> None:
         """Whatever the task has given the episode so far is void."""
@@ -127,7 +133,7 @@ class Conversation:
         self._transitions = [replace(turn, reward=0.0) for turn in self._transitions]
 
     def require_a_reply(self) -> None:
-        if not self._histories:
+        if not self._sequences:
             raise EpisodeError("The episode ended without a single reply from the model")
 
     def stop_clock(self) -> None:
@@ -150,10 +156,9 @@ class Conversation:
         request = Request(
             tokens=context,
             max_tokens=min(self._settings.max_new_tokens, max_tokens or self._limit, room),
-            temperature=self._settings.temperature,
+            temperature=self._temperature,
             stop_tokens=self.chat.stop_tokens,
             stop_strings=(*self._settings.stop, *stop),
-            salt=self._salt,
             seed=int.from_bytes(seed),  # the same draw for the same turn, whichever worker plays it
             top_k=self._top_k,
             top_p=self._settings.top_p if self._top_k else 1.0,
@@ -162,7 +167,7 @@ class Conversation:
         self.env_seconds += 0 if self._open_requests else time.monotonic() - self._answered_at
         self._open_requests += 1
         try:
-            completion = await self._engine.generate(request)
+            completion = await self._generate(request)
         finally:
             self._open_requests, self._answered_at = self._open_requests - 1, time.monotonic()
         self._record(context, completion)
@@ -174,11 +179,11 @@ class Conversation:
 
     def trajectory(self) -> Trajectory:
         return Trajectory(
-            sequences=[history.sequence() for history in self._histories],
+            sequences=[growing.finished() for growing in self._sequences],
             reward=self.reward or 0.0,
             scored=self.scored,
             error=self.error,
-            finish=self.finish if self._histories else "done",
+            finish=self.finish if self._sequences else "done",
             turns=self._turns,
             cut_turns=self._cut_turns,
             prompt_tokens=self._prompt_tokens,
@@ -201,30 +206,21 @@ class Conversation:
         return named
 
     def _record(self, context: "array[int]", reply: Completion) -> None:
-        if not 0 < len(reply.tokens) == len(reply.logprobs) == sum(count for _, count in reply.versions):
-            raise BadSample("The engine's reply lacks a logprob or a version for some token")
-        if not math.isfinite(sum(reply.logprobs)):
-            raise BadSample("The engine gave a logprob that is not a finite number")
-        if len(reply.kept) != (len(reply.tokens) if self._top_k else 0):
-            raise BadSample("The engine's reply does not say what each token was drawn from")
         spans, end = [], len(context)
         for text, count in reply.versions:
             version = WeightVersion.parse(text)
-            if version is None or not version.continues(self._start):
-                raise BadSample(
-                    f"The engine answered with weights {text!r} for a group begun at {self._start}"
-                )
+            assert version is not None  # the worker has checked the reply
             spans.append(Span(end, end := end + count, version.number))
 
         raw = context.tobytes()
-        history = next((h for h in reversed(self._histories) if raw.startswith(h.tokens.tobytes())), None)
-        if history is None:
-            self._histories.append(history := _History())
-        history.tokens = context + array("i", reply.tokens)
-        history.logprobs.extend(reply.logprobs)
-        history.spans += spans
-        history.kept_ids.extend(chain.from_iterable(reply.kept))
-        history.kept_counts.extend(map(len, reply.kept))
-        self._transitions.append(Transition(self._histories.index(history), len(context), end))
+        sequence = next((s for s in reversed(self._sequences) if raw.startswith(s.tokens.tobytes())), None)
+        if sequence is None:
+            self._sequences.append(sequence := _GrowingSequence())
+        sequence.tokens = context + array("i", reply.tokens)
+        sequence.logprobs.extend(reply.logprobs)
+        sequence.spans += spans
+        sequence.kept_ids.extend(chain.from_iterable(reply.kept))
+        sequence.kept_counts.extend(map(len, reply.kept))
+        self._transitions.append(Transition(self._sequences.index(sequence), len(context), end))
         self._prompt_tokens += len(context)
         self._cached_tokens += reply.cached_tokens

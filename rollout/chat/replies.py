@@ -3,6 +3,7 @@
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from msgspec import Struct
 from rollout.chat.arguments import typed
 from rollout.chat.messages import REASONING_KEYS, Message, ToolSchemas
 from rollout.chat.response_templates import Template
-from rollout.chat.time_limit import cpu_time_limit
+from rollout.chat.time_limit import within_cpu_seconds
 from rollout.chat.tool_calls import ParsedReply, ToolCall, as_calls, loose_json_calls
 from rollout.limits import check_size
 
@@ -39,8 +40,9 @@ def parse_message(template: Template, prompt_end: str, text: str, tools: Any) ->
     """A reply exactly as transformers reads it, or None if that fails."""
     from transformers.utils.chat_parsing import parse_response
 
-    with suppress(Exception), cpu_time_limit(PARSE_SECONDS):
-        message: Message = parse_response(text, deepcopy(template), prefix=prompt_end, tools=tools)
+    with suppress(Exception):
+        parse = partial(parse_response, text, deepcopy(template), prefix=prompt_end, tools=tools)
+        message: Message = within_cpu_seconds(PARSE_SECONDS, parse)
         check_size(message, "The reply")
         return message
     return None
@@ -48,7 +50,7 @@ def parse_message(template: Template, prompt_end: str, text: str, tools: Any) ->
 
 class ReplyReader:
     def __init__(self, form: ReplyFormat) -> None:
-        # Imported late, since tasks' processes import this module and never parse. It loads no torch.
+        # Imported late, since that takes a second and many tasks never parse a reply. It loads no torch.
         from transformers.utils.chat_parsing import ResponseParser
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
@@ -92,8 +94,8 @@ class ReplyReader:
         return ParsedReply(content.strip() if calls or reasoning else content, reasoning.strip(), calls)
 
     def _attempt(self, reply: ReplyText, tools: ToolSchemas) -> ParsedReply | None:
-        with suppress(Exception), cpu_time_limit(PARSE_SECONDS):
-            return self.parse(reply, tools)
+        with suppress(Exception):
+            return within_cpu_seconds(PARSE_SECONDS, partial(self.parse, reply, tools))
         return None
 
     def _run(self, reply: ReplyText, template: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -64,24 +64,41 @@ class Chat:
         self._form = msgspec.structs.replace(
             form, replies=replies, response_template=models_own or form.response_template
         )
-        self._reader = ReplyReader(replies)
-        self._refusal = replies.refusal
+        self._replies = replies
+        self._reader: ReplyReader | None = None
         self._call_stops = self._find_call_stops()
 
     @classmethod
     def load(cls, folder: Path) -> "Chat":
         try:
-            form = msgspec.json.decode((folder / "chat.json").read_bytes(), type=ChatFormat)
-            return cls(Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes()), form)
+            return cls.from_files(
+                {name: (folder / name).read_bytes() for name in ("chat.json", "tokenizer.json")}
+            )
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise WeightsUnreadable(
                 f"Cannot read the run's tokenizer ({error}). Workers must see the run folder at the same "
                 "path as the trainer, or else set weights.url."
             ) from None
 
+    @classmethod
+    def from_files(cls, files: dict[str, bytes]) -> "Chat":
+        form = msgspec.json.decode(files["chat.json"], type=ChatFormat)
+        return cls(Tokenizer.from_buffer(files["tokenizer.json"]), form)
+
+    def files(self) -> dict[str, bytes]:
+        return {
+            "chat.json": msgspec.json.encode(self._form),
+            "tokenizer.json": self._tokenizer.to_str().encode(),
+        }
+
     def save(self, folder: Path) -> None:
-        (folder / "chat.json").write_bytes(msgspec.json.encode(self._form))
-        (folder / "tokenizer.json").write_bytes(self._tokenizer.to_str().encode())
+        for name, content in self.files().items():
+            (folder / name).write_bytes(content)
+
+    def load_parser(self) -> ReplyReader:
+        """The first call takes about a second."""
+        self._reader = self._reader or ReplyReader(self._replies)
+        return self._reader
 
     def encode(self, text: str) -> tuple[int, ...]:
         try:
@@ -137,7 +154,7 @@ class Chat:
         """The parts of `text`, which is all of the reply's or its start."""
         stop_token = self.decode(reply[-1:]) if reply[-1] in self.stop_tokens else ""
         prompt_end = self.decode(context[-PROMPT_END_TOKENS:])
-        parsed = self._reader.read(ReplyText(prompt_end, text, stop_token, cut_off), tools)
+        parsed = self.load_parser().read(ReplyText(prompt_end, text, stop_token, cut_off), tools)
         if tools is not None and parsed.calls == [] and reply[-1] in self._call_stops:
             return replace(parsed, calls=None)
         return parsed
@@ -158,14 +175,14 @@ class Chat:
 
     @cached_property
     def reasons_in_think_tags(self) -> bool:
-        return self._reader.read(ReplyText("", f"<think>{THOUGHT}</think>"), None).reasoning == THOUGHT
+        return self.load_parser().read(ReplyText("", f"<think>{THOUGHT}</think>"), None).reasoning == THOUGHT
 
     def opened_reasoning(self) -> str | None:
         """The tag, such as <think>, with which the template begins the model's reasoning for it."""
         with suppress(EpisodeError):
             prompt = self._opening_text([QUESTION], None)
             tag = prompt[prompt.rfind("<") :].strip()
-            if THOUGHT in self._reader.read(ReplyText(prompt[-200:], THOUGHT), None).reasoning:
+            if THOUGHT in self.load_parser().read(ReplyText(prompt[-200:], THOUGHT), None).reasoning:
                 return tag
         return None
 
@@ -188,8 +205,8 @@ class Chat:
         return [*(reply[:-1] if self._added.intersection(marks) else reply), *boundary]
 
     def _opening_text(self, messages: list[Message], tools: ToolSchemas) -> str:
-        if tools and self._refusal:
-            raise EpisodeError(self._refusal)
+        if tools and self._replies.refusal:
+            raise EpisodeError(self._replies.refusal)
         if self._form.template == AS_WRITTEN and len(messages) > 1:
             raise EpisodeError(
                 "With generator.chat_template = none a prompt must be one text, and this has several messages. Write "

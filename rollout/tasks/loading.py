@@ -10,7 +10,7 @@ from typing import Any
 
 from buffer.errors import ConfigError
 from rollout.tasks.code_files import code_files, code_hash
-from rollout.tasks.user_code import format_error
+from rollout.tasks.tracebacks import format_error
 
 _imported: dict[Path, str] = {}  # the hash that each of the user's files had when it was last loaded
 

@@ -3,13 +3,15 @@
 import json
 
 import anyio
+from msgspec.structs import replace
 
 from buffer.errors import first_error
 from buffer.messages import Lease, Prompt
 from rollout.engines.base import Completion
-from rollout.episodes import Episodes
-from rollout.tasks.agent_apis.server import agent_server
-from rollout.tasks.processes.remote import open_tasks
+from rollout.groups import GroupMaker
+from rollout.tasks.play import LocalPlayer
+from rollout.tasks.players import open_player
+from rollout.tasks.registry import Tasks
 from tests.support.rig import worker_spec
 
 
@@ -29,11 +31,18 @@ async def play_group(folder, chat, engine, name, row=None, env=None, warn=print,
         folder, {"name": name} | (env or {}), **{"n_samples_per_prompt": 1, "context": 10**5} | generator
     )
     lease = Lease("id", Prompt(ticket, "0", 0, json.dumps(row or {"prompt": "Hello?"})), "a", 0, 0)
+    # A task's process refuses a config with groups of one, but it plays as many episodes as it is asked to.
+    valid = replace(spec, generator=replace(spec.generator, n_samples_per_prompt=2))
     try:
-        async with agent_server(warn), open_tasks(spec.env, ".", warn) as tasks:
-            return await Episodes("run", spec, chat, tasks, engine, warn).play_group(lease, "w", "float32")
+        async with open_player(valid, chat, warn) as player:
+            return await GroupMaker("run", spec, player, engine).make(lease, "w", "float32")
     except ExceptionGroup as errors:
         raise first_error(errors) from None
+
+
+def local_maker(spec, chat, engine):
+    """It plays in this process, and serves no agents."""
+    return GroupMaker("run", spec, LocalPlayer(spec, chat, Tasks(spec.env, "."), print), engine)
 
 
 async def play_one(*args, **options):

@@ -10,8 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from buffer.errors import SaltstreamError
-from rollout import Step, outages
+from rollout import Step
 from rollout.service import MOST_WARNINGS
+from rollout.tasks import outages
 from tests.support.rig import FakeEngine, open_rig, prompt_at, rules, word_chat
 from tests.support.runs import lines, run_here, tiny_settings
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.tasks.loading import load_object
-from rollout.tasks.user_code import format_error
+from rollout.tasks.tracebacks import format_error
 from trainer.losses import ADVANTAGES, LOSSES, LossInputs, Rewards
 from trainer.settings import TrainerSettings
 

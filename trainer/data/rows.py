@@ -10,8 +10,8 @@ import msgspec
 from rollout.chat.messages import Row, row_messages
 from rollout.errors import EpisodeError
 from rollout.limits import MAX_TEXT, check_size
-from rollout.tasks.adapters.rewards import ground_truth
-from rollout.tasks.user_code import format_error
+from rollout.tasks.reward_forms import ground_truth
+from rollout.tasks.tracebacks import format_error
 
 PROMPT_COLUMNS = ("prompt", "messages", "question")
 

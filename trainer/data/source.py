@@ -16,7 +16,8 @@ from rollout.chat.messages import Row, media_in, row_messages
 from rollout.chat.template import Chat
 from rollout.errors import EpisodeError
 from rollout.tasks.loading import load_object
-from rollout.tasks.registry import Task, Tasks
+from rollout.tasks.registry import Tasks
+from rollout.tasks.task import Task
 from trainer.config.sources import route_of, sources_of
 from trainer.data.readers import numbered, read_rows
 from trainer.data.rows import (
@@ -202,9 +203,9 @@ class SourceReader:
 def _tell_of_messages(task: Task) -> None:
     """Tell the user that a system prompt turns `completions` from texts into lists of messages, as in TRL."""
     if names := [
-        getattr(function, "__name__", repr(function))
-        for function in task.reward_functions()
-        if "completions" in inspect.signature(function).parameters
+        reward.name
+        for reward in task.rewards
+        if "completions" in inspect.signature(reward.function).parameters
     ]:
         log.info(
             "data.system_prompt makes each prompt a list of messages. So, as in TRL, each of the `completions` that "

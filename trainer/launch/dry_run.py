@@ -5,17 +5,15 @@ import logging
 from functools import cache
 
 import anyio
-from msgspec.structs import replace
 
 from buffer.errors import ConfigError, first_error
-from buffer.messages import Lease, Trajectory
+from buffer.messages import Trajectory
 from buffer.text import printable, shortened, without_password
 from rollout.engines.dictated import Dictated
-from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
-from rollout.tasks.agent_apis.server import agent_server
-from rollout.tasks.processes.remote import open_tasks
+from rollout.tasks.boundary import Job
+from rollout.tasks.players import open_player, trial
 from trainer.launch.preflight import CheckedRun
 from trainer.prefix_tree.recompute import recomputation
 
@@ -23,30 +21,29 @@ log = logging.getLogger(__name__)
 
 REPLY = "1"
 PROMPT_CHARS = 2000
-LABEL = WeightVersion("check", "check", 0)
+VERSION = WeightVersion("check", "check", 0)
 
 
 async def _play(run: CheckedRun) -> dict[str, Trajectory]:
     """Plays specimens of the training and evaluation rows. Returns the first trajectory of each task."""
-    generator = replace(run.spec.generator, eval_samples=None)
-    spec = replace(run.spec, env=replace(run.spec.env, retries=0), generator=generator)
-    alone = replace(spec, generator=replace(generator, n_samples_per_prompt=1))
-    engine = Dictated([[*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]]], str(LABEL))
+    generator = run.spec.generator
+    engine = Dictated([[*run.chat.encode(REPLY), *run.chat.stop_tokens[:1]]], str(VERSION))
     specimens = [one for rows in (run.dataset, run.evaluation) if rows for one in rows.specimens()]
     played: dict[str, Trajectory] = {}
     specimen = specimens[0]
     try:
-        async with agent_server(log.warning), open_tasks(spec.env, spec.workdir, cache(log.warning)) as tasks:
+        async with open_player(run.spec, run.chat, cache(log.warning)) as player:
             for number, specimen in enumerate(specimens):
-                lease = Lease(f"check-{number}", replace(specimen.prompt, ticket=-1), LABEL.lineage, 0, 0)
-                task = await tasks.environment(json.loads(specimen.prompt.row), lease, 1)
-                episodes = Episodes(
-                    LABEL.run_id, spec if task.scores_groups else alone, run.chat, tasks, engine
+                job = Job(
+                    group=f"check-{number}",
+                    row=specimen.prompt.row,
+                    samples=generator.n_samples_per_prompt,
+                    temperature=generator.temperature,
                 )
-                group = await episodes.play_group(lease, "check", spec.dtype)
-                if failure := next((one.error for one in group.played if one.error), None):
+                group = await trial(player, job, [engine] * job.samples)
+                if failure := next((one.error for one in group if one.error), None):
                     raise EpisodeError(failure)
-                played.setdefault(specimen.task, group.played[0])
+                played.setdefault(specimen.task, group[0])
     except Exception as errors:
         if not isinstance(error := first_error(errors), EpisodeError):
             raise error from None

@@ -103,7 +103,7 @@ async def prepare(
         rows.check(tasks, chat, context)
     _tell_of_opened_reasoning(tasks, chat)
     # Other kinds of task name their rewards only as they play, so the first evaluation checks those.
-    if evaluation and all(form.kind in ("reward", "tools") for form in tasks.forms().values()):
+    if evaluation and all(task.rewards for task in tasks.loaded()):
         check_pass_on(config.eval.pass_on, {reward.name for reward in tasks.rewards()})
 
     generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()

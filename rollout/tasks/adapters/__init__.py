@@ -1,1 +1,1 @@
-"""Each form that a user's task can take, presented to the episode loop as an `Environment`."""
+"""An `Environment` for each form of task. `registry.load_task` chooses among them."""

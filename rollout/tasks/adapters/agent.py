@@ -1,4 +1,4 @@
-"""Plays a user's agent: a function that calls the model through one of the HTTP APIs in `apis/`.
+"""Plays a user's agent: a function that calls the model through one of the HTTP APIs in `agent_apis/`.
 
 A call whose messages continue an earlier reply is built from that reply's own tokens. Any other,
 such as one with an edited history, is rendered afresh and starts a new sequence.
@@ -14,21 +14,21 @@ import anyio
 
 from buffer.errors import first_error
 from buffer.messages import Finish
-from rollout.chat.conversation import Conversation, Reply
+from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message
 from rollout.chat.tool_calls import ParsedReply, call_id
 from rollout.errors import EpisodeError, TaskRaised
-from rollout.tasks.adapters.agent_history import History
+from rollout.limits import as_metrics
+from rollout.tasks.adapters.agent_history import AgentHistory
 from rollout.tasks.agent_apis.forms import Answer, ApiError, Call, ToolUse
 from rollout.tasks.agent_apis.server import Exchange, ended, endpoint
-from rollout.tasks.base import Environment, record_verdict
-from rollout.tasks.step import Verdict, as_metrics, score_and_metrics
+from rollout.tasks.step import score_and_metrics
+from rollout.tasks.task import Environment
 
 
 class AgentEnvironment(Environment):
-    async def play(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self._history = History()
+    async def play(self) -> None:
+        self._history = AgentHistory()
         self._limit: Finish | None = None
         self._call_ids = map(call_id, itertools.count())
         try:
@@ -39,25 +39,24 @@ class AgentEnvironment(Environment):
                         tasks.start_soon(self._settle, exchange)
 
                 tasks.start_soon(serve)
-                record_verdict(await self._outcome(base_url), conversation)
+                await self._run_agent(base_url)
                 tasks.cancel_scope.cancel()
         except ExceptionGroup as errors:
             # An engine's failure ends the episode, whatever the agent catches.
             raise first_error(errors) from None
-        conversation.finish = self._limit or "done"
+        self.conversation.finish = self._limit or "done"
 
-    async def run_agent(self, base_url: str) -> Verdict:
-        agent = partial(self._target, self._row, base_url, **self._args)
-        score, metrics = score_and_metrics(await self._caller.call("The agent", agent))
-        return Verdict(reward=score, metrics=as_metrics(metrics, "The agent's result"))
-
-    async def _outcome(self, base_url: str) -> Verdict:
+    async def _run_agent(self, base_url: str) -> None:
+        agent = partial(self.task.target, self.row, base_url, **self.task.args)
         try:
-            return await self.run_agent(base_url)
+            result = await self.caller.call("The agent", agent)
         except TaskRaised:
-            if self._history.turns and self._limit:  # it was refused a call and gave up
-                return Verdict()
+            # If we refused a call at a limit and the agent let that error through, the episode is merely unfinished.
+            if self._history.turns and self._limit:
+                return
             raise
+        score, metrics = score_and_metrics(result)
+        self.conversation.add_score(score, {}, as_metrics(metrics, "The agent's result"))
 
     async def _settle(self, exchange: Exchange) -> None:
         try:
@@ -74,13 +73,13 @@ class AgentEnvironment(Environment):
             call = self._history.in_full(call)
             if turn := self._history.continued_by(call.messages, call.tools):
                 shown = call.messages[len(turn.messages) :]
-                return call, self._conversation.after(turn.reply, shown), shown
-            return call, self._conversation.opening(call.messages, call.tools), call.messages
+                return call, self.conversation.after(turn.reply, shown), shown
+            return call, self.conversation.opening(call.messages, call.tools), call.messages
         except EpisodeError as error:
             raise ApiError(str(error)) from None
 
     async def _answer(self, call: Call, context: "array[int]", shown: list[Message]) -> Answer:
-        conversation = self._conversation
+        conversation = self.conversation
         if not conversation.has_turns():
             self._limit = "max_turns"
             raise ApiError("The episode has used generator.max_turns calls.", "max_turns_exceeded")
@@ -88,7 +87,7 @@ class AgentEnvironment(Environment):
             self._limit = "length"
             message = f"The messages have {len(context)} tokens, which fills generator.max_context_tokens."
             raise ApiError(message, "context_length_exceeded")
-        with self.off_the_clock():
+        with self.caller.off_the_clock():
             reply = await conversation.ask(context, shown, call.max_tokens, call.stop)
         answer = self._read(call, reply)
         self._history.add(call, reply, answer)
@@ -96,9 +95,9 @@ class AgentEnvironment(Environment):
 
     def _read(self, call: Call, reply: Reply) -> Answer:
         stops = sorted((stop for stop in call.stop if stop in reply.text), key=reply.text.index)
-        parsed = self._conversation.read(reply, call.tools if call.may_call_tools else None, tuple(stops))
-        reasoning_tokens = min(len(self._conversation.chat.encode(parsed.reasoning)), len(reply.tokens))
-        if call.think_tags_in_text and self._conversation.chat.reasons_in_think_tags:
+        parsed = self.conversation.read(reply, call.tools if call.may_call_tools else None, tuple(stops))
+        reasoning_tokens = min(len(self.conversation.chat.encode(parsed.reasoning)), len(reply.tokens))
+        if call.think_tags_in_text and self.conversation.chat.reasons_in_think_tags:
             parsed = _with_think_tags(parsed, reply.text.partition(stops[0])[0] if stops else reply.text)
         return Answer(
             id=f"reply_{secrets.token_hex(8)}",

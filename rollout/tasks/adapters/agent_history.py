@@ -16,7 +16,7 @@ class Turn:
     reply: Reply
 
 
-class History:
+class AgentHistory:
     def __init__(self) -> None:
         self.turns: dict[str, Turn] = {}  # by the answer's id
         self._by_length: dict[int, list[Turn]] = {}  # of their messages

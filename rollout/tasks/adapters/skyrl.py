@@ -11,9 +11,9 @@ from buffer.errors import ConfigError
 from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages, row_messages
 from rollout.errors import EpisodeError
-from rollout.tasks.adapters.rewards import ground_truth
-from rollout.tasks.base import ClassEnvironment
-from rollout.tasks.step import Step, as_metrics, as_reward
+from rollout.limits import as_metrics, as_reward
+from rollout.tasks.adapters.classes import ClassEnvironment
+from rollout.tasks.reward_forms import ground_truth
 
 
 def is_skyrl_class(target: object) -> bool:
@@ -53,10 +53,10 @@ class SkyrlEnvironment(ClassEnvironment):
 
     async def reset(self) -> list[Message]:
         await self._create(self._construct)
-        opened = await self._call("init", row_messages(self._row))
+        opened = await self._call("init", row_messages(self.row))
         return as_messages(opened[0] if isinstance(opened, tuple) else opened, "What init() returns")
 
-    async def step(self, reply: Reply) -> Step:
+    async def step(self, reply: Reply) -> list[Message] | None:
         step = await self._call("step", reply.text)
         if not isinstance(step, dict) or not {"reward", "done"} <= step.keys():
             raise EpisodeError(f"A SkyRL step must give `reward` and `done`, not {step!r:.80}")
@@ -65,27 +65,29 @@ class SkyrlEnvironment(ClassEnvironment):
         metrics = as_metrics(
             (has_metrics and await self._call("get_metrics")) or {}, "What get_metrics() returns"
         )
-        return Step(observations, as_reward(step["reward"]), bool(step["done"]), metrics)
+        self.conversation.add_score(as_reward(step["reward"]), {}, metrics)
+        return None if step["done"] else observations
 
     def _construct(self) -> Any:
         from omegaconf import DictConfig
 
-        extras = {"extra_info": {}} | _without_nulls(self._row)
+        extras = {"extra_info": {}} | _without_nulls(self.row)
         del extras["prompt"]
         extras.pop("env_class", None)
         extra_info = extras["extra_info"] if isinstance(extras["extra_info"], dict) else {}
-        # Many pay only on their last turn, so they must know of the run's limit if that is the lower one.
-        wanted = extras.get("max_turns", extra_info.get("max_turns", self._max_turns))
-        extras["max_turns"] = min(int(wanted), self._max_turns)
+        # Many environments give their reward only on their last turn, so they must know if the run allows fewer turns.
+        max_turns = self.conversation.max_turns
+        wanted = extras.get("max_turns", extra_info.get("max_turns", max_turns))
+        extras["max_turns"] = min(int(wanted), max_turns)
         if "max_turns" in extra_info:
-            extra_info["max_turns"] = min(int(extra_info["max_turns"]), self._max_turns)
-        if (truth := ground_truth(self._row)) is not None:
+            extra_info["max_turns"] = min(int(extra_info["max_turns"]), max_turns)
+        if (truth := ground_truth(self.row)) is not None:
             if isinstance(truth, int | float) or "####" in str(truth):  # SkyRL compares it with text
                 truth = str(truth).rpartition("####")[2].replace(",", "").strip()
             for column in ("reward_spec", "reward_model"):
                 extras.setdefault(column, {"ground_truth": truth})
-        config: Any = _config_defaults(self._target) | self._args
-        return self._target(env_config=DictConfig(config), extras=extras)
+        config: Any = _config_defaults(self.task.target) | self.task.args
+        return self.task.target(env_config=DictConfig(config), extras=extras)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,9 +1,9 @@
-"""Runs the user's task in processes of its own, so that it can hurt only its own prompt.
+"""Plays groups in processes apart from the worker, so that a task can hurt only its own prompt.
 
-    worker          pool.py decides which process takes an episode, and remote.py plays it there
-      reaper        zygote.py: runs no user code, and kills all that is left when the worker ends
-        zygote      zygote.py: imports the task once, and forks
-          host ...  host.py: makes the calls. process.py is the worker's handle on one
+    worker            pool.py chooses a process for each job, and handles.py starts and watches the processes
+      reaper          zygote.py: runs no user code, and kills all that is left when the worker ends
+        zygote        zygote.py: imports the task once, and forks
+          process ... serve.py: plays groups or calls reward functions, through guarded_calls.py
 
-Each message is a line of JSON on a socket.
+The worker and each process exchange the messages of protocol.py over a socket, by way of channel.py.
 """

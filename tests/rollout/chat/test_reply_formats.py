@@ -19,7 +19,6 @@ from rollout.chat.conversation import Conversation
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply, ToolCall
 from rollout.errors import EpisodeError
-from rollout.salt import WeightVersion
 from rollout.tasks.registry import Tasks
 from tests.rollout.chat.test_tool_calls import (
     FIRST,
@@ -143,9 +142,19 @@ def test_a_setting_that_fails_is_refused(with_template, setting, fault):
         load_tokenizer(with_template("qwen3"), None, setting)
 
 
+SLOW = DESCRIBED | {"fields": DESCRIBED["fields"] | {"other": {"open_pattern": r"(?:a|aa)+(?<!a)b"}}}
+
+
+async def test_a_pattern_that_blows_up_is_stopped_in_a_tasks_process_too(with_template, tmp_path):
+    chat = load_tokenizer(with_template("qwen3", unheard_of), None, SLOW)[2]
+    engine = Dictated(chat, ["a" * 20_000 + " b<|im_end|>", "Done<|im_end|>"])
+    name, env = "tests.rollout.tasks.unruly:TOOLS", {"processes": 1}
+    played = await play_one(tmp_path, chat, engine, name, env=env, max_new_tokens=30_000)
+    assert "is malformed" in played.messages[2]["content"] and played.scored
+
+
 def test_a_pattern_that_blows_up_costs_one_reply_a_second(with_template):
-    slow = DESCRIBED | {"fields": DESCRIBED["fields"] | {"other": {"open_pattern": r"(?:a|aa)+(?<!a)b"}}}
-    chat, began = load_tokenizer(with_template("qwen3", unheard_of), None, slow)[2], time.thread_time()
+    chat, began = load_tokenizer(with_template("qwen3", unheard_of), None, SLOW)[2], time.thread_time()
     assert read(chat, "a" * 20_000 + " b").calls is None
     assert time.thread_time() - began < 4
 
@@ -209,7 +218,7 @@ async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
         Dictated(model.chat, [model.writes(calling(FIRST))]),
         worker_spec(tmp_path, {}, context=10**5),
     )
-    conversation = Conversation(engine, model.chat, spec, WeightVersion("run", "a", 0), None, ())
+    conversation = Conversation(engine.generate, model.chat, spec, 1.0, ())
     reply = await conversation.ask(conversation.opening([QUESTION], SCALES.schemas), [QUESTION])
     context = conversation.after(reply, [{"role": "tool", "tool_call_id": "a", "content": "1 kg"}])
     assert "<|call|><|start|>functions.weigh to=assistant" in model.chat.decode(context)

@@ -10,7 +10,7 @@ import pytest
 from buffer.errors import ConfigError
 from rollout import Tools
 from rollout.errors import EpisodeError
-from rollout.tasks.registry import Task
+from rollout.tasks.registry import load_task
 from tests.support.scripted import Dictated, play_group
 from tests.support.templates import chat_for, tokenizer_for
 
@@ -168,7 +168,7 @@ async def test_a_function_that_changes_its_prompt_leaks_no_reply_into_another(tm
 @pytest.mark.parametrize("name", ["NO_REWARDS", "NOT_A_REWARD"])
 def test_tools_without_a_reward_function_are_refused(name):
     with pytest.raises(ConfigError, match="reward function"):
-        Task(f"{__name__}:{name}", {}, ".")
+        load_task(f"{__name__}:{name}", {}, ".")
 
 
 async def test_unless_asked_the_reward_of_a_tool_task_stays_on_its_episodes_thread(tmp_path):

@@ -11,10 +11,10 @@ import pytest
 
 from buffer.errors import ConfigError, first_error
 from buffer.messages import Lease
-from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
+from rollout.groups import GroupMaker
 from rollout.model.cores import usable_cores
-from rollout.tasks.processes.remote import open_tasks
+from rollout.tasks.players import open_player
 from tests.support.rig import RUN, FakeEngine, eventually, open_rig, prompt_at, rules, word_chat, worker_spec
 from tests.support.scripted import Dictated, play_one
 from tests.support.servers import Process, wait_until
@@ -50,16 +50,16 @@ async def play_groups(folder, env, groups, samples):
     engine.version = "run:a:0"
 
     async def play(ticket):
-        group = await episodes.play_group(Lease(str(ticket), prompt_at(ticket), "a", 0, 0), "w", "float32")
+        group = await maker.make(Lease(str(ticket), prompt_at(ticket), "a", 0, 0), "w", "float32")
         rewards.extend(trajectory.reward for trajectory in group.trajectories)
 
     try:
         with anyio.fail_after(120):
             async with (
-                open_tasks(spec.env, str(folder), warnings.add) as tasks,
+                open_player(spec, word_chat(), warnings.add) as player,
                 anyio.create_task_group() as players,
             ):
-                episodes = Episodes("run", spec, word_chat(), tasks, engine)
+                maker = GroupMaker("run", spec, player, engine)
                 for ticket in range(10, 10 + groups):
                     players.start_soon(play, ticket)
     except ExceptionGroup as errors:

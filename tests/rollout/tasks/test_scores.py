@@ -16,12 +16,11 @@ from buffer.client.evaluation import Score
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Lease, Prompt, episodes_of
 from rollout import Step, Tools
-from rollout.episodes import Episodes
 from rollout.errors import EpisodeError
 from rollout.settings import EnvSettings
 from rollout.tasks.registry import Tasks
 from tests.support.rig import worker_spec
-from tests.support.scripted import Dictated, play_group, play_one
+from tests.support.scripted import Dictated, local_maker, play_group, play_one
 from tests.support.templates import chat_for, tokenizer_for
 from tests.trainer.learner.test_learner import samples_of
 from trainer import evaluation
@@ -183,10 +182,10 @@ async def test_an_episode_that_stalls_does_not_hide_a_reward_that_always_fails(t
 
 async def test_an_evaluation_that_an_outage_wiped_out_goes_on_from_the_same_replies(tmp_path):
     engine, spec = Dictated(CHAT, ["1<|im_end|>"]), worker_spec(tmp_path, {"name": f"{__name__}:Flickers"})
-    episodes, row = Episodes("run", spec, CHAT, Tasks(spec.env, "."), engine), '{"prompt": "?"}'
+    maker, row = local_maker(spec, CHAT, engine), '{"prompt": "?"}'
     CALLS.clear()
     for ticket in (-1, -2):
-        group = await episodes.play_group(Lease("id", Prompt(ticket, "0", 0, row), "a", 0, 0), "w", "float32")
+        group = await maker.make(Lease("id", Prompt(ticket, "0", 0, row), "a", 0, 0), "w", "float32")
     assert len(group.trajectories) == 2 and len(engine.requests) == 4 and CALLS["step"] > 8
 
 
@@ -305,10 +304,7 @@ def test_weights_by_position_are_refused_for_tasks_with_different_functions():
 )
 async def test_gsm8k_scores_the_answer_and_never_the_reasoning(tmp_path, template, reply, answer, reward):
     chat, row = chat_for(tokenizer_for(template)), {"prompt": "?", "answer": answer, "env_class": "gsm8k"}
-    name, env = (
-        None,
-        {"processes": int(answer == 20)},
-    )  # a worker is not told the form of a task that only rows name
+    name, env = None, {"processes": int(answer == 20)}
     played = await play_one(tmp_path, chat, Dictated(chat, [reply]), name, row, env, max_new_tokens=99)
     assert played.reward == reward
 

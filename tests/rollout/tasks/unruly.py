@@ -167,3 +167,34 @@ def remember(a: int, b: int) -> int:
 
 
 REMEMBERING = Tools([remember], lambda completion, row: USED.total)
+
+
+def crashes_on_7(completion, row):
+    return ctypes.string_at(0) if completion == "7" else 1.0
+
+
+def spins_on_prompt_3(completion, row):
+    return spin(None) if row["n"] == 3 else 1.0
+
+
+def down_once(completion, row, folder):
+    """Calls 3 to 6 fail, whatever the reply."""
+    note(folder, "calls")
+    assert not 3 <= len(Path(folder, "calls").read_text().split()) <= 6
+    return 1.0
+
+
+class NeedsALoop:
+    def __init__(self, row):
+        self.loop = asyncio.get_running_loop()
+
+    async def step(self, action):
+        return Step(done=True)
+
+
+class Exits:
+    def __init__(self, row):
+        pass
+
+    def step(self, action):
+        os._exit(3)

@@ -14,13 +14,13 @@ from buffer.errors import ConfigError
 from buffer.messages import Lease, Prompt
 from rollout import Step
 from rollout.engines.base import Completion
-from rollout.episodes import Episodes
 from rollout.errors import BadSample, EpisodeError
 from rollout.settings import EnvSettings
 from rollout.tasks.builtin.gsm8k import final_number
 from rollout.tasks.builtin.stock import Stock
 from rollout.tasks.registry import Tasks
 from tests.support.rig import worker_spec
+from tests.support.scripted import local_maker
 from tests.support.servers import ROOT
 from trainer.model.tokenizer import load_tokenizer
 
@@ -102,10 +102,8 @@ def play(described, tmp_path):
     async def play(name="Talk", engine=None, env=None, **options):
         spec = worker_spec(tmp_path, {"name": f"{__name__}:{name}"} | (env or {}), **options)
         engine = engine or Scripted([*chat.encode("Hi"), 2])
-        episodes = Episodes("run", spec, chat, Tasks(spec.env, "."), engine)
-        return await episodes.play_group(
-            Lease("id", Prompt(0, "0", 0, json.dumps(ROW)), "a", 3, 0), "w", "float32"
-        )
+        maker = local_maker(spec, chat, engine)
+        return await maker.make(Lease("id", Prompt(0, "0", 0, json.dumps(ROW)), "a", 3, 0), "w", "float32")
 
     return play
 
@@ -172,7 +170,7 @@ async def test_reward_functions_and_own_openings(play, described):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raises", r"(?s)ZeroDivisionError.*test_episodes.py.*1 / 0"),
+        ("raises", r"(?s)ZeroDivisionError.*test_groups.py.*1 / 0"),
         ("exits", "SystemExit"),
         ("blocks", r"(?s)step\(\) took longer than env.timeout_s.*time.sleep\(5\)"),
         ("nan", "finite number, not nan"),

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 4.0  # in seconds
-MOST_OUTAGES = 3  # for one attempt, which may itself be what brings the judge down
+MOST_OUTAGES = 3  # that one attempt waits out, since it may itself be what brings the judge down
 
 Replay = Callable[[Prompt, Group], Awaitable[bool]]
 """Plays a group's best episode again from its recorded replies, and returns whether that got through."""
@@ -29,8 +29,29 @@ async def pause(failures: int) -> None:
     await anyio.sleep(min(FIRST_PAUSE * 2 ** min(failures, 10), LONGEST_PAUSE))
 
 
+async def persist(
+    attempt: Callable[[], Awaitable[T]],
+    on: type[EpisodeError],
+    retries: int,
+    wait_out_outage: Callable[[str], Awaitable[bool]],
+) -> T:
+    """Repeats `attempt` while it raises `on`: `retries` times, and as often again after each outage."""
+    failures = outages = 0
+    while True:
+        try:
+            return await attempt()
+        except on as error:
+            if failures < retries:
+                await pause(failures)
+                failures += 1
+            elif outages < MOST_OUTAGES and await wait_out_outage(str(error)):
+                failures, outages = 0, outages + 1
+            else:
+                raise
+
+
 class OutageWatch:
-    """For one task, in one worker."""
+    """Watches one task. It lives in the worker, so that it outlasts the task's processes."""
 
     def __init__(self, seconds: float, tell: Callable[[str], Awaitable[None]]) -> None:
         self._seconds = seconds
@@ -45,25 +66,8 @@ class OutageWatch:
         if best is not None and best >= self._best:
             self._best, self._known_good, self._down_since = best, (prompt, group), math.inf
 
-    async def persist(
-        self, attempt: Callable[[], Awaitable[T]], on: type[EpisodeError], retries: int, replay: Replay
-    ) -> T:
-        """Repeats `attempt` while it raises `on`: `retries` times, and as often again after each outage."""
-        failures = outages = 0
-        while True:
-            try:
-                return await attempt()
-            except on as error:
-                if failures < retries:
-                    await pause(failures)
-                    failures += 1
-                    continue
-                if outages == MOST_OUTAGES or not await self._waited_for_outage(replay, error):
-                    raise
-                failures, outages = 0, outages + 1
-
-    async def _waited_for_outage(self, replay: Replay, error: EpisodeError) -> bool:
-        """True if the task was down, and is up again."""
+    async def wait_out(self, replay: Replay, error: str) -> bool:
+        """True if the task was down, and is up again. False if it works, stays down, or has never worked."""
         failures = 0
         while self._known_good:
             if await replay(*self._known_good):
