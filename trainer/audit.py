@@ -21,11 +21,11 @@ from rollout.cli import command_parser, run_command
 from rollout.model.allocator import keep_freed_memory
 from rollout.model.weights.files import is_adapter
 from rollout.sync.probe import coarsest, tolerance
-from trainer.publish.versions import version_path
 from trainer.run_folder.config_files import read_config
 from trainer.run_folder.identity import existing_run
 from trainer.run_folder.layout import AUDIT, CONFIG
 from trainer.run_folder.records import audited_groups
+from trainer.run_folder.versions import version_path
 
 KINDS = ("fresh", "carried")
 _PROOFS = {

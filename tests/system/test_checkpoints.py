@@ -9,8 +9,8 @@ from tests.rollout.weights.published import assert_same_weights
 from tests.support.runs import run_here, tiny_settings
 from trainer.learner import host_memory, snapshot
 from trainer.learner.learner_group import LearnerGroup
-from trainer.publish.versions import published, version_path
 from trainer.run_folder import checkpoints
+from trainer.run_folder.versions import published, version_path
 
 
 @pytest.mark.parametrize("room_for_a_copy", [True, False])

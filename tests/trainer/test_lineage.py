@@ -1,6 +1,6 @@
 import pytest
 
-from trainer.publish.versions import lineage_after, version_path
+from trainer.run_folder.versions import lineage_after, version_path
 
 OURS, FROM_A_FAST_CLOCK = "000000000010000", "fff000000000000"
 

@@ -26,9 +26,9 @@ from trainer import evaluation
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Data, Dataset
 from trainer.launch.gpus import find_gpus
+from trainer.launch.launcher import launch
 from trainer.launch.preflight import CheckedRun, prepare
 from trainer.launch.redis_server import find_server
-from trainer.launch.services import launch
 from trainer.monitoring.progress import Progress
 from trainer.publish.frozen_model import FrozenModel
 from trainer.publish.publisher import Publisher
@@ -42,7 +42,7 @@ from trainer.run_folder.identity import (
     warn_of_other_hold_out,
     write_identity,
 )
-from trainer.run_folder.layout import REDIS, REDIS_URL_FILE, WEIGHTS
+from trainer.run_folder.layout import REDIS, REDIS_URL_FILE, VERSIONS
 from trainer.run_folder.records import write_evaluations
 from trainer.run_folder.saved_model import SavedModel, find_model, with_initial_adapter
 from trainer.settings import Config, TrackSettings, TrainerSettings
@@ -79,7 +79,7 @@ def evaluate_model(given: Config) -> dict[str, Any]:
             result = anyio.run(_play, run, folder, identity.run_id, model) | about
             write_evaluations(folder, [result])
         finally:
-            folder.discard_any(WEIGHTS, REDIS, REDIS_URL_FILE)
+            folder.discard_any(VERSIONS, REDIS, REDIS_URL_FILE)
             if config.weights.url:
                 store.remove(f"{config.weights.url}/{identity.run_id}")
     return result

@@ -12,8 +12,8 @@ from anyio.to_thread import run_sync
 from buffer.client.consumer import Consumer
 from buffer.errors import ConfigError, Replaced, SaltstreamError
 from trainer.algorithms.steps import Annotator
+from trainer.launch.launcher import Services, launch
 from trainer.launch.preflight import CheckedRun
-from trainer.launch.services import Services, launch
 from trainer.learner.learner_group import LearnerGroup
 from trainer.learner.schedule import learning_rate
 from trainer.loop import Trainer
@@ -23,10 +23,9 @@ from trainer.monitoring.progress import Progress
 from trainer.monitoring.run_log import RunLog
 from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
-from trainer.publish import versions
 from trainer.publish.publisher import Publisher
 from trainer.report import page
-from trainer.run_folder import checkpoints
+from trainer.run_folder import checkpoints, versions
 from trainer.run_folder.checkpoints import Checkpointer
 from trainer.run_folder.config_files import stored_settings
 from trainer.run_folder.folder import WriteFailed

@@ -18,9 +18,10 @@ from rollout.chat.template import Chat
 from rollout.model.weights.files import MANIFEST, checksum, write_manifest
 from rollout.model.weights.patches import patch_files
 from rollout.settings import Dtype, WorkerSpec
-from trainer.publish import versions
 from trainer.publish.uploads import Uploads
+from trainer.run_folder import versions
 from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.layout import VERSIONS
 from trainer.settings import Config
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Publisher:
         """Publish the tokenizer and the starting weights. Returns how many groups in Redis are still good."""
         if url := self._config.weights.url:
             self._uploads = Uploads(f"{url}/{run_id}")
-        path = self._folder.path / versions.FOLDER / "chat"
+        path = self._folder.path / VERSIONS / "chat"
         with self._folder.creating(path, durable=True) as staged:
             staged.mkdir()
             chat.save(staged)

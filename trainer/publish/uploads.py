@@ -13,7 +13,7 @@ from buffer.errors import ConfigError
 from rollout.errors import StoreUnavailable, WeightsUnreadable
 from rollout.model.weights import store
 from rollout.model.weights.files import MANIFEST, read_manifest
-from trainer.publish import versions
+from trainer.run_folder import versions
 
 
 def check_store(url: str) -> None:

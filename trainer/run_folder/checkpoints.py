@@ -139,15 +139,17 @@ def _verified_state(path: Path) -> State:
 
 @dataclass
 class Checkpointer:
-    """Saving has two parts, so that training can go on between them. One checkpoint is under way at a time."""
+    """Saves checkpoints, one at a time. `begin` takes a snapshot, and `finish` writes it while training goes on."""
 
     folder: RunFolder
     lineage: str
     records: Records
-    snapshot: Callable[[bool], bool]  # of the weights and the optimizer, as `LearnerGroup.snapshot` takes it
-    write_snapshot: Callable[[Path], None]  # saves that, and the tokenizer, in a folder
-    keep: int
-    step: int  # of the newest checkpoint
+    # This takes a snapshot of the weights and the optimizer. See `LearnerGroup.snapshot`.
+    snapshot: Callable[[bool], bool]
+    # This saves the snapshot and the tokenizer in a folder.
+    write_snapshot: Callable[[Path], None]
+    keep: int  # trainer.keep_checkpoints
+    step: int  # the step of the newest checkpoint
     run: Identity
 
     def begin(self, position: Position, *, copy: bool) -> tuple[State, bool]:
@@ -165,7 +167,7 @@ class Checkpointer:
         prune(self.folder, step, self.keep)
 
     def save(self, position: Position) -> None:
-        """Both parts at once, unless this step is saved already."""
+        """Begin and finish a checkpoint at once, unless this step is saved already."""
         if position.step > self.step:
             self.finish(self.begin(position, copy=False)[0])
 

@@ -17,7 +17,7 @@ REPORT = "report.html"
 
 CHECKPOINTS = "checkpoints"
 FINAL = "final"
-WEIGHTS = "weights"
+VERSIONS = "weights"
 
 REDIS = "redis"
 REDIS_URL_FILE = "redis.url"
@@ -26,7 +26,7 @@ LOGS = "logs"
 # A run replaces or deletes these. So a folder that has one of them, and no run.json, cannot become a run folder.
 REPLACED_BY_A_RUN = (
     *(CONFIG, PRIVATE, REPORT, METRICS, LEDGER, SAMPLES, EVAL),
-    *(FINAL, AUDIT, WEIGHTS, CHECKPOINTS, EPISODES, REDIS),
+    *(FINAL, AUDIT, VERSIONS, CHECKPOINTS, EPISODES, REDIS),
 )
 
 

@@ -21,9 +21,10 @@ from rollout.model.weights.mirror import PREFIX, Mirror
 from rollout.salt import WeightVersion
 from tests.rollout.weights.published import Published
 from tests.support import tiny
-from trainer.publish import versions
 from trainer.publish.uploads import Uploads, check_store
+from trainer.run_folder import versions
 from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.layout import VERSIONS
 from trainer.settings import TrainerSettings
 
 PATCH = "patch-00000.msgpack"
@@ -40,7 +41,7 @@ class Shelf:
 
     def __init__(self, published, folder, in_store):
         self.published, self.locations, self.run = published, [], RunFolder(folder)
-        self.folder = folder / ("store" if in_store else versions.FOLDER)
+        self.folder = folder / ("store" if in_store else VERSIONS)
         self.uploads = Uploads(f"file://{self.folder}") if in_store else None
 
     def publish(self, count=1):

@@ -20,7 +20,7 @@ from tests.support.runs import (
 from tests.support.servers import Process, RedisServer, free_port, wait_until
 from tests.support.services import S3Server, self_signed
 from tests.support.tasks import ROWS
-from trainer.publish.versions import is_whole
+from trainer.run_folder.versions import is_whole
 
 
 @pytest.fixture

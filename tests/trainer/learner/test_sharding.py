@@ -21,7 +21,7 @@ from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import read_tensors
 from trainer.learner.learner_group import LearnerGroup
 from trainer.prefix_tree.packing import PassLimits, pack_for_ranks, pack_trees
-from trainer.publish.versions import version_path
+from trainer.run_folder.versions import version_path
 from trainer.sample import Sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]  # so that `folder` is built only once

@@ -31,7 +31,10 @@ class Markup(Recorded):
         reply = await super().generate(request)
         tokens = self._markup + reply.tokens
         return replace(
-            reply, tokens=tokens, logprobs=[-5.0] * len(tokens), labels=[(reply.labels[0][0], len(tokens))]
+            reply,
+            tokens=tokens,
+            logprobs=[-5.0] * len(tokens),
+            versions=[(reply.versions[0][0], len(tokens))],
         )
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from buffer.messages import new_lineage
 from trainer.run_folder.folder import RunFolder
+from trainer.run_folder.layout import VERSIONS
 
-FOLDER = "weights"
 KEEP = 2
 
 
 def version_path(run_dir: Path, lineage: str, version: int) -> Path:
-    return run_dir / FOLDER / f"v{version:06d}-{lineage}"
+    return run_dir / VERSIONS / f"v{version:06d}-{lineage}"
 
 
 def parse(name: str) -> tuple[str, int] | None:
@@ -23,7 +23,7 @@ def parse(name: str) -> tuple[str, int] | None:
 
 def published(run_dir: Path) -> list[tuple[str, int]]:
     """The lineage and number of each version in the run folder, oldest first."""
-    return sorted(filter(None, (parse(path.name) for path in (run_dir / FOLDER).glob("v*"))))
+    return sorted(filter(None, (parse(path.name) for path in (run_dir / VERSIONS).glob("v*"))))
 
 
 def lineage_after(run_dir: Path, lineage: str, step: int, seen: tuple[str, int], *, untouched: bool) -> str:
