@@ -162,7 +162,7 @@ def _users_flags(flags: list[str]) -> dict[str, object]:
     return given
 
 
-def launch(
+def vllm_command(
     model: str, flags: list[str], inherited: Mapping[str, str], *, cpu: bool
 ) -> tuple[list[str], dict[str, str]]:
     """The command that starts vLLM, and its environment."""
@@ -210,7 +210,7 @@ def main() -> int:
             f"The server needs more to load weights. Run: {sys.executable} -m pip install {' '.join(missing)}"
         )
 
-    command, environment = launch(model, flags, os.environ, cpu="cpu" in vllm.name + vllm.version)
+    command, environment = vllm_command(model, flags, os.environ, cpu="cpu" in vllm.name + vllm.version)
     # vLLM's own processes import our classes.
     environment["PYTHONPATH"] = python_path(same_python=True)
     os.execve(sys.executable, command, environment)

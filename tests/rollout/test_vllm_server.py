@@ -17,7 +17,7 @@ from tests.support.servers import ROOT
 
 
 def launch(flags="", cpu=False, **inherited):
-    command, environment = vllm_server.launch("a/b", flags.split(), inherited, cpu=cpu)
+    command, environment = vllm_server.vllm_command("a/b", flags.split(), inherited, cpu=cpu)
     return " ".join(command), environment
 
 

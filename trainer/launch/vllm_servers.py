@@ -14,7 +14,7 @@ from buffer.waiting import Reminder
 from rollout.engines.vllm.api import lora_flags
 from rollout.engines.vllm.client import preflight
 from rollout.errors import NoAnswer, NotServing
-from rollout.vllm_server import launch
+from rollout.vllm_server import vllm_command
 from trainer.launch.placement import EnginePlace
 from trainer.launch.supervisor import GRACE_SECONDS, Exit, Restarts, Service, free_port, python_environment
 from trainer.run_folder.layout import LOGS
@@ -43,8 +43,8 @@ def check_servers(config: Config) -> None:
     for devices in config.engine.devices:
         physical(str(devices))
         flags = server_command(config, EnginePlace(str(devices)), 0)[4:]
-        # This starts nothing. It builds the command, and refuses flags that would not work.
-        launch(config.model.name, flags, {}, cpu=devices == "cpu")
+        # Building the command refuses any flags that would not work.
+        vllm_command(config.model.name, flags, {}, cpu=devices == "cpu")
     python = config.engine.vllm_python or sys.executable
     code = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
     try:
