@@ -203,6 +203,26 @@ async def test_tokenizer_files_are_copied_as_they_are(model, tmp_path, redis):
     )
 
 
+def test_tokenizer_files_come_from_whichever_revision_has_them_or_the_run_is_refused(
+    model, tmp_path, monkeypatch
+):
+    """When a model's `main` moves, the Hub's cache gains a folder with only the files that were fetched since."""
+    newer, final = tmp_path / "newer", tmp_path / "final"
+    newer.mkdir(), final.mkdir(), shutil.copy(Path(model, "config.json"), newer)
+    revisions, config = [newer, Path(model)], build({"model.name": "someone/model"})
+
+    def cached_file(_name, file, **_):
+        return next((str(folder / file) for folder in revisions if (folder / file).exists()), None)
+
+    monkeypatch.setattr("transformers.utils.hub.cached_file", cached_file)
+    Export(config, tiny.tokenizer(), (2,)).complete(final)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (final / name).read_bytes() == Path(model, name).read_bytes()
+    revisions.pop()
+    with pytest.raises(ConfigError, match="tokenizer's files of someone/model"):
+        Export(config, tiny.tokenizer(), (2,))
+
+
 def test_final_has_the_chat_template_that_the_run_was_given(trained, model, tmp_path):
     (tmp_path / "mine.jinja").write_text("Be brief. " + tiny.TEMPLATE)
     settings = trained(model, **{"generator.chat_template": str(tmp_path / "mine.jinja")})

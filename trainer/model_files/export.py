@@ -8,21 +8,25 @@ from safetensors.torch import load_file
 from transformers import utils
 from transformers.utils import hub
 
+from buffer.errors import ConfigError
 from rollout.model.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
 from trainer.config.text import read_text
 from trainer.distributed.tensor_files import save_tensors
 from trainer.model import lora
+from trainer.model.tokenizer import model_file
 from trainer.settings import Config
 
 _TOKENIZER_FILES = (
-    "tokenizer*",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "tekken.json",
-    "chat_template.*",
-    f"{hub.CHAT_TEMPLATE_DIR}/*.jinja",
+    "chat_template.json",
+    hub.CHAT_TEMPLATE_FILE,
 )
 
 
@@ -31,14 +35,7 @@ class Export:
 
     def __init__(self, config: Config, tokenizer: Any, stop_tokens: tuple[int, ...]) -> None:
         name = config.model.name
-        original = Path(hub.cached_file(name, utils.CONFIG_NAME, local_files_only=True) or name).parent
-        # The files are copied, since what `save_pretrained` writes does not load in older versions of transformers.
-        self._files = {
-            path.relative_to(original): path.read_bytes()
-            for pattern in (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
-            for path in original.glob(pattern)
-            if path.is_file()
-        }
+        self._files = _tokenizer_files(name, tokenizer)
         if config.generator.chat_template not in (None, "none"):
             own = {"chat_template.json", hub.CHAT_TEMPLATE_DIR}
             self._files = {path: data for path, data in self._files.items() if path.parts[0] not in own}
@@ -54,6 +51,23 @@ class Export:
             (folder / name).write_bytes(data)
         if self._prefixes and is_adapter(folder):
             _name_for_both_classes(folder, *self._prefixes)
+
+
+def _tokenizer_files(name: str, tokenizer: Any) -> dict[Path, bytes]:
+    """They are copied, since what `save_pretrained` writes does not load in older versions of transformers.
+
+    Each is asked for by name. The Hub's cache has a folder for every revision, and no one folder need hold them all.
+    """
+    vocabulary = {"tokenizer.json", *tokenizer.vocab_files_names.values()}
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    wanted = {*_TOKENIZER_FILES, *vocabulary, *(f"{hub.CHAT_TEMPLATE_DIR}/{use}.jinja" for use in named)}
+    found = {file: path for file in wanted if (path := model_file(name, file))}
+    if not found.keys() & {*vocabulary, "tekken.json"}:
+        raise ConfigError(
+            f"Cannot get the tokenizer's files of {name}, which the trained model needs. Check the connection to the "
+            "Hub, or download the model and give its folder in model.name."
+        )
+    return {Path(file): path.read_bytes() for file, path in found.items()}
 
 
 def _generation_config(config: Config, tokenizer: Any, stop_tokens: tuple[int, ...]) -> dict[str, Any]:
