@@ -51,10 +51,11 @@ class Dispatcher:
             with while_leased, producer.activity.generating():
                 group = await self._maker.make(lease, producer.report.name, syncer.dtype)
                 newest = WeightVersion(self._maker.run_id, lease.lineage, group.end_version)
+                # Commit nothing until the engine has passed its checks on the newest weights that sampled the group.
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
                 group = syncer.with_proofs(group)
                 errors = [one.error for one in group.played if one.error]
-                if errors and not lease.prompt.is_evaluation:  # an evaluation sums up its own
+                if errors and not lease.prompt.is_evaluation:  # an evaluation reports its own failures
                     await producer.note_error("unscored", group.prompt_id, errors[0])
             if not while_leased.cancel_called and await producer.commit(
                 lease, group, _preview(group, self._chat)

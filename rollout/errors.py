@@ -18,15 +18,15 @@ class TimedOut(EpisodeError):
 
 
 class Interrupted(SaltstreamError):
-    """A process died, and any prompt in it may be at fault. Each is tried again apart, at no cost."""
+    """A process died, and any prompt in it may be at fault. Each is played again, and uses no retry."""
 
 
 class HeldUp(SaltstreamError):
-    """Another prompt's code is at fault. This one is issued again at no cost."""
+    """Another prompt's code is at fault. This one is issued again, and uses no retry."""
 
 
 class BadSample(SaltstreamError):
-    """An engine's answer cannot be trained on. Its group is void, at no cost to the prompt."""
+    """An engine's answer cannot be trained on. Its group is discarded, and the prompt uses no retry."""
 
 
 class EngineUnavailable(Unavailable):

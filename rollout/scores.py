@@ -30,6 +30,6 @@ def settle(
 
 
 def _with_reward(trajectory: Trajectory, reward: float) -> Trajectory:
-    """Only an environment rewards earlier turns, and its own sum always stands. So this is the last turn's reward."""
+    """The last turn gets all of it. Only an environment rewards earlier turns, and its episodes never come here."""
     *earlier, last = trajectory.transitions
     return replace(trajectory, reward=reward, transitions=[*earlier, replace(last, reward=reward)])

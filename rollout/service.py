@@ -26,7 +26,8 @@ from rollout.tasks.players import open_player
 
 log = logging.getLogger(__name__)
 
-FRUITLESS_OUTAGES = 3  # in a row, with no group committed between them
+# The worker stops after its engine has been lost this many times with no group committed in between.
+FRUITLESS_OUTAGES = 3
 MOST_WARNINGS = 100  # about the task. Every heartbeat carries them all
 
 EngineFactory = Callable[[WorkerSpec, RunView, Chat], Engine]
@@ -37,7 +38,8 @@ class Worker:
         self._takes_turns = takes_turns
         self._producer = producer
         self._make_engine = make_engine
-        self._changed = Signal()  # the run, the engine's version or the room for groups
+        # It is notified when the run changes, the engine has a new version, or there is room for more groups.
+        self._changed = Signal()
 
     async def run(self, joined: RunView, warm_up: Callable[[], Awaitable[object]] = checkpoint) -> None:
         """Returns on a run_finished that is newer than `joined`. Cancel it to leave sooner."""

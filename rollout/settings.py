@@ -127,7 +127,7 @@ class EvalSettings(Settings, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=2)] | None,
         "Evaluation's sampling temperature. 0 is greedy. Unset: generator.temperature.",
     ] = None
-    pass_on: Annotated[str | None, "The reward function that pass@k follows. Unset: the total reward."] = None
+    pass_on: Annotated[str | None, "The reward function that pass@k follows. Unset: each has its own."] = None
 
 
 class WorkerSpec(Struct, frozen=True, kw_only=True):
@@ -144,6 +144,5 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     generator: GeneratorSettings
     eval: EvalSettings = EvalSettings()
     steps: int = 0
-    task_code: str = (
-        ""  # a hash of the task's files, so that workers import them again when they have changed
-    )
+    # A hash of the task's files, so that workers import them again when they have changed.
+    task_code: str = ""

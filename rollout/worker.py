@@ -78,7 +78,7 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
 
 
 async def _main(arguments: argparse.Namespace) -> None:
-    # The suffix keeps a restarted worker from inheriting leases, where host and pid repeat.
+    # In a container, a restarted worker has the same host and pid. The suffix keeps it from inheriting old leases.
     producer = Producer(arguments.redis, arguments.run, f"{arguments.name}-{secrets.token_hex(2)}")
 
     async def stop_on_signal(scope: anyio.CancelScope) -> None:
@@ -105,7 +105,7 @@ def raise_open_file_limit() -> None:
 
 def main() -> None:
     arguments = _arguments()
-    for name in ("NO_PROXY", "no_proxy"):  # agents reach the worker on loopback
+    for name in ("NO_PROXY", "no_proxy"):  # agents reach our server on loopback
         given = os.environ.get(name) or os.environ.get(name.swapcase())
         os.environ[name] = f"{given},127.0.0.1" if given else "127.0.0.1"
     if not arguments.engine:

@@ -151,6 +151,7 @@ class Conversation:
             raise EpisodeError(
                 f"The prompt has {len(context)} tokens, and generator.max_context_tokens is {self._limit}"
             )
+        # The same turn gets the same seed, whichever worker plays it.
         seed = hashlib.blake2b(repr((*self._seed, self._turns)).encode(), digest_size=7).digest()
         room = self._limit - len(context)
         request = Request(
@@ -159,7 +160,7 @@ class Conversation:
             temperature=self._temperature,
             stop_tokens=self.chat.stop_tokens,
             stop_strings=(*self._settings.stop, *stop),
-            seed=int.from_bytes(seed),  # the same draw for the same turn, whichever worker plays it
+            seed=int.from_bytes(seed),
             top_k=self._top_k,
             top_p=self._settings.top_p if self._top_k else 1.0,
         )

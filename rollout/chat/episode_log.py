@@ -45,7 +45,7 @@ class EpisodeLog:
 
     @property
     def messages(self) -> list[Message]:
-        """As data that MessagePack can hold. A task may have put any object or size of integer in them."""
+        """A task may have put any object or a huge integer in a message. Here those become text, for MessagePack."""
         text = json.dumps(self._messages, default=str, skipkeys=True, ensure_ascii=False)
         messages: list[Message] = json.loads(
             text.encode(errors="replace"),

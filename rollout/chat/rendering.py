@@ -14,7 +14,7 @@ from rollout.chat.messages import REASONING_KEYS, Message, ToolSchemas
 from rollout.chat.tool_calls import call_id
 from rollout.errors import EpisodeError
 
-# Placeholders, by which parts of a made-up conversation are found in its text.
+# These stand in a made-up conversation, so that we can find each part of it in the rendered text.
 THOUGHT, REPLY, RESULT, _MARK = (
     f"Saltstream{part}GoesHere" for part in ("Thought", "Reply", "Result", "Mark")
 )
@@ -50,7 +50,8 @@ class Renderer:
         self._template = _compile(template)
         self._tool_template = _compile(tool_template) if tool_template else self._template
         self._variables = {"documents": None} | variables
-        self._first_roles: set[str] = set()  # known to be shown in a first message, so not checked again
+        # The roles that the template has been seen to show in a first message. Those need no further check.
+        self._first_roles: set[str] = set()
 
     def opening(self, messages: list[Message], tools: ToolSchemas) -> str:
         try:
@@ -62,6 +63,9 @@ class Renderer:
 
     def after_reply(self, observations: list[Message], stops: Sequence[str]) -> str:
         """The text between a reply and the next one, found by rendering a placeholder reply.
+
+        If the template gives "<user>?</user><bot>REPLY</bot><user>Higher.</user><bot>", the result is all that follows
+        REPLY: "</bot><user>Higher.</user><bot>".
 
         Templates accept different orders of roles, so three forms are tried: tools' results after made-up
         calls, the observations after a plain reply, and the observations merged into user messages.
@@ -86,7 +90,7 @@ class Renderer:
         return text.partition(REPLY)[2]
 
     def whole(self, messages: list[Message], tools: ToolSchemas = None, *, next_reply: bool = True) -> str:
-        """Render in the first spelling of the messages of which the template drops nothing."""
+        """Templates differ in how they want calls and reasoning given. This uses the first way that loses nothing."""
         errors = []
         for spelling in _spellings(messages):
             try:
@@ -102,7 +106,7 @@ class Renderer:
         raise errors[0]
 
     def _after_calls(self, observations: list[Message], stops: Sequence[str]) -> str | None:
-        """From the stop token that the template puts between calls and their results, if it has one."""
+        """The text from the stop token that ends a reply's calls. None if the template writes no such token."""
         results = [message for message in observations if message["role"] == "tool"]
         marked = [observations[0] | {"content": RESULT}, *observations[1:]]
         for calls in (calling(results), calling(results[:1])):  # some templates take one call at most
@@ -183,13 +187,12 @@ def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
 
 
 def _usual(message: Message) -> Message:
-    """Reasoning under each name that templates read, and calls in OpenAI's form."""
+    """The message with its reasoning under every name that templates read, and its calls in OpenAI's form."""
     if reasoning := message.get("reasoning_content"):
         message = dict.fromkeys(REASONING_KEYS, reasoning) | message
     if not (calls := message.get("tool_calls")):
-        return {
-            key: value for key, value in message.items() if key != "tool_calls"
-        }  # templates test for the key
+        # Some templates take a message for a call if it merely has the key.
+        return {key: value for key, value in message.items() if key != "tool_calls"}
     try:
         calls = [{"type": "function", "function": call} | call for call in calls]
         calls = [_with_arguments(call, call["function"].get("arguments") or {}) for call in calls]

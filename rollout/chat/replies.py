@@ -16,7 +16,7 @@ from rollout.chat.tool_calls import ParsedReply, ToolCall, as_calls, loose_json_
 from rollout.limits import check_size
 
 PARSE_SECONDS = 1.0  # a response template from a model or a user may have patterns that blow up
-_CUT = "\uffff"  # no character, so it can mark the place where a reply was cut off
+_CUT = "\uffff"  # Unicode never assigns this code point, so it can mark the place where a reply was cut off
 
 
 class ReplyFormat(Struct, frozen=True):
@@ -30,7 +30,7 @@ class ReplyFormat(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ReplyText:
-    prompt_end: str  # it may have opened the reasoning
+    prompt_end: str  # the parser needs it, since it may have opened the reasoning
     text: str
     stop_token: str = ""
     cut_off: bool = False
@@ -56,7 +56,8 @@ class ReplyReader:
 
         self._form = form
         self._parser = ResponseParser
-        template: Template = form.template | {"defaults": {}}  # some versions share them between replies
+        # Some versions of transformers share the default values between replies, so that one leaks into the next.
+        template: Template = form.template | {"defaults": {}}
         self._with_calls = load_response_template(template)
         others = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
         self._without_calls = load_response_template(template | {"fields": others or {"content": {}}})
@@ -87,7 +88,8 @@ class ReplyReader:
             raise ValueError("part of a call is outside the calls")
         parts = found if isinstance(found, list) else [found]
         calls = [self._with_types(call, tools or []) for part in parts for call in as_calls(part)]
-        if calls and reply.cut_off:  # the parser takes the end of the text for the end of a call
+        # The parser takes the end of the text for the end of a call. So add a mark, and see whether it lands in a call.
+        if calls and reply.cut_off:
             _, events = self._run(replace(reply, text=reply.text + _CUT), self._with_calls)
             if any(event["field"] == "tool_calls" and _CUT in event.get("text", "") for event in events):
                 raise ValueError("a call was cut off")
@@ -99,14 +101,15 @@ class ReplyReader:
         return None
 
     def _run(self, reply: ReplyText, template: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        anchored = template.start_anchor_re.search(reply.prompt_end)  # or else it would all count as reply
+        # Without the anchor that begins a reply, the parser would take the prompt's end for a part of the reply.
+        anchored = template.start_anchor_re.search(reply.prompt_end)
         parser = self._parser(template, prefix=reply.prompt_end if anchored else "")
         events = parser.feed(reply.text + (reply.stop_token if self._form.sees_stop_token else ""))
         message, last_events = parser.finalize()
         return message, events + last_events
 
     def _with_types(self, call: ToolCall, tools: list[dict[str, Any]]) -> ToolCall:
-        """The parser can do this too, but follows no $ref, and in some versions changes quoted strings."""
+        """Gives bare text the types of the tool's schema. transformers' own way follows no $ref, and can change text."""
         if self._with_calls.fields["tool_calls"].content not in ("xml-inline", "kv-lines"):
             return call
         functions = [tool.get("function", tool) for tool in tools]

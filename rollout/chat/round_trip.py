@@ -30,7 +30,8 @@ NO_CALLS = (
 )
 
 _NAME = "saltstream_tool"
-# The last argument, in any order, holds the mark from which the end of the reply is looked for.
+# We look for the end of a reply after the placeholder REPLY. So that is in the argument that comes last, even if the
+# template sorts them by name.
 _ARGUMENTS = {"count": 7, "digits": "12", "flag": True, "items": ["a", "b"], "text": f"Say, {REPLY}"}
 _TYPES = {"count": "integer", "digits": "string", "flag": "boolean", "items": "array", "text": "string"}
 _PROPERTIES = {name: {"type": kind, "description": name} for name, kind in _TYPES.items()}
@@ -58,9 +59,9 @@ def results_of(count: int) -> list[Message]:
 def choose_format(
     renderer: Renderer, stops: Sequence[str], setting: Template | None, models_own: Template | None
 ) -> ReplyFormat:
-    """The user's response template, else the model's own or the first of ours that passes.
+    """Uses the user's response template, or else the model's own, or else the first of ours that reads the examples.
 
-    A model that cannot be given tools can still play other tasks, so that is noted and not raised.
+    A model that cannot be given tools can still play other tasks. So that is no error, and is noted in `refusal`.
     """
     answers, calls, refusal = [], [], None
     with suppress(EpisodeError):
@@ -69,6 +70,7 @@ def choose_format(
         calls = _call_examples(renderer, stops)
     except EpisodeError as error:
         refusal = str(error)
+    # A tag that occurs in calls and never in answers tells us later that a reply was trying to make a call.
     marks = sorted(tag for tag in _tags(calls) - _tags(answers) if _NAME not in tag)
 
     if setting:
@@ -112,7 +114,8 @@ def _call_examples(renderer: Renderer, stops: Sequence[str]) -> list[_Example]:
 def _example(renderer: Renderer, stops: Sequence[str], message: Message, tools: ToolSchemas) -> _Example:
     prompt = renderer.whole([QUESTION], tools)
     whole = renderer.whole([QUESTION, message | {"reasoning_content": THOUGHT}], tools, next_reply=False)
-    # The two can differ inside a tag, as when the prompt ends with </think> and the reply begins with <think>.
+    # The reply begins where the two texts part. If that is inside a tag, as with </think> against <think>, it begins
+    # at the start of the tag.
     shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([prompt, whole]))  # noqa: RUF071
     text, mark, rest = whole[len(shared) :].rpartition(REPLY)
     end = first_of(stops, rest)

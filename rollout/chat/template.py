@@ -29,7 +29,7 @@ AS_WRITTEN = (
     "{{ bos_token if not messages[0].content.startswith(bos_token) }}"
     "{% for message in messages %}{{ message.content }}{% endfor %}"
 )
-PROMPT_END_TOKENS = 64  # enough to hold the header of a reply, and whatever the template writes after it
+PROMPT_END_TOKENS = 64  # the reply parser sees this much of the prompt, which may have opened the reasoning
 
 
 class ChatFormat(Struct, frozen=True):
@@ -117,8 +117,9 @@ class Chat:
         return self._encode(self._opening_text(messages, tools))
 
     def overflow(self, messages: list[Message], tools: ToolSchemas, limit: int) -> int | None:
-        """The opening's length in tokens if it reaches `limit`, else None. Short ASCII text is not tokenised."""
+        """The opening's length in tokens if it reaches `limit`, else None."""
         text = self._opening_text(messages, tools)
+        # Tokenising every prompt would be slow, and no ASCII character takes more than two tokens.
         length = 0 if text.isascii() and 2 * len(text) < limit else len(self.encode(text))
         return length if length >= limit else None
 
@@ -135,7 +136,7 @@ class Chat:
 
     @cached_property
     def _control_tokens(self) -> list[str]:
-        """Those that frame the turns of a conversation. A prompt may well ask for others, such as <think>."""
+        """The special tokens that frame turns, such as <|im_start|>. A prompt may mention others, such as <think>."""
         if self._form.template == PLAIN_TEMPLATE:
             frames = " ".join(self._special.values())
         else:
@@ -151,7 +152,7 @@ class Chat:
     def read(
         self, context: Sequence[int], reply: list[int], text: str, tools: ToolSchemas, *, cut_off: bool
     ) -> ParsedReply:
-        """The parts of `text`, which is all of the reply's or its start."""
+        """Splits `text` into reasoning, answer and calls. It is the reply's text, perhaps cut at a stop string."""
         stop_token = self.decode(reply[-1:]) if reply[-1] in self.stop_tokens else ""
         prompt_end = self.decode(context[-PROMPT_END_TOKENS:])
         parsed = self.load_parser().read(ReplyText(prompt_end, text, stop_token, cut_off), tools)
@@ -187,10 +188,14 @@ class Chat:
         return None
 
     def continuation(self, reply: list[int], observations: list[Message]) -> list[int]:
-        """`reply`, and the tokens from its end to the next one. They close a reply that was cut off.
+        """`reply`, followed by the tokens that lead to the next reply.
 
-        Where the template ends an earlier turn with another token than the one that stopped the reply,
-        the template's takes its place. For example, gpt-oss stops with <|return|>, but reads <|end|>.
+        A reply ends as the template ends an earlier turn, whatever stopped it:
+
+            sampled          the template's turn    result
+            Hi<|im_end|>     Hi<|im_end|>           Hi<|im_end|>...
+            Hi (cut off)     Hi<|im_end|>           Hi<|im_end|>...
+            Hi<|return|>     Hi<|end|>              Hi<|end|>...         (gpt-oss)
         """
         boundary = self._encode(self._renderer.after_reply(observations, self._stops))
         if reply[-1] not in self.stop_tokens:
@@ -198,9 +203,8 @@ class Chat:
         marks = list(
             takewhile(lambda token: token in self._added or not self.decode([token]).strip(), boundary)
         )
-        if (
-            stop := next((n for n, token in enumerate(marks) if token in self.stop_tokens), None)
-        ) is not None:
+        stop = next((n for n, token in enumerate(marks) if token in self.stop_tokens), None)
+        if stop is not None:
             return [*reply[:-1], *boundary[stop:]]
         return [*(reply[:-1] if self._added.intersection(marks) else reply), *boundary]
 
@@ -218,7 +222,7 @@ class Chat:
         return text
 
     def _find_stop_tokens(self, eos_tokens: list[int]) -> tuple[int, ...]:
-        """The special tokens with which the template ends an answer, and a reply with calls, stop it too."""
+        """The model's end tokens, and the special tokens with which the template ends an answer or a call."""
         answer = {"role": "assistant", "content": REPLY, "reasoning_content": THOUGHT}
         text = self._renderer.whole([QUESTION, answer], next_reply=False)
         stops = {*eos_tokens, *self._closing_tokens(text, THOUGHT)[:1]}
@@ -240,7 +244,7 @@ class Chat:
         return set()
 
     def _closing_tokens(self, text: str, first_part: str) -> list[int]:
-        """The special tokens after the placeholder reply, less those that also stand between its parts."""
+        """The special tokens after the placeholder reply. One that also ends its reasoning cannot be a stop token."""
         before, _, after = text.rpartition(REPLY)
         inner = self.encode(before.partition(first_part)[2])
         return [token for token in self.encode(after) if token in self._special and token not in inner]

@@ -21,7 +21,8 @@ def code_files(name: str, workdir: str) -> list[Path]:
     source = name.rpartition(":")[0]
     folders = [Path(folder) for folder in (workdir, ".", *os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     folders = [folder.absolute() for folder in folders]
-    packages: dict[str, Path] = {}  # the task's own, if it is installed, and the folder that holds it
+    # If the task is in an installed package, this maps that package's name to the folder that holds it.
+    packages: dict[str, Path] = {}
     if source.endswith(".py"):
         found = [folder / source for folder in folders if (folder / source).is_file()][:1]
         folders[:0] = [file.parent for file in found]
@@ -43,7 +44,7 @@ def code_files(name: str, workdir: str) -> list[Path]:
 
 
 def code_hash(files: Iterable[Path]) -> str:
-    """It is of their contents alone, so the files may move."""
+    """The hash covers their contents alone, so that the files may move."""
     return hashlib.sha256(b"".join(hashlib.sha256(_read(file)).digest() for file in files)).hexdigest()
 
 

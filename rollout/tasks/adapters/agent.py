@@ -68,7 +68,7 @@ class AgentEnvironment(Environment):
             exchange.settle(ended())
 
     def _prompt(self, call: Call) -> "tuple[Call, array[int], list[Message]]":
-        """The call in full, its tokens, and those of its messages that follow the turn which it continues."""
+        """Returns the call with its whole history, its tokens, and the messages that no earlier turn has shown."""
         try:
             call = self._history.in_full(call)
             if turn := self._history.continued_by(call.messages, call.tools):

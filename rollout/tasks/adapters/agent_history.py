@@ -24,7 +24,7 @@ class AgentHistory:
         self._tool_names: dict[str, str] = {}  # by a call's id
 
     def add(self, call: Call, reply: Reply, answer: Answer) -> None:
-        """`call` must be in full."""
+        """`call` must have come from `in_full`."""
         calls = [tool_call(use.id, use.name, use.arguments) for use in answer.tool_uses]
         said = assistant_message(answer.text, answer.reasoning, calls)
         self.turns[answer.id] = Turn(call.tools, [*call.messages, said], bool(call.instructions), reply)
@@ -48,8 +48,9 @@ class AgentHistory:
     def continued_by(self, messages: list[Message], tools: list[Json] | None) -> Turn | None:
         """The turn that `messages` carry on from.
 
-        The longest wins. Replies that read the same are told apart by their reasoning and call ids, and
-        failing that the newest wins.
+        After the calls [a] -> B and [a, B, c] -> D, the messages [a, B, c, D, e] carry on from both turns, and the
+        longer one is returned. If two replies have the same text, their reasoning and call ids tell them apart, and
+        failing that the newer one is returned.
         """
 
         def closeness(turn: Turn) -> int:
@@ -68,7 +69,7 @@ class AgentHistory:
         return None
 
     def _checked(self, given: list[Message]) -> list[Message]:
-        """Those that the last call began with too are not checked again."""
+        """Checks and normalises messages. Those that the last call also began with are not checked again."""
         known = common_length(self._last[0], given)
         new = as_messages(given[known:], "The history")
         # The APIs tie a result to its call by an id, and some templates need the tool's name.

@@ -91,7 +91,7 @@ class SkyrlEnvironment(ClassEnvironment):
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every row the fields of all the others."""
+    """In a Parquet file, each row has a null for every field that only other rows have."""
     if not isinstance(value, dict):
         return value
     return {key: _without_nulls(item) for key, item in value.items() if item is not None}

@@ -30,7 +30,7 @@ def read(body: Fields) -> Call:
     if (chosen := choice.take("type", str, "auto")) not in ("auto", "none"):
         raise constrained("tool_choice")
     choice.skip_if(disable_parallel_tool_use=False)
-    # "disabled" is left unread, and so is warned of: it hides the reasoning, but cannot stop it.
+    # We can hide the reasoning but cannot stop it. So we leave "disabled" unread, which gives the user a warning.
     wants_reasoning = thinking.values.get("type") not in (None, "disabled")
     if wants_reasoning:
         thinking.skip("type")

@@ -69,7 +69,7 @@ def _read_tool_call(fields: Fields) -> Json:
 
 
 def _read_tool(fields: Fields) -> Json:
-    """The template gets the tool as it was sent. This only marks the fields that mean something to us."""
+    """The template gets the tool as it was sent. This only marks its known fields as read, to spare a warning."""
     function = fields  # some templates take a tool without the wrapper
     if "function" in fields.values:
         function = fields.object("function")

@@ -1,4 +1,4 @@
-"""Reads a JSON body field by field. Whatever was never read is what we do not act on, and can be named."""
+"""Reads a JSON body field by field, and remembers which fields were never read, so that we can warn of them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -9,11 +9,11 @@ from rollout.tasks.agent_apis.forms import ApiError, Json
 
 T = TypeVar("T")
 Earlier = dict[Callable[..., Any], tuple[list[msgspec.Raw], list[Any]]]
-"""By the function that read it, the history in an episode's last request and what was read from each of its items."""
+"""The history in an episode's last request: its raw items, and what was read from each. The key is the reader."""
 
 
 def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """Of the start that two lists share."""
+    """How many items at the start of the two are equal."""
     if one == other[: len(one)]:
         return len(one)
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
@@ -32,7 +32,9 @@ class Fields:
     def __init__(self, values: Json, prefix: str = "", earlier: Earlier | None = None) -> None:
         self._earlier = {} if earlier is None else earlier
         self.values = values
-        self._prefix = prefix  # such as "messages.content.": the way here, without positions in lists
+        self._prefix = (
+            prefix  # this object's place in the body, for messages to the user: "messages.content."
+        )
         self._unread = {name: value for name, value in values.items() if value is not None}
         self._inner: list[Fields] = []
 
@@ -115,7 +117,7 @@ class Fields:
         return dict(self._unread)
 
     def unread(self) -> Iterator[str]:
-        """The full names of the fields that were not read, here and further in. An empty one asks for nothing."""
+        """The full names of the fields that were not read, in nested objects too. Empty fields are left out."""
         yield from (self._prefix + name for name, value in self._unread.items() if value not in ("", [], {}))
         for inner in self._inner:
             yield from inner.unread()

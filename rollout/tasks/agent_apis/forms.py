@@ -16,7 +16,7 @@ MODEL = "policy"
 
 
 class ApiError(Exception):
-    """A refusal. Its status must be one that clients do not retry, so not 408, 409, 429 or 5xx."""
+    """A refused call. Clients retry after the statuses 408, 409, 429 and 5xx, so it must have none of those."""
 
     def __init__(self, message: str, code: str = "invalid_request", status: int = 400) -> None:
         super().__init__(message)

@@ -134,7 +134,8 @@ class _Server:
         except web.HTTPRequestEntityTooLarge:
             raise ApiError(f"The request has over {MAX_BODY} bytes. Shorten it.", "too_large", 413) from None
         episode, digest = self._episode(key), hash((route, body))  # it may have ended while the body arrived
-        # A client that timed out, during a sync perhaps, gets the reply that is already on its way.
+        # A client may time out, as during a weight sync, and send the request again. It then gets the reply that is
+        # already being sampled, because a second one would be trained on though the agent never saw the first.
         if http.headers.get("x-stainless-retry-count", "0") != "0" and digest in episode.exchanges:
             return episode.exchanges[digest]
         fields = Fields.decode(body, episode.earlier)
@@ -164,7 +165,7 @@ _server: ContextVar[_Server] = ContextVar("server")
 
 @asynccontextmanager
 async def agent_server(warn: Callable[[str], None]) -> AsyncIterator[None]:
-    """Tasks started inside this may open an `endpoint`."""
+    """Code inside this block may open an `endpoint`."""
     server = _Server(warn)
     token = _server.set(server)
     try:
