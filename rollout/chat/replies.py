@@ -109,7 +109,7 @@ class ReplyReader:
         return message, events + last_events
 
     def _with_types(self, call: ToolCall, tools: list[dict[str, Any]]) -> ToolCall:
-        """Gives bare text the types of the tool's schema. transformers' own way follows no $ref, and can change text."""
+        """Gives bare text the types of the tool's schema. The parser's way follows no $ref, and can change text."""
         if self._with_calls.fields["tool_calls"].content not in ("xml-inline", "kv-lines"):
             return call
         functions = [tool.get("function", tool) for tool in tools]
