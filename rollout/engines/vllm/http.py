@@ -11,7 +11,8 @@ from rollout.variables import own_variable
 
 API_KEY = "VLLM_API_KEY"
 KEY_REFUSED = f"did not accept the API key. Put its key in ${API_KEY}."
-TRY_AGAIN = (408, 429, 500, 502, 503, 504)  # HTTP statuses
+# A request that gets one of these HTTP statuses is sent again.
+TRY_AGAIN = (408, 429, 500, 502, 503, 504)
 
 
 class Logprob(Struct):

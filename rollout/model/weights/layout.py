@@ -59,7 +59,7 @@ class _Copy(NamedTuple):
             shift = target.offset - source.offset
             return Sparse(positions + shift if shift else positions, values)
         # Otherwise, find each position's index in every dimension, and apply the target's strides to it. In a 2 x 3
-        # matrix, position 5 is [1, 2]. If the copy transposes, the target's strides are (1, 2), which gives 1 + 4.
+        # matrix, position 3 is [1, 0]. If the copy transposes, the target's strides are (1, 2), so it moves to 1.
         rest, moved = positions - source.offset, np.full(len(positions), target.offset)
         dimensions = zip(source.strides, shape, target.strides, strict=True)
         for stride, size, target_stride in sorted(dimensions, reverse=True):
@@ -173,22 +173,13 @@ class Trace(TorchDispatchMode):
         A, in a circle. So from then on, A's storage counts as a new one.
         """
         result = op(*args, **kwargs or {})
-        pairs: Iterable[tuple[Tensor, Tensor]] = ()
-        if op is _OPS.copy_.default and isinstance(args[1], Tensor) and args[1].numel() == result.numel():
-            pairs = [(args[1].view(result.shape), result)]
-        elif op in _CLONES:
-            pairs = [(args[0], result)]
-        elif op in (_OPS.cat.default, _OPS.stack.default):
-            parts, dim = [part for part in args[0] if part.numel()], args[1] if args[1:] else 0
-            stacked = op is _OPS.stack.default
-            places = result.unbind(dim) if stacked else result.split([part.shape[dim] for part in parts], dim)
-            pairs = zip(parts, places, strict=False)
-        elif _is_function_of_each_value(op, args):
+        if op not in _CLONES and _is_function_of_each_value(op, args):
             like, rest = args[0].new_empty(0), args[1:]
             self._computed.add((window := self._window(result)).owner)
             self._note(result, self._window(args[0]), window, lambda x: op(x.to(like), *rest, **kwargs or {}))
-        for source, target in pairs:
+        for source, target in _copies_of(op, args, result):
             window = self._window(source)
+            # Computed values overwrite the whole of the target's storage, as in the second example.
             if window.owner in self._computed and target.nbytes == target.untyped_storage().nbytes():
                 self._rewrites[StorageWeakRef(target.untyped_storage()).cdata] += 1
                 self._computed.add(self._window(target).owner)
@@ -213,6 +204,20 @@ class Trace(TorchDispatchMode):
             stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
         )
         return _Window((storage.cdata, self._rewrites[storage.cdata]), int(tensor.storage_offset()), strides)
+
+
+def _copies_of(op: Any, args: Any, result: Any) -> Iterable[tuple[Tensor, Tensor]]:
+    """Each tensor that an operator has copied, with the part of its result that holds the copy."""
+    if op is _OPS.copy_.default and isinstance(args[1], Tensor) and args[1].numel() == result.numel():
+        return [(args[1].view(result.shape), result)]
+    if op in _CLONES:
+        return [(args[0], result)]
+    if op in (_OPS.cat.default, _OPS.stack.default):
+        parts, dim = [part for part in args[0] if part.numel()], args[1] if args[1:] else 0
+        stacked = op is _OPS.stack.default
+        places = result.unbind(dim) if stacked else result.split([part.shape[dim] for part in parts], dim)
+        return zip(parts, places, strict=False)
+    return ()
 
 
 def _is_function_of_each_value(op: Any, args: Any) -> bool:
