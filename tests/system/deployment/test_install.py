@@ -1,10 +1,11 @@
-"""Installed as a user would, into an environment that has nothing else, and run outside the checkout."""
+"""Installed as a user would, into an environment that has only torch, and run outside the checkout."""
 
 import subprocess
 import sys
 
 import pytest
 
+from scripts.share_torch import share_torch
 from tests.support.runs import as_arguments, lines
 from tests.support.servers import ROOT, Process
 
@@ -19,6 +20,7 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(model, tmp_path):
     call("git", "clone", "-q", ROOT, "source")
     call(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "source")
     call(sys.executable, "-m", "venv", "venv")
+    share_torch(tmp_path / "venv")
     for index, source in enumerate([*tmp_path.glob("dist/*.whl"), f"git+{ROOT.as_uri()}"]):
         call(python, "-m", "pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", source)
         (demo,) = tmp_path.glob("venv/lib/*/site-packages/trainer/demo.toml")
