@@ -24,9 +24,16 @@ conda_install() {
   return 1
 }
 
+# A distribution builds its Python with profile-guided optimization, which pyenv leaves out. Such a Python imports
+# torch about a sixth faster. It is preferred only if it can make an environment and compile extensions.
+system_python() {
+  [ -f /usr/include/python3.11/Python.h ] && /usr/bin/python3.11 -c 'import ensurepip' 2>/dev/null &&
+    echo /usr/bin/python3.11
+}
+
 make_venv() {
   [ -x "$1/bin/pip" ] && return
-  for python in ${PYTHON:-python3.11 python3.12 python3.13 python3.14 python3 python}; do
+  for python in ${PYTHON:-$(system_python) python3.11 python3.12 python3.13 python3.14 python3 python}; do
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
     say "Creating $1 with $python"
     "$python" -m venv "$1" && return

@@ -37,7 +37,9 @@ def interface(release):
 @pytest.fixture
 def files(release, tmp_path, monkeypatch):
     with tarfile.open(release / "files.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        # Python has had filters only since 3.11.4.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
