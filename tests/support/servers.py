@@ -16,6 +16,9 @@ from trainer.launch.redis_server import find_server
 
 ROOT = Path(__file__).resolve().parents[2]
 VLLM_PYTHON = Path(os.environ.get("SALTSTREAM_VLLM_PYTHON", ROOT / ".venv-vllm/bin/python"))
+# Even in eager mode vLLM compiles a few functions of its sampler, which takes half as long as its start.
+# Only the server that the tests share does that.
+NO_COMPILING = {"TORCH_COMPILE_DISABLE": "1"}
 
 
 def free_port():
@@ -32,23 +35,34 @@ def wait_until(condition, seconds=90, what="a condition"):
     return result
 
 
-class Process:
-    """Its output goes to a file, and it has a process group of its own. A variable given as None is unset."""
+def child_environment(**changes):
+    """A variable given as None is unset."""
+    python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = {**os.environ, "PYTHONPATH": python_path, "OMP_NUM_THREADS": "1", **changes}
+    return {name: value for name, value in variables.items() if value is not None}
 
-    def __init__(self, command, log, cwd=None, **environment):
+
+class Process:
+    """Its output goes to a file, and it has a process group of its own."""
+
+    def __init__(self, command, log, cwd=None, fork_server=None, **environment):
         self.log = Path(log)
-        python_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        variables = {**os.environ, "PYTHONPATH": python_path, "OMP_NUM_THREADS": "1", **environment}
+        command, cwd = [str(part) for part in command], cwd or self.log.parent
+        variables = child_environment(**environment)
         with self.log.open("wb") as output:
-            self.popen = subprocess.Popen(
-                [str(part) for part in command],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                cwd=cwd or self.log.parent,
-                env={name: value for name, value in variables.items() if value is not None},
-                start_new_session=True,
-            )
+            if fork_server and fork_server.can_fork(variables):
+                assert command[:2] == [sys.executable, "-m"]
+                self.popen = fork_server.fork(command[2:], self.log, cwd, variables)
+            else:
+                self.popen = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    cwd=cwd,
+                    env=variables,
+                    start_new_session=True,
+                )
 
     @classmethod
     def module(cls, module, *arguments, log, **options):

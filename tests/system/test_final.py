@@ -20,7 +20,7 @@ from rollout.vllm_server import CPU_ENVIRONMENT, CPU_FLAGS, ENTRY
 from tests.support import checkpoints, scripted_models, tiny
 from tests.support.data import write_rows
 from tests.support.runs import Recorded, lines, run_here, tiny_settings
-from tests.support.servers import RedisServer, VllmServer
+from tests.support.servers import NO_COMPILING, RedisServer, VllmServer
 from trainer.config.parse import build, from_arguments
 from trainer.launch.eval_job import evaluate_model
 from trainer.launch.run import check
@@ -242,7 +242,7 @@ def assert_same_replies_on_plain_vllm(full, adapted, folder):
     flags = [*CPU_FLAGS, "--host", "127.0.0.1", "--max-model-len", "256", "--language-model-only"]
     flags += ["--served-model-name", "full", "--enable-lora", "--lora-modules", f"adapted={final(adapted)}"]
     flags += ["--dtype", full["model.dtype"]]
-    environment = CPU_ENVIRONMENT | {"TORCH_COMPILE_DISABLE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment = CPU_ENVIRONMENT | NO_COMPILING | {"VLLM_NO_USAGE_STATS": "1"}
     server = VllmServer(f"--model={final(full)}", folder, *flags, module=ENTRY, **environment)
     try:
         server.ready()

@@ -17,7 +17,7 @@ from rollout.engines.vllm.client import VllmEngine
 from rollout.salt import WeightVersion
 from tests.support import tiny
 from tests.support.runs import ASYNC, Recorded, assert_accounted, on_vllm, run_here, tiny_settings
-from tests.support.servers import VllmServer
+from tests.support.servers import NO_COMPILING, VllmServer
 from tests.support.tasks import ROWS
 from trainer.audit import audit
 
@@ -26,7 +26,7 @@ PROMPT = random.Random(0).choices(range(3, tiny.VOCABULARY), k=200)
 
 @pytest.fixture(scope="module")
 def lora_vllm(model, tmp_path_factory):
-    server = VllmServer(model, tmp_path_factory.mktemp("vllm"), *lora_flags(4))
+    server = VllmServer(model, tmp_path_factory.mktemp("vllm"), *lora_flags(4), **NO_COMPILING)
     try:
         yield server.ready()
     finally:

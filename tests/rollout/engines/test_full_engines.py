@@ -17,7 +17,7 @@ from tests.rollout.engines.test_engines import NOISE, Driver
 from tests.support import tiny
 from tests.support.rig import FakeEngine, eventually, open_rig, rules
 from tests.support.runs import ASYNC, Recorded, RecordedVllm, assert_accounted, lines, run_here, tiny_settings
-from tests.support.servers import VllmServer
+from tests.support.servers import NO_COMPILING, VllmServer
 from tests.support.tasks import ROWS
 from tests.support.tiny import gaps
 
@@ -38,7 +38,7 @@ NO_SEAT, NO_CACHE = (8, 8), (600, 1000)
 
 @pytest.fixture(scope="module")
 def small_vllm(model, tmp_path_factory):
-    server = VllmServer(model, tmp_path_factory.mktemp("small"), *SMALL_SERVER)
+    server = VllmServer(model, tmp_path_factory.mktemp("small"), *SMALL_SERVER, **NO_COMPILING)
     try:
         yield server.ready()
     finally:

@@ -28,7 +28,7 @@ from tests.support.runs import (
     run_here,
     tiny_settings,
 )
-from tests.support.servers import VllmServer
+from tests.support.servers import NO_COMPILING, VllmServer
 from tests.support.tasks import ROWS
 from tests.support.tiny import gaps
 
@@ -46,10 +46,7 @@ class PlantedEngine(planted.Planted, EmbeddedEngine):
 def faulty_vllm(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     flags = ["--dtype", "bfloat16", "--enable-lora", "--tensor-parallel-size", "2"]
-    environment = {
-        planted.FILE: str(folder / "fault"),
-        "TORCH_COMPILE_DISABLE": "1",
-    }  # compiling takes a minute
+    environment = NO_COMPILING | {planted.FILE: str(folder / "fault")}
     server = VllmServer(model, folder, *flags, module="tests.support.planted", **environment)
     server.fault = folder / "fault"
     try:

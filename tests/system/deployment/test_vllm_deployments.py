@@ -1,4 +1,4 @@
-"""vLLM as people deploy it. Starting a server takes a minute, so each one covers several faults."""
+"""vLLM as people deploy it. Starting a server takes half a minute, so each one covers several faults."""
 
 import asyncio
 import json
@@ -20,11 +20,11 @@ from rollout.errors import EngineTaken, WrongWeights
 from rollout.model.weights.files import INDEX, WEIGHTS
 from tests.support import tiny
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, on_vllm, run_here, tiny_settings
-from tests.support.servers import ROOT, VllmServer, wait_until
+from tests.support.servers import NO_COMPILING, ROOT, VllmServer, wait_until
 from tests.support.tasks import ROWS
 from trainer.audit import audit
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(600)]
 
 KEY = "sk-not-for-logs"
 AUDITED = {"run.audit": True, f"{ASYNC}.max_staleness_steps": 2, "trainer.steps": 10, "env.args.pause": 0.2}
@@ -34,14 +34,6 @@ def assert_fresh(settings):
     assert_accounted(settings, ROWS)
     result = audit(Path(settings["run.dir"]))
     assert result["fresh"]["tokens"] and result["fresh"]["max_gap"] < 1e-4
-
-
-def serve(model, tmp_path_factory, *flags, **options):
-    server = VllmServer(model, tmp_path_factory.mktemp("vllm"), *flags, **options)
-    try:
-        yield server.ready()
-    finally:
-        server.stop()
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +48,11 @@ def guarded(model, tmp_path_factory):
     index = {"weight_map": dict.fromkeys(load_file(folder / WEIGHTS), WEIGHTS)}
     (folder / INDEX).write_text(json.dumps(index))
     flags = ["--api-key", KEY, "--no-enable-prefix-caching"]
-    yield from serve(folder, tmp_path_factory, *flags, VLLM_SERVER_DEV_MODE="1")
+    server = VllmServer(folder, folder.parent, *flags, VLLM_SERVER_DEV_MODE="1", **NO_COMPILING)
+    try:
+        yield server.ready()
+    finally:
+        server.stop()
 
 
 async def test_workers_on_one_server_apply_each_update_once(model, tmp_path, redis, vllm):

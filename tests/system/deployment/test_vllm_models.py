@@ -8,7 +8,7 @@ import transformers
 from tests.support import checkpoints
 from tests.support.data import write_rows
 from tests.support.runs import as_arguments, lines, tiny_settings
-from tests.support.servers import VLLM_PYTHON
+from tests.support.servers import NO_COMPILING, VLLM_PYTHON
 from tests.system.test_final import (
     assert_same_replies_in_transformers_and_peft,
     assert_same_replies_on_plain_vllm,
@@ -31,7 +31,7 @@ def train(start, original, folder, dtype, changes):
         "engine.vllm_python": str(VLLM_PYTHON),
     }
     settings = tiny_settings(original, folder, on_vllm | changes)
-    output = start("trainer.main", *as_arguments(settings), TORCH_COMPILE_DISABLE="1").wait(seconds=400)
+    output = start("trainer.main", *as_arguments(settings), **NO_COMPILING).wait(seconds=400)
     assert "one sequence at a time" not in output and not re.search(r"\d warning:", output)
     assert all(line["grad_norm"] for line in lines(settings, "metrics"))
     result = audit(folder / "run")

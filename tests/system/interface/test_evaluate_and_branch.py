@@ -386,7 +386,7 @@ def test_a_live_runs_checkpoint_is_evaluated_and_its_schedule_survives_a_kill(pa
 @pytest.mark.slow
 def test_an_interrupted_evaluation_leaves_no_process_and_no_weights(parent, tmp_path, start):
     arguments = as_arguments(parent | {"run.dir": str(tmp_path / "run"), "generator.eval_samples": 1000})
-    command = start("trainer.evaluate", *arguments)
+    command = start("trainer.evaluate", *arguments, cold=True)
     wait_until(lambda: list(tmp_path.glob("run-eval/*/weights/v*")) or not command.running)
     children = psutil.Process(command.popen.pid).children(recursive=True)
     command.signal(signal.SIGINT)

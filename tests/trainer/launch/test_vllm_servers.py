@@ -10,7 +10,7 @@ import pytest
 
 from buffer.errors import ConfigError, SaltstreamError
 from tests.support.runs import as_arguments, assert_accounted, lines, tiny_settings
-from tests.support.servers import VLLM_PYTHON, wait_until
+from tests.support.servers import NO_COMPILING, VLLM_PYTHON, wait_until
 from tests.support.tasks import ROWS
 from trainer.config.parse import build
 from trainer.launch.placement import EnginePlace
@@ -97,7 +97,9 @@ async def test_a_server_that_closes_its_port_and_lingers_is_not_given_the_engine
 def test_one_command_runs_vllm_restarts_it_and_takes_it_down(model, tmp_path, start):
     changes = {"engine.devices": ["cpu"], "engine.vllm_python": str(VLLM_PYTHON), "trainer.lora.rank": 4}
     settings = tiny_settings(model, tmp_path, changes | {"trainer.steps": 12})
-    trainer = start("trainer.main", *as_arguments(settings), VLLM_CPU_KVCACHE_SPACE="1")
+    # This server keeps vLLM's default for a CPU, which is a separate process for the model.
+    environment = NO_COMPILING | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    trainer = start("trainer.main", *as_arguments(settings), **environment)
 
     def servers():
         children = psutil.Process(trainer.popen.pid).children()

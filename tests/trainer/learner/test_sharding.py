@@ -24,7 +24,7 @@ from trainer.prefix_tree.packing import PassLimits, pack_for_ranks, pack_trees
 from trainer.run_folder.versions import version_path
 from trainer.sample import Sample
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]  # so that `folder` is built only once
+pytestmark = pytest.mark.slow
 
 CASES = {
     "one pass": ("full", {}),
