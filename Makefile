@@ -1,27 +1,34 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
-# In the order of their names. By default the files with the fewest tests go last, and those are the slowest.
-TWO_FILES_AT_A_TIME := -n 2 --dist loadfile --no-loadscope-reorder
+# Three processes keep two cores busy, because tests often wait. tests/conftest.py groups and orders the tests.
+JOBS ?= 3
+IN_PARALLEL = -n $(JOBS) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-gpu test-vllm test-services soak bench lint setup setup-gpu setup-vllm setup-services
+.PHONY: demo test test-slow test-gpu test-vllm test-services test-long soak bench lint setup setup-gpu setup-vllm setup-services setup-programs
 
 demo: setup
 	$(PY) -m trainer.main
 
 test: setup
-	$(PY) -m pytest $(TWO_FILES_AT_A_TIME)
+	$(PY) -m pytest $(IN_PARALLEL)
 
 test-slow: setup
-	$(PY) -m pytest -n 2 --dist loadgroup -m slow
+	$(PY) -m pytest $(IN_PARALLEL) -m slow
 
+# On a real GPU the processes share its memory.
+test-gpu: JOBS = 2
 test-gpu: setup setup-gpu
-	$(PY) -m tests.support.simulated_gpu -m pytest $(TWO_FILES_AT_A_TIME) -rs -m gpu tests/gpu
+	$(PY) -m tests.support.simulated_gpu -m pytest $(IN_PARALLEL) -rs -m gpu tests/gpu
 
 test-vllm: setup setup-vllm
-	$(PY) -m pytest $(TWO_FILES_AT_A_TIME) -m 'vllm and not soak'
+	$(PY) -m pytest $(IN_PARALLEL) -m 'vllm and not soak'
 
 test-services: setup setup-services
-	$(PY) -m pytest $(TWO_FILES_AT_A_TIME) -m services
+	$(PY) -m pytest $(IN_PARALLEL) -m services
+
+# test-slow, test-services and test-vllm as one run, so that no core idles while each of them ends.
+test-long: setup setup-services setup-vllm
+	$(PY) -m pytest $(IN_PARALLEL) --durations 20 -m '(slow or services or vllm) and not soak'
 
 soak: setup setup-vllm
 	$(PY) -m pytest -m soak -s
@@ -42,8 +49,11 @@ setup:
 setup-gpu:
 	@sh scripts/setup-gpu.sh
 
-setup-vllm:
+setup-vllm: setup
 	@sh scripts/setup-vllm.sh
 
-setup-services: setup
+setup-services: setup setup-programs
 	@sh scripts/setup-services.sh
+
+setup-programs:
+	@sh scripts/setup-programs.sh
