@@ -6,6 +6,7 @@ the allocator setting that speeds us up, and with micro-batches of `--trl-micro-
 
 import argparse
 import json
+import os
 import random
 import re
 import time
@@ -120,7 +121,7 @@ def run_ours(
         *as_arguments(settings),
         log=folder / "log",
         OMP_NUM_THREADS=CORES,
-        PYTHONPATH=str(source),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")])),
     ).wait(seconds=3600)
     return [(line["step_seconds"], line["reward_mean"]) for line in lines(settings, "metrics")]
 

@@ -3,18 +3,19 @@
 Training is a forward and backward pass over groups of 8, with the settings that a run would choose. Its
 baseline is a padded batch in bfloat16 with SDPA, with logits for the replies alone, at the best micro-batch
 size that fits. All rows are equally long, so it wastes nothing on padding. Sampling is beside Hugging Face's
-`generate`, and the whole step beside TRL's GRPOTrainer. Each contestant has a process of its own.
+`generate`, and the whole step beside TRL's GRPOTrainer. Each contestant has a process of its own for each part.
 Training needs a card of 48 GB or more. On a smaller one, give --only decode.
 """
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import statistics
 import string
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -83,30 +84,50 @@ def seconds(work: Callable[[], Any], rounds: int) -> float:
     return statistics.median(times[1:])
 
 
-def train_padded(sizes: Sizes, groups: int, prompt: int, reply: int) -> float:
+def each_case(measure: Callable[..., Any], cases: list[tuple[Any, ...]]) -> list[Any]:
+    """One process serves all the cases, because importing and compiling take longer than measuring."""
+    results = []
+    for case in cases:
+        results.append(measure(*case))
+        gc.collect()
+        torch.cuda.empty_cache()
+    return results
+
+
+def train_padded(sizes: Sizes, groups: int, prompt: int, reply: int) -> dict[str, Any]:
     device, vocabulary = best_device(), sizes.shape["vocab_size"]
     model = random_model(sizes.shape, device, torch.bfloat16, "sdpa")
     tokens = torch.from_numpy(random_tokens(groups, prompt, reply, vocabulary)).long().to(device)
     sampled = -torch.tensor(vocabulary, device=device).log()
 
-    def step(rows: int) -> None:
+    def step(batch: torch.Tensor, rows: int) -> None:
         model.zero_grad()
-        for ids in tokens.split(rows):
+        for ids in batch.split(rows):
             logits = model(ids[:, :-1], logits_to_keep=reply, use_cache=False).logits
             logprobs = -torch.nn.functional.cross_entropy(
                 logits.flatten(0, 1).float(), ids[:, -reply:].flatten(), reduction="none"
             )
-            ppo(LossInputs(logprobs, sampled, torch.ones_like(logprobs), None, TrainerSettings(), None, {}))[
-                0
-            ].sum().backward()
+            inputs = LossInputs(
+                logprobs, sampled, torch.ones_like(logprobs), None, TrainerSettings(), None, {}
+            )
+            losses, _ = ppo(inputs)
+            losses.sum().backward()
 
-    times = []
+    # Two passes are enough to compare the sizes. The second one adds to a gradient, as in a whole batch.
+    per_row = {}
     with suppress(torch.OutOfMemoryError):
         for rows in (rows for rows in (1, 2, 4, 8, 16, 32) if rows <= len(tokens)):
-            times.append(seconds(partial(step, rows), sizes.rounds))
-    if not times:
+            trial = tokens[: 2 * rows]
+            per_row[rows] = seconds(partial(step, trial, rows), 1) / len(trial)
+    if not per_row:
         raise ConfigError("Even one padded row does not fit in this GPU's memory.")
-    return min(times)
+    torch.cuda.empty_cache()
+    best = min(per_row, key=per_row.__getitem__)
+    return {
+        "baseline_seconds": seconds(partial(step, tokens, best), sizes.rounds),
+        "baseline_rows": best,
+        "baseline_seconds_per_row": per_row,
+    }
 
 
 def train_ours(sizes: Sizes, groups: int, prompt: int, reply: int, profile: bool) -> dict[str, Any]:
@@ -171,7 +192,9 @@ def decode_ours(sizes: Sizes, path: str, requests: int) -> dict[str, Any]:
     with asyncio.Runner() as loop:
         loop.run(engine.sync(Update(WeightVersion("bench", "a", 0), path)))
         taken = seconds(lambda: loop.run(generate()), sizes.rounds)
-        return {"seconds": taken, "warning": loop.run(engine.status()).warning}
+        warning = loop.run(engine.status()).warning
+        loop.run(engine.close())
+    return {"seconds": taken, "warning": warning}
 
 
 def save_model(sizes: Sizes, folder: Path) -> None:
@@ -189,55 +212,57 @@ def save_model(sizes: Sizes, folder: Path) -> None:
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
-def measure(
-    sizes: Sizes, parts: list[str], peak: float | None, profile: bool
-) -> tuple[list[str], dict[str, Any]]:
-    lines, raw = [], {}
-    for *case, target in sizes.trainings if "train" in parts else ():
-        ours, padded = (
-            in_new_process(train_ours, sizes, *case, profile),
-            in_new_process(train_padded, sizes, *case),
-        )
-        raw[name := f"train {case[1]} + {case[2]}"] = ours | {"baseline_seconds": padded}
+Result = tuple[str, str, dict[str, Any]]
+"""A measurement's name, its summary, and its figures."""
+
+
+def measure_training(sizes: Sizes, peak: float | None, profile: bool) -> Iterator[Result]:
+    cases = [(sizes, *case) for *case, _ in sizes.trainings]
+    all_ours = in_new_process(each_case, partial(train_ours, profile=profile), cases)
+    all_padded = in_new_process(each_case, train_padded, cases)
+    for (_, prompt, reply, target), ours, padded in zip(sizes.trainings, all_ours, all_padded, strict=True):
         of_peak = f", {ours['tflops'] / peak:.0%} of peak" if peak else ""
-        lines.append(
-            f"{name}: {ours['seconds']:.3f} s, {padded / ours['seconds']:.2f} times a padded batch (target {target}), "
-            f"{ours['tflops']:.0f} TFLOP/s{of_peak}"
+        summary = (
+            f"{ours['seconds']:.3f} s, {padded['baseline_seconds'] / ours['seconds']:.2f} times a padded batch "
+            f"(target {target}), {ours['tflops']:.0f} TFLOP/s{of_peak}"
         )
+        yield f"train {prompt} + {reply}", summary, ours | padded
+
+
+def measure_decoding(sizes: Sizes, model: Path) -> Iterator[Result]:
+    cases = [(sizes, str(model), requests) for requests in sizes.requests]
+    sides = [in_new_process(each_case, side, cases) for side in (decode_ours, decode_generate)]
+    for requests, ours, theirs in zip(sizes.requests, *sides, strict=True):
+        rate, ratio = requests * sizes.reply / ours["seconds"], theirs / ours["seconds"]
+        summary = f"{rate:.0f} tokens/s, {ratio:.2f} times generate (target 3)"
+        yield f"decode {requests} requests", summary, ours | {"baseline_seconds": theirs}
+
+
+def measure_step(sizes: Sizes, model: Path, folder: Path) -> Result:
+    context = sizes.prompt + sizes.reply + 8
+    task = "benchmarks.versus_trl:coin"
+    match = Match(str(model), task, coin, sizes.prompts, sizes.reply, 1e-6, context, bfloat16=True)
+    data, steps, micro_batch = model / "rows.jsonl", 1 + sizes.rounds, min(32, sizes.prompts * SAMPLES)
+    runs = (
+        run_ours(folder, data, steps, 0, match),
+        in_new_process(run_trl, folder, data, steps, micro_batch, 0, match),
+    )
+    every_step = [[taken for taken, _ in run] for run in runs]
+    ours, theirs = (statistics.median(taken[1:]) for taken in every_step)
+    summary = f"{ours:.2f} s, {theirs / ours:.2f} times TRL's GRPOTrainer (target 3)"
+    return "step", summary, {"seconds": ours, "baseline_seconds": theirs, "every_step": every_step}
+
+
+def measure(sizes: Sizes, parts: list[str], peak: float | None, profile: bool) -> Iterator[Result]:
+    if "train" in parts:
+        yield from measure_training(sizes, peak, profile)
     with scratch() as folder:
         if {"decode", "step"} & set(parts):
             in_new_process(save_model, sizes, model := folder / "model")
-        for requests in sizes.requests if "decode" in parts else ():
-            ours, theirs = (
-                in_new_process(side, sizes, str(model), requests) for side in (decode_ours, decode_generate)
-            )
-            raw[name := f"decode {requests} requests"] = ours | {"baseline_seconds": theirs}
-            lines.append(
-                f"{name}: {requests * sizes.reply / ours['seconds']:.0f} tokens/s, "
-                f"{theirs / ours['seconds']:.2f} times generate (target 3)"
-            )
+        if "decode" in parts:
+            yield from measure_decoding(sizes, model)
         if "step" in parts:
-            task = "benchmarks.versus_trl:coin"
-            match = Match(
-                str(model),
-                task,
-                coin,
-                sizes.prompts,
-                sizes.reply,
-                1e-6,
-                sizes.prompt + sizes.reply + 8,
-                bfloat16=True,
-            )
-            data, steps = model / "rows.jsonl", 1 + sizes.rounds
-            micro_batch = min(32, sizes.prompts * SAMPLES)
-            runs = (
-                run_ours(folder, data, steps, 0, match),
-                in_new_process(run_trl, folder, data, steps, micro_batch, 0, match),
-            )
-            ours, theirs = (statistics.median(taken for taken, _ in run[1:]) for run in runs)
-            raw["step"] = {"seconds": ours, "baseline_seconds": theirs}
-            lines.append(f"step: {ours:.2f} s, {theirs / ours:.2f} times TRL's GRPOTrainer (target 3)")
-    return lines, raw
+            yield measure_step(sizes, model, folder)
 
 
 def counts(shape: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
@@ -271,12 +296,16 @@ def main() -> None:
     if not (options.count or options.smoke or torch.cuda.is_available()):
         raise ConfigError("There is no GPU to measure. --count needs none.")
     sizes = SMOKE if options.smoke else FULL
-    lines, raw = counts(sizes.shape)
+    lines, raw = counts(sizes.shape) if options.count or options.smoke else ([], {})
     if not options.count:
         card = in_new_process(torch.cuda.get_device_name) if torch.cuda.is_available() else "CPU"
         peak = options.peak or next((peak for name, peak in PEAK_TFLOPS.items() if name in card), None)
-        timed, raw["measured"] = measure(sizes, options.only, peak, options.profile)
-        lines += [f"on {card}, with torch {torch.__version__}:", *timed]
+        lines.append(f"on {card}, with torch {torch.__version__}:")
+        raw["measured"] = {}
+        for name, summary, figures in measure(sizes, options.only, peak, options.profile):
+            print(name, figures, flush=True)  # a later part may fail, or be interrupted
+            lines.append(f"{name}: {summary}")
+            raw["measured"][name] = figures
     report("gpu", lines, raw)
     if options.json:
         print(json.dumps(raw))
