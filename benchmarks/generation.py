@@ -23,7 +23,7 @@ from rollout.model.allocator import keep_freed_memory
 from rollout.model.models import load_model
 from rollout.tasks.builtin.stock import Stock
 from tests.support.rig import open_rig, rules
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 
 ROUNDS = 5
 ROWS = Stock.prompts(turns=3, entries=6)

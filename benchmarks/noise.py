@@ -12,7 +12,7 @@ from rollout.engines.vllm.client import VllmEngine
 from rollout.model.models import load_model
 from rollout.salt import WeightVersion
 from trainer.learner.learner import Learner
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 from trainer.publish.publisher import PROBE_TEXT, PROBE_TOKENS
 from trainer.settings import TrainerSettings
 

@@ -106,7 +106,7 @@ async def turn_costs(folder, chat) -> dict[int, float]:
 
 
 def main() -> None:
-    from trainer.model.tokenizer import (
+    from trainer.model_files.tokenizer import (
         load_tokenizer,
     )  # the worker imports this module, and must not load torch
 

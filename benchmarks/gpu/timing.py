@@ -36,13 +36,13 @@ from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.model.devices import best_device
 from rollout.model.models import ATTENTION
 from rollout.salt import WeightVersion
+from trainer.compute.footprint import footprint
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch.gpus import find_gpus
 from trainer.launch.placement import place_on_cpu, place_on_gpus
 from trainer.learner.learner import Learner
 from trainer.losses import LossInputs, ppo
-from trainer.model.footprint import footprint
 from trainer.prefix_tree.packing import RankBatch, pack_trees
 from trainer.settings import TrainerSettings
 

@@ -12,11 +12,11 @@ from rollout.engines.embedded.engine import EmbeddedEngine
 from rollout.model.models import ATTENTION, Layer
 from rollout.salt import WeightVersion
 from tests.rollout.weights.published import Published
+from trainer.compute.footprint import footprint
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch.gpus import find_gpus
 from trainer.learner.learner import Learner
-from trainer.model.footprint import footprint
 from trainer.prefix_tree import fused_attention
 from trainer.prefix_tree.packing import RankBatch, pack_trees, tree_of
 

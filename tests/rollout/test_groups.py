@@ -22,7 +22,7 @@ from rollout.tasks.registry import Tasks
 from tests.support.rig import worker_spec
 from tests.support.scripted import local_maker
 from tests.support.servers import ROOT
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 
 ROW = {"prompt": "Hello?"}
 CLOSED = []

@@ -9,8 +9,8 @@ import torch
 from buffer.messages import Span, TokenSequence, array_decoder, encode_arrays
 from tests.support import tiny
 from tests.trainer.learner.test_learner import gradient, learner_for
+from trainer.compute import sharded_model
 from trainer.losses import LossInputs
-from trainer.model import sharded_model
 from trainer.prefix_tree.packing import RankBatch, pack_for_ranks
 from trainer.sample import Sample
 

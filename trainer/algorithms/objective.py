@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rollout.model.devices import to_device
 from trainer.algorithms.functions import loss_function
+from trainer.compute.sharded_model import ShardedModel
 from trainer.losses import LossInputs
-from trainer.model.sharded_model import ShardedModel
 from trainer.prefix_tree.packing import Tree, tree_of
 from trainer.settings import TrainerSettings
 

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from rollout.model.models import load_model
 from trainer.algorithms.objective import Effect
+from trainer.compute.sharded_model import ShardedModel
 from trainer.distributed.ranks import Ranks
 from trainer.losses import LossInputs
-from trainer.model.lora import with_adapter
-from trainer.model.sharded_model import ShardedModel
-from trainer.model.tokenizer import loading
+from trainer.model_files.lora import with_adapter
+from trainer.model_files.tokenizer import loading
 from trainer.prefix_tree.packing import Tree
 from trainer.settings import Config
 

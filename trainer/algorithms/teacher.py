@@ -20,10 +20,10 @@ from rollout.engines.vllm.scorer import Scorer
 from rollout.model.models import load_model
 from rollout.model.weights.files import is_adapter
 from trainer.algorithms.objective import Effect
+from trainer.compute.sharded_model import ShardedModel
 from trainer.distributed.ranks import Ranks
 from trainer.losses import LossInputs
-from trainer.model.sharded_model import ShardedModel
-from trainer.model.tokenizer import loading
+from trainer.model_files.tokenizer import loading
 from trainer.prefix_tree.packing import Tree
 from trainer.sample import Sample
 from trainer.settings import Config

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from buffer.errors import ConfigError
 from rollout.engines.embedded.kv_store import USABLE
 from rollout.model.devices import GB
+from trainer.compute.footprint import Footprint
 from trainer.launch.gpus import Gpus
 from trainer.learner.learner import MORE_MEMORY
-from trainer.model.footprint import Footprint
 from trainer.prefix_tree.packing import largest_tree
 from trainer.settings import Config
 

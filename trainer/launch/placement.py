@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from buffer.errors import ConfigError
 from rollout.model.devices import GB
 from rollout.settings import Dtype
+from trainer.compute.footprint import Footprint
 from trainer.launch.budgets import Planner
 from trainer.launch.gpus import Gpus
-from trainer.model.footprint import Footprint
 from trainer.settings import CPU_MICRO_BATCH, Config
 
 

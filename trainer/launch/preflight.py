@@ -17,6 +17,7 @@ from rollout.settings import Dtype, WorkerSpec
 from rollout.tasks.registry import Tasks
 from trainer.algorithms.functions import advantage_function, loss_function
 from trainer.algorithms.teacher import check_teacher
+from trainer.compute.footprint import empty_model, footprint
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
@@ -30,8 +31,7 @@ from trainer.launch.placement import (
 )
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
-from trainer.model.footprint import empty_model, footprint
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 from trainer.monitoring.trackers import check_installed
 from trainer.publish.uploads import check_store
 from trainer.settings import Config

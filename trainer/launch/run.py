@@ -81,7 +81,7 @@ class _Inputs:
     def prepare(self) -> "CheckedRun":
         with importing_model_libraries():
             from trainer.launch.preflight import prepare
-            from trainer.model.lora import refuse_unmatched_targets
+            from trainer.model_files.lora import refuse_unmatched_targets
 
         final.refuse_to_start_again(self._run_dir)
         config, lora, resumes = self._config, self._config.trainer.lora, self.start.has_trained()

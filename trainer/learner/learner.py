@@ -18,12 +18,12 @@ from buffer.errors import SaltstreamError
 from buffer.messages import Probe
 from rollout.settings import Dtype
 from trainer.algorithms.objective import Objective, Term
+from trainer.compute.sharded_model import ShardedModel
 from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
 from trainer.distributed.tensor_files import shares_of
 from trainer.learner.schedule import learning_rate
 from trainer.learner.snapshot import Snapshot
-from trainer.model.original import Original
-from trainer.model.sharded_model import ShardedModel
+from trainer.model_files.original import Original
 from trainer.model_files.writing import weights_to_save, write_weights
 from trainer.prefix_tree.packing import PassLimits, RankBatch, Tree, pack_for_ranks, tree_of
 from trainer.publish.changes import Changes

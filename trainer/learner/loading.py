@@ -11,9 +11,9 @@ from trainer.algorithms.steps import load_terms
 from trainer.distributed.ranks import Ranks
 from trainer.learner.learner import Learner
 from trainer.learner.snapshot import restore_optimizer
-from trainer.model.lora import with_adapter
-from trainer.model.original import Original, refuse_quantised
-from trainer.model.tokenizer import loading
+from trainer.model_files.lora import with_adapter
+from trainer.model_files.original import Original, refuse_quantised
+from trainer.model_files.tokenizer import loading
 from trainer.prefix_tree.recompute import recomputation
 from trainer.publish.changes import Changes, publishes_patches
 from trainer.run_folder.checkpoints import MODEL

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.tensor_files import Tensors, placed_like, read_tensors, shares_of, write_tensors
 from trainer.learner.host_memory import free_memory
-from trainer.model.original import Original
+from trainer.model_files.original import Original
 from trainer.model_files.writing import write_weights
 from trainer.run_folder.checkpoints import MODEL
 

@@ -12,8 +12,8 @@ from buffer.errors import ConfigError
 from rollout.model.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter
 from trainer.config.text import read_text
 from trainer.distributed.tensor_files import save_tensors
-from trainer.model import lora
-from trainer.model.tokenizer import model_file
+from trainer.model_files import lora
+from trainer.model_files.tokenizer import model_file
 from trainer.settings import Config
 
 _TOKENIZER_FILES = (

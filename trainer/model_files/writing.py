@@ -12,8 +12,8 @@ from rollout.model.weights.files import INDEX
 from rollout.settings import Dtype
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.tensor_files import Share, Tensors, shares_of, write_tensors
-from trainer.model import lora
-from trainer.model.original import Original
+from trainer.model_files import lora
+from trainer.model_files.original import Original
 
 
 def weights_to_save(model: Any) -> Tensors:

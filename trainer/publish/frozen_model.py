@@ -10,9 +10,9 @@ from rollout.model.models import load_model
 from rollout.settings import Dtype
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import shares_of
-from trainer.model.lora import with_adapter
-from trainer.model.original import Original, refuse_quantised
-from trainer.model.tokenizer import loading
+from trainer.model_files.lora import with_adapter
+from trainer.model_files.original import Original, refuse_quantised
+from trainer.model_files.tokenizer import loading
 from trainer.model_files.writing import weights_to_save, write_configs, write_weights
 from trainer.prefix_tree.head import plain_logprobs
 from trainer.settings import Config

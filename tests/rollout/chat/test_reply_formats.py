@@ -36,7 +36,7 @@ from tests.support.servers import ROOT
 from tests.support.templates import tokenizer_for
 from trainer.config.parse import build
 from trainer.launch.preflight import prepare
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 
 MANUAL = re.search(
     r"```toml\n(\[generator.response_template.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S

@@ -11,7 +11,7 @@ from rollout.chat.messages import row_messages
 from rollout.tasks.registry import Tasks
 from tests.support.data import datasets, rows_of
 from trainer.config.parse import build
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 
 PAIRS = [
     ('Zoë buys 3 "large" eggs; then 4, more.\nHow many?', "007"),

@@ -19,7 +19,7 @@ from trainer.config.parse import build
 from trainer.data.readers import read_rows
 from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
-from trainer.model.tokenizer import load_tokenizer
+from trainer.model_files.tokenizer import load_tokenizer
 
 FORMATTED = "<|open|>user\nWhy?<|close|>\n<|open|>assistant\n"
 RAW = {"generator.chat_template": "none"}

@@ -19,6 +19,7 @@ from rollout.model import allocator
 from rollout.model.devices import GB
 from rollout.model.models import ATTENTION
 from tests.support.runs import ASYNC, run_here, tiny_settings
+from trainer.compute.footprint import empty_model, footprint
 from trainer.config.parse import build
 from trainer.distributed.ranks import Ranks
 from trainer.launch import preflight, supervisor, workers
@@ -28,7 +29,6 @@ from trainer.launch.gpus import Gpus
 from trainer.launch.placement import place_on_gpus, with_precision
 from trainer.launch.run import check
 from trainer.learner.learner import Learner
-from trainer.model.footprint import empty_model, footprint
 from trainer.prefix_tree.packing import largest_tree, pack_trees
 
 QWEN_7B = QWEN_1_5B | {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}

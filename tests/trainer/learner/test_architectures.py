@@ -12,10 +12,10 @@ from rollout.model.models import load_model
 from rollout.model.packed_check import why_not_packed
 from tests.support import checkpoints, tiny
 from tests.trainer.learner.test_learner import assert_same_as_plain, learner_for, pack, random_groups
+from trainer.compute import compiled, sharded_model
 from trainer.config.parse import build
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.learner.loading import load_learner
-from trainer.model import compiled, sharded_model
 from trainer.prefix_tree import head, recurrence, tiled_attention
 from trainer.prefix_tree.packing import tree_of
 

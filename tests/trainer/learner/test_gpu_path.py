@@ -20,10 +20,10 @@ from tests.trainer.learner.test_learner import (
     pack,
     random_groups,
 )
+from trainer.compute import compiled
 from trainer.config.parse import build
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.learner.loading import load_learner
-from trainer.model import compiled
 from trainer.prefix_tree import fused_attention, head
 
 

@@ -20,10 +20,10 @@ from rollout.model.devices import to_device, uses_fused_kernels
 from rollout.model.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
 from rollout.model.packed_check import why_not_packed
 from rollout.model.recurrent import accept_recurrence, recurrent_layers
+from trainer.compute.compiled import Compiler
+from trainer.compute.working_copy import WorkingCopy
 from trainer.distributed.ranks import Ranks
-from trainer.model.compiled import Compiler
-from trainer.model.lora import adapter_off
-from trainer.model.working_copy import WorkingCopy
+from trainer.model_files.lora import adapter_off
 from trainer.prefix_tree.fused_attention import FusedTreeAttention, check_fused, why_not_fused
 from trainer.prefix_tree.head import Pick, chunked_logprobs, pick, plain_logprobs
 from trainer.prefix_tree.packing import Tree, tree_of

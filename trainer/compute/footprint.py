@@ -7,8 +7,8 @@ import torch
 
 from rollout.engines.embedded.kv_store import workspace_bytes
 from rollout.model.models import model_without_weights
-from trainer.model.lora import add_adapter
-from trainer.model.sharded_model import blocks_of
+from trainer.compute.sharded_model import blocks_of
+from trainer.model_files.lora import add_adapter
 from trainer.prefix_tree.fused_attention import STORED_KEYS
 from trainer.prefix_tree.head import FEW_LOGITS, MANY_LOGITS
 from trainer.settings import Config, LoraSettings

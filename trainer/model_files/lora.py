@@ -12,7 +12,7 @@ import transformers
 from buffer.errors import ConfigError
 from rollout.model.models import model_without_weights
 from trainer.distributed.tensor_files import read_tensors
-from trainer.model.tokenizer import loading
+from trainer.model_files.tokenizer import loading
 from trainer.settings import Config, LoraSettings
 
 

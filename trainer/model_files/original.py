@@ -15,7 +15,7 @@ from rollout.model.weights.files import INDEX, WEIGHTS
 from rollout.model.weights.layout import saved_layout
 from rollout.model.weights.naming import Tensors, as_stored, stored_tensors
 from rollout.settings import Dtype
-from trainer.model.tokenizer import loading, model_file
+from trainer.model_files.tokenizer import loading, model_file
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""How a model computes on one rank: its precision, its sharding, its compiled parts and its memory."""

@@ -1,1 +1,0 @@
-"""The model in training: its precision, sharding, adapter, tokenizer and memory."""
