@@ -182,7 +182,8 @@ def _in_order(samples: list[Sample]) -> list[_Member]:
     for index, sample in enumerate(samples):
         length = len(sample.context)
         columns = [sample.context, *(arrays[index][:length] for arrays in inputs)]
-        keys.append(np.hstack([np.ascontiguousarray(c).reshape(length, -1).view(np.uint8) for c in columns]))
+        as_bytes = [np.ascontiguousarray(column).reshape(length, -1).view(np.uint8) for column in columns]
+        keys.append(np.hstack(as_bytes) if inputs else as_bytes[0])
     order = sorted(range(len(samples)), key=lambda index: keys[index].tobytes())
     shared = [0, *(_common_rows(keys[before], keys[after]) for before, after in pairwise(order))]
     return [_Member(samples[index], count) for index, count in zip(order, shared, strict=False)]
@@ -191,7 +192,8 @@ def _in_order(samples: list[Sample]) -> list[_Member]:
 def _common_rows(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> int:
     length, width = min(len(first), len(second)), first.shape[1]
     differs = (first[:length] != second[:length]).ravel()
-    return int(differs.argmax()) // width if differs.any() else length
+    at = int(differs.argmax())
+    return at // width if differs[at] else length
 
 
 def _cut(members: list[_Member], budget: int) -> list[list[_Member]]:
