@@ -1,14 +1,15 @@
 """Ways to wait that are never silent: each has a deadline, or says what it is waiting for."""
 
+import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import anyio
 
-from buffer.errors import Unavailable
+from buffer.errors import SaltstreamError, Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,6 +27,24 @@ class Reminder:
         if time.monotonic() >= self._due:
             log.info(message)
             self._due = time.monotonic() + REMINDER_SECONDS
+
+
+@contextmanager
+def reminding(message: str) -> Iterator[None]:
+    """Logs the message at intervals, for as long as the block waits."""
+    timer: asyncio.TimerHandle
+
+    def remind() -> None:
+        nonlocal timer
+        log.info(message)
+        timer = loop.call_later(REMINDER_SECONDS, remind)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(REMINDER_SECONDS, remind)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Signal:
@@ -48,7 +67,7 @@ class Signal:
 
 
 async def keep_trying(
-    action: Callable[[], Awaitable[T]], seconds: float, on: type[Unavailable] = Unavailable
+    action: Callable[[], Awaitable[T]], seconds: float, on: type[SaltstreamError] = Unavailable
 ) -> T:
     """Repeat `action` with back-off while it raises `on`, for `seconds` from its first failure."""
     deadline = None

@@ -7,7 +7,7 @@ from buffer.errors import GroupTooLarge, SaltstreamError
 from buffer.messages import Group, Lease
 from buffer.waiting import Signal
 from rollout.chat.template import Chat
-from rollout.errors import BadSample, EpisodeError, HeldUp, Interrupted
+from rollout.errors import BadSample, EpisodeError, Interrupted
 from rollout.groups import GroupMaker
 from rollout.salt import WeightVersion
 from rollout.sync.syncer import WeightSyncer
@@ -67,7 +67,7 @@ class Dispatcher:
                 self._void_rounds, self._voided = 0, set()
         except (EpisodeError, GroupTooLarge) as error:
             await producer.give_back(lease.id, "failed", str(error))
-        except (HeldUp, Interrupted) as error:
+        except Interrupted as error:
             await producer.give_back(lease.id, "interrupted", str(error))
         except BadSample as error:
             syncer.recheck()

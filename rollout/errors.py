@@ -18,11 +18,7 @@ class TimedOut(EpisodeError):
 
 
 class Interrupted(SaltstreamError):
-    """A process died, and any prompt in it may be at fault. Each is played again, and uses no retry."""
-
-
-class HeldUp(SaltstreamError):
-    """Another prompt's code is at fault. This one is issued again, and uses no retry."""
+    """Another prompt in the same process may be at fault. This one is played again, and uses no retry."""
 
 
 class BadSample(SaltstreamError):

@@ -1,9 +1,11 @@
 """Makes calls on one particular thread."""
 
+import asyncio
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,3 +42,9 @@ class CallQueue:
 
 MAIN_THREAD = CallQueue()
 """Python handles signals only on the main thread. A task's process keeps that thread free to run this queue."""
+
+
+async def on_main_thread(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """In a process that does not run `MAIN_THREAD`, such as the worker, the function is simply called."""
+    call = partial(function, *arguments, **options)
+    return await asyncio.wrap_future(MAIN_THREAD.submit(call)) if MAIN_THREAD.ident else call()

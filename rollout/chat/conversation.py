@@ -22,6 +22,7 @@ from rollout.errors import EpisodeError
 from rollout.limits import ERROR_CHARS, as_reward
 from rollout.salt import WeightVersion
 from rollout.settings import WorkerSpec
+from rollout.threads import on_main_thread
 
 
 @dataclass(frozen=True)
@@ -91,18 +92,18 @@ class Conversation:
     def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> "array[int]":
         return array("i", self.chat.opening(messages, tools))
 
-    def after(self, reply: Reply, observations: list[Message]) -> "array[int]":
-        named = self._with_tool_names(reply, observations)
+    async def after(self, reply: Reply, observations: list[Message]) -> "array[int]":
+        named = await self._with_tool_names(reply, observations)
         return reply.context + array("i", self.chat.continuation(reply.tokens, named))
 
-    def read(
+    async def read(
         self, reply: Reply, tools: list[dict[str, Any]] | None, stop: tuple[str, ...] = ()
     ) -> ParsedReply:
         """The parts of a reply, up to the first of `stop`. Without `tools`, no calls are looked for."""
         text = reply.text
         for string in stop:
             text = text.partition(string)[0]
-        return self.chat.read(reply.context, reply.tokens, text, tools or None, cut_off=not reply.stopped)
+        return await self._parse(reply, text, tools or None)
 
     @property
     def scored(self) -> bool:
@@ -196,12 +197,18 @@ class Conversation:
             env_seconds=self.env_seconds,
         )
 
-    def _with_tool_names(self, reply: Reply, observations: list[Message]) -> list[Message]:
+    async def _parse(self, reply: Reply, text: str, tools: list[dict[str, Any]] | None) -> ParsedReply:
+        """The parser's time limit works only on the main thread."""
+        return await on_main_thread(
+            self.chat.read, reply.context, reply.tokens, text, tools, cut_off=not reply.stopped
+        )
+
+    async def _with_tool_names(self, reply: Reply, observations: list[Message]) -> list[Message]:
         """Some templates name the tool above its result. Results without a name answer the calls in order."""
         results = [index for index, message in enumerate(observations) if message["role"] == "tool"]
         named = list(observations)
         if any("name" not in observations[index] for index in results):
-            parsed = self.chat.read(reply.context, reply.tokens, reply.text, [], cut_off=not reply.stopped)
+            parsed = await self._parse(reply, reply.text, [])
             for index, call in zip(results, parsed.calls or (), strict=False):
                 named[index] = {"name": call.name} | named[index]
         return named

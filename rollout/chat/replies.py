@@ -3,7 +3,6 @@
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -11,7 +10,7 @@ from msgspec import Struct
 from rollout.chat.arguments import typed
 from rollout.chat.messages import REASONING_KEYS, Message, ToolSchemas
 from rollout.chat.response_templates import Template
-from rollout.chat.time_limit import within_cpu_seconds
+from rollout.chat.time_limit import cpu_time_limit
 from rollout.chat.tool_calls import ParsedReply, ToolCall, as_calls, loose_json_calls
 from rollout.limits import check_size
 
@@ -40,9 +39,8 @@ def parse_message(template: Template, prompt_end: str, text: str, tools: Any) ->
     """A reply exactly as transformers reads it, or None if that fails."""
     from transformers.utils.chat_parsing import parse_response
 
-    with suppress(Exception):
-        parse = partial(parse_response, text, deepcopy(template), prefix=prompt_end, tools=tools)
-        message: Message = within_cpu_seconds(PARSE_SECONDS, parse)
+    with suppress(Exception), cpu_time_limit(PARSE_SECONDS):
+        message: Message = parse_response(text, deepcopy(template), prefix=prompt_end, tools=tools)
         check_size(message, "The reply")
         return message
     return None
@@ -96,8 +94,8 @@ class ReplyReader:
         return ParsedReply(content.strip() if calls or reasoning else content, reasoning.strip(), calls)
 
     def _attempt(self, reply: ReplyText, tools: ToolSchemas) -> ParsedReply | None:
-        with suppress(Exception):
-            return within_cpu_seconds(PARSE_SECONDS, partial(self.parse, reply, tools))
+        with suppress(Exception), cpu_time_limit(PARSE_SECONDS):
+            return self.parse(reply, tools)
         return None
 
     def _run(self, reply: ReplyText, template: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:

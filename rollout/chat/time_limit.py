@@ -3,29 +3,16 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
-
-from rollout.threads import MAIN_THREAD
-
-T = TypeVar("T")
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def within_cpu_seconds(seconds: float, compute: Callable[[], T]) -> T:
-    """The result of `compute`, or else TimeoutError.
-
-    Only a signal can interrupt a regular expression, so the limit needs the main thread. Where that cannot be had,
-    as in a script that runs a worker on another thread, there is no limit.
-    """
-    if threading.current_thread() is threading.main_thread():
-        return _with_timer(seconds, compute)
-    if MAIN_THREAD.ident:
-        return MAIN_THREAD.submit(partial(_with_timer, seconds, compute)).result()
-    return compute()
-
-
-def _with_timer(seconds: float, compute: Callable[[], T]) -> T:
+@contextmanager
+def cpu_time_limit(seconds: float) -> Iterator[None]:
+    """Raises TimeoutError inside the block. Only a signal can interrupt a pattern, so it needs the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     deadline = time.thread_time() + seconds
 
     def check(*_: object) -> None:
@@ -38,7 +25,7 @@ def _with_timer(seconds: float, compute: Callable[[], T]) -> T:
     handler = signal.signal(signal.SIGVTALRM, check)
     timer = signal.setitimer(signal.ITIMER_VIRTUAL, seconds, seconds / 10)
     try:
-        return compute()
+        yield
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         # With the default handler, a signal that arrives late would end the process.

@@ -17,13 +17,22 @@ from typing import Any
 
 import anyio
 
-from rollout.errors import HeldUp, TaskRaised, TimedOut
+from rollout.errors import Interrupted, TaskRaised, TimedOut
 from rollout.tasks.shared_loop import SharedLoop
 from rollout.tasks.tracebacks import format_error, format_stack
 from rollout.threads import CallQueue
 
 CALLER: ContextVar["Caller"] = ContextVar("caller")
 """Inside the user's code: the caller that called it."""
+
+
+PlainCall = tuple[Future[Any], CallQueue]
+"""A call of a plain function, and the queue of the thread that makes it."""
+
+
+def busy_thread(call: PlainCall | None) -> int:
+    """The id of the thread that is still in this call, or 0."""
+    return call[1].ident if call and call[0].running() else 0
 
 
 def is_async(function: Any) -> bool:
@@ -38,7 +47,8 @@ class Caller:
         self._group = group
         self._thread: CallQueue | None = None
         self._loop: SharedLoop | None = None
-        self._plain_call: Future[Any] | None = None  # the latest
+        self._plain_call: PlainCall | None = None  # the latest
+        self._has_blocked_loop = False
         self._clock = anyio.CancelScope()
         self._waits = 0
 
@@ -50,8 +60,8 @@ class Caller:
         with anyio.move_on_after(self.timeout_s * completions) as self._clock:
             if not is_async(function):
                 place = on or self._own_thread()
-                self._plain_call = place.submit(partial(self._on_thread, function))
-                result = await asyncio.wrap_future(self._plain_call)
+                self._plain_call = place.submit(partial(self._on_thread, function)), place
+                result = await asyncio.wrap_future(self._plain_call[0])
                 if not inspect.isawaitable(result):
                     return result
                 # It was a plain wrapper around a coroutine function, such as a lambda.
@@ -61,9 +71,10 @@ class Caller:
 
         stack = format_stack(place.ident if place else None)
         if isinstance(place, SharedLoop):
-            self._loop = None
-            if await place.blocked_by() not in (None, self._group):
-                raise HeldUp(
+            self._loop, blocker = None, await place.blocked_by()
+            self._has_blocked_loop = blocker == self._group
+            if blocker not in (None, self._group):
+                raise Interrupted(
                     f"{name} was held up by another episode's coroutine, which blocked the event loop"
                 )
         raise TimedOut(
@@ -95,7 +106,7 @@ class Caller:
 
     def _own_thread(self) -> CallQueue:
         # A call that timed out or was cancelled may still be running, and close() must not queue behind it.
-        if self._plain_call and self._plain_call.running():
+        if busy_thread(self._plain_call):
             self.close()
         if self._thread is None:
             self._thread = CallQueue()

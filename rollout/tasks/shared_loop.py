@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -41,7 +42,10 @@ class SharedLoop(threading.Thread):
         return cls._current
 
     def run(self) -> None:
-        self._loop.run_forever()
+        while True:
+            # asyncio lets a SystemExit in any task end the loop. That task has failed with it, and the rest go on.
+            with suppress(BaseException):
+                self._loop.run_forever()
 
     async def call(self, function: Callable[[], Any], group: str) -> Any:
         """Call `function` on this loop, and await its result there."""
@@ -78,7 +82,7 @@ class SharedLoop(threading.Thread):
         try:
             result = function()
             return await result if inspect.isawaitable(result) else result
-        except BaseException as error:  # SystemExit would otherwise stop the loop for every episode
+        except BaseException as error:
             if task.cancelling():
                 raise asyncio.CancelledError from None
             raise TaskRaised(format_error(error)) from None

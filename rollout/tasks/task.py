@@ -74,9 +74,8 @@ class Environment:
         self.caller = caller
         self.conversation = conversation
         self.submission = Submission()  # for the task's reward functions, if it has any
-        self.has_state = (
-            False  # whether the task's code has run, and may have left something for those functions
-        )
+        # Whether the task's code has run, and may have left something for those functions to read.
+        self.has_state = False
 
     async def play(self) -> None:
         conversation = self.conversation
@@ -90,7 +89,7 @@ class Environment:
             if not conversation.has_turns():
                 conversation.finish = "max_turns"
                 return
-            context, shown = conversation.after(reply, observations), observations
+            context, shown = await conversation.after(reply, observations), observations
             if not conversation.has_room(context):
                 conversation.finish = "length"
                 return

@@ -60,20 +60,20 @@ class AgentEnvironment(Environment):
 
     async def _settle(self, exchange: Exchange) -> None:
         try:
-            call, context, shown = self._prompt(exchange.call)
+            call, context, shown = await self._prompt(exchange.call)
             exchange.settle(len(context) if exchange.only_count else await self._answer(call, context, shown))
         except ApiError as error:
             exchange.settle(error)
         finally:
             exchange.settle(ended())
 
-    def _prompt(self, call: Call) -> "tuple[Call, array[int], list[Message]]":
+    async def _prompt(self, call: Call) -> "tuple[Call, array[int], list[Message]]":
         """Returns the call with its whole history, its tokens, and the messages that no earlier turn has shown."""
         try:
             call = self._history.in_full(call)
             if turn := self._history.continued_by(call.messages, call.tools):
                 shown = call.messages[len(turn.messages) :]
-                return call, self.conversation.after(turn.reply, shown), shown
+                return call, await self.conversation.after(turn.reply, shown), shown
             return call, self.conversation.opening(call.messages, call.tools), call.messages
         except EpisodeError as error:
             raise ApiError(str(error)) from None
@@ -89,13 +89,15 @@ class AgentEnvironment(Environment):
             raise ApiError(message, "context_length_exceeded")
         with self.caller.off_the_clock():
             reply = await conversation.ask(context, shown, call.max_tokens, call.stop)
-        answer = self._read(call, reply)
+            answer = await self._read(call, reply)
         self._history.add(call, reply, answer)
         return answer
 
-    def _read(self, call: Call, reply: Reply) -> Answer:
+    async def _read(self, call: Call, reply: Reply) -> Answer:
         stops = sorted((stop for stop in call.stop if stop in reply.text), key=reply.text.index)
-        parsed = self.conversation.read(reply, call.tools if call.may_call_tools else None, tuple(stops))
+        parsed = await self.conversation.read(
+            reply, call.tools if call.may_call_tools else None, tuple(stops)
+        )
         reasoning_tokens = min(len(self.conversation.chat.encode(parsed.reasoning)), len(reply.tokens))
         if call.think_tags_in_text and self.conversation.chat.reasons_in_think_tags:
             parsed = _with_think_tags(parsed, reply.text.partition(stops[0])[0] if stops else reply.text)

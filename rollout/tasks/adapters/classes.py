@@ -27,7 +27,7 @@ class ClassEnvironment(Environment):
 
     async def step(self, reply: Reply) -> list[Message] | None:
         if self.task.parses_replies:
-            parsed = self.conversation.read(reply, None)
+            parsed = await self.conversation.read(reply, None)
             step = await self._call("step", parsed.content, reasoning_content=parsed.reasoning)
         else:
             step = await self._call("step", reply.text)

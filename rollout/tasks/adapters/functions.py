@@ -17,6 +17,7 @@ from rollout.chat.messages import Message, as_messages
 from rollout.chat.tool_calls import ParsedReply, ToolCall, call_id
 from rollout.tasks.submission import reply_as_in_trl, results_as_in_trl
 from rollout.tasks.task import Environment
+from rollout.threads import on_main_thread
 
 UNREADABLE = "Error: the call is malformed or unfinished. Write it again, in the format for tool calls."
 _BAD_ARGUMENTS = (ValueError, ArithmeticError, LookupError)
@@ -29,8 +30,8 @@ class FunctionsEnvironment(Environment):
     async def step(self, reply: Reply) -> list[Message] | None:
         parsed = ParsedReply(reply.text, "", [])
         if self.task.parses_replies:
-            parsed = self.conversation.read(reply, self.task.tools)
-        self._submit(reply, parsed)
+            parsed = await self.conversation.read(reply, self.task.tools)
+        await self._submit(reply, parsed)
         if parsed.calls == []:
             return None
         results = [(call.name, await self._run(call)) for call in parsed.calls or ()]
@@ -41,7 +42,7 @@ class FunctionsEnvironment(Environment):
         self._results = as_messages(observations, "What the tools returned")
         return self._results
 
-    def _submit(self, reply: Reply, parsed: ParsedReply) -> None:
+    async def _submit(self, reply: Reply, parsed: ParsedReply) -> None:
         """Each reply is submitted in turn, since a limit may make any of them the last."""
         submission, chat = self.submission, self.conversation.chat
         submission.text, submission.content, submission.reasoning = (
@@ -54,7 +55,9 @@ class FunctionsEnvironment(Environment):
             submission.tokens = [*reply.context[self._prompt_tokens :], *reply.tokens]
             submission.plain_text = chat.plain_text(reply.tokens)
             submission.messages += results_as_in_trl(self._results)
-            submission.messages.append(reply_as_in_trl(chat, reply, parsed, self.task.tools))
+            submission.messages.append(
+                await on_main_thread(reply_as_in_trl, chat, reply, parsed, self.task.tools)
+            )
 
     async def _run(self, call: ToolCall) -> str:
         tools = self.task.target.by_name

@@ -57,6 +57,10 @@ class _Cancel(_Frame):
     pass
 
 
+def _cancelled(ask: _Ask) -> _Failure:
+    return _Failure(ask.number, "Interrupted", "The call was cancelled")
+
+
 class Call:
     """A question that has been asked. It lasts until the other side replies, even if nobody waits for that any more."""
 
@@ -152,16 +156,17 @@ class Channel:
 
     def _start_answering(self, ask: _Ask) -> None:
         served = self._calls.get(ask.within)
-        # With no answerer, we have given up the call that this question serves, and the other side will soon hear so.
         if answer := served.answer_back if served else self._answer:
             scope, siblings = anyio.CancelScope(), served.asked_back if served else set()
             siblings.add(scope)
             task = asyncio.create_task(self._reply(ask, answer, scope))
             task.add_done_callback(lambda _: siblings.discard(scope))
             self.answering[ask.number] = scope, task
+        else:  # we have given up the call that this question serves
+            self.send(_cancelled(ask))
 
     async def _reply(self, ask: _Ask, answer: Answerer, scope: anyio.CancelScope) -> None:
-        reply: _Frame = _Failure(ask.number, "Interrupted", "The call was cancelled")
+        reply: _Frame = _cancelled(ask)
         try:
             with scope:
                 reply = _Answer(ask.number, encode_arrays(await answer(ask.question, ask.number)))

@@ -1,16 +1,16 @@
-"""What calls into the task gain in a process of their own: a main thread, and the process's end when they overrun.
+"""What calls into the task gain in a process of their own: a main thread, and an end by force when they overrun.
 
-Python cannot stop a thread. So a call that times out is left running, and its process is replaced once its other
-groups have finished. That also ends any programs that the call started.
+A call that times out is interrupted, so that it frees its locks and stops computing. Its process is then replaced once
+its other groups have finished. That ends a call which ignored the interruption, and any programs that it started.
 """
 
 import asyncio
+import ctypes
 import signal
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
@@ -19,11 +19,12 @@ import anyio
 
 from buffer.errors import SaltstreamError
 from buffer.text import printable
-from rollout.errors import EpisodeError, HeldUp, Interrupted, TaskRaised, TimedOut
-from rollout.tasks.calls import CALLER, Caller, is_async
+from rollout.errors import EpisodeError, Interrupted, TaskRaised, TimedOut
+from rollout.tasks.calls import CALLER, Caller, PlainCall, busy_thread, is_async
 from rollout.tasks.processes.protocol import Notice, Retire, Stuck
 from rollout.threads import MAIN_THREAD, CallQueue
 
+STOP_SECONDS = 0.2  # for a call to end once it has been interrupted
 NO_ALARMS = (
     "The task tried to set an alarm with `signal` off the main thread, which fails. Only plain reward functions get a "
     "main thread: score in one of those, or turn the library's own timeout off (math-verify: parsing_timeout=None, "
@@ -40,10 +41,12 @@ class Shared:
     """What all the calls in one process have in common."""
 
     tell: Callable[[Notice], None]
+    is_fork: bool  # and so costs next to nothing to replace
     groups: Counter[str] = field(default_factory=Counter)  # the jobs of each group that are being played
     stalled_at: float = 0.0  # when some call last let go of the GIL after holding it for long
     main_thread: asyncio.Lock = field(default_factory=asyncio.Lock)
     rewards_set_alarms: bool = False
+    watchers: set[asyncio.Task[None]] = field(default_factory=set)  # of calls that were cancelled
 
 
 class GuardedCaller(Caller):
@@ -64,17 +67,20 @@ class GuardedCaller(Caller):
             if self.wanted_alarm:
                 raise _WantedAlarm(f"{NO_ALARMS}\n{error}") from None
             raise
-        except (TimedOut, HeldUp) as error:
-            self._shared.tell(Retire())
+        except (TimedOut, Interrupted) as error:
+            await self._stop()
             if self._shared.stalled_at > began and len(self._shared.groups) > 1:
                 raise Interrupted(f"Some prompt's code held the GIL, and {error}") from None
             raise
         except anyio.get_cancelled_exc_class():
-            asyncio.get_running_loop().call_later(
-                self.timeout_s * completions, self._retire_if_running, self._plain_call
-            )
+            if busy_thread(self._plain_call):
+                watcher = asyncio.create_task(
+                    self._stop_later(self._plain_call, self.timeout_s * completions)
+                )
+                self._shared.watchers.add(watcher)
+                watcher.add_done_callback(self._shared.watchers.discard)
             raise
-        # A checker that catches the error of `signal` would score right answers 0, so its result cannot be used.
+        # A checker that has caught even our error would score right answers 0, so its result cannot be used.
         if self.wanted_alarm:
             raise _WantedAlarm(NO_ALARMS)
         return result
@@ -96,25 +102,48 @@ class GuardedCaller(Caller):
                         "The reward function", function, completions=completions, on=MAIN_THREAD
                     )
                 except SaltstreamError as error:
-                    if self._plain_call and self._plain_call.running():
+                    if busy_thread(self._plain_call):
                         self._shared.tell(Stuck(printable(str(error))))
                     raise
 
-    def _retire_if_running(self, cancelled_call: Future[Any] | None) -> None:
-        """Nobody waits for a call that was cancelled, so nothing else would notice if it never ended."""
-        if cancelled_call and cancelled_call.running():
+    async def _stop(self) -> None:
+        """End a call that has timed out, as far as that can be done."""
+        self.close()
+        if not await _interrupt(self._plain_call) or self._has_blocked_loop:
+            self._shared.tell(Retire(left_running_by=self._group))
+        elif self._shared.is_fork:
             self._shared.tell(Retire())
+
+    async def _stop_later(self, cancelled: PlainCall | None, seconds: float) -> None:
+        """Nobody waits for a call that was cancelled. It may use up its time, but must not run for ever."""
+        await anyio.sleep(seconds)
+        if not await _interrupt(cancelled):
+            self._shared.tell(Retire(left_running_by=self._group))
+
+
+async def _interrupt(call: PlainCall | None) -> bool:
+    """Whether the call has ended. It gets a SystemExit as soon as it runs Python code again."""
+    if thread := busy_thread(call):
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(STOP_SECONDS)
+    return not busy_thread(call)
+
+
+class AlarmOffMainThread(BaseException):
+    """It is no Exception, so that a checker's `except Exception` cannot turn it into a score and cache that."""
 
 
 def notice_alarms() -> None:
-    """Wraps `signal.signal`, because code that catches its error leaves no other trace. Call it before the import."""
+    """Wraps `signal.signal`, whose own error is too easily caught. Call this before the task is imported."""
     set_handler = signal.signal
 
     @wraps(set_handler)
     def noticing(signalnum: int, handler: Any) -> Any:
-        caller = CALLER.get(None)
-        if isinstance(caller, GuardedCaller) and threading.current_thread() is not threading.main_thread():
-            caller.wanted_alarm |= signalnum in (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+        caller, is_alarm = CALLER.get(None), signalnum in (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+        if is_alarm and isinstance(caller, GuardedCaller) and threading.get_ident() != MAIN_THREAD.ident:
+            caller.wanted_alarm = True
+            raise AlarmOffMainThread("signal only works in main thread of the main interpreter")
         return set_handler(signalnum, handler)
 
     signal.signal = noticing

@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from buffer.errors import ConfigError, SaltstreamError
-from buffer.waiting import Reminder, in_background
+from buffer.waiting import in_background, reminding
 from rollout.errors import EpisodeError, Interrupted
 from rollout.tasks.processes.channel import Answerer, Call, Channel
 from rollout.tasks.processes.protocol import (
@@ -96,13 +96,7 @@ class Zygote:
         return self._reaper.poll() is None
 
     async def import_task(self, setup: Setup) -> None:
-        async def remind() -> None:
-            reminder = Reminder()
-            while True:
-                await anyio.sleep(1)
-                reminder("Waiting for the task to be imported")
-
-        async with in_background(remind):
+        with reminding("Waiting for the task to be imported"):
             with suppress(ConnectionError):  # then it has died, and its report says how
                 line = msgspec.json.encode(setup) + b"\n"
                 await asyncio.get_running_loop().sock_sendall(self._child.connection, line)
@@ -147,9 +141,11 @@ class Process:
 
     def __init__(self, changed: Callable[[], None], warn: Callable[[str], None]) -> None:
         self.groups: Counter[str] = Counter()  # the open calls of each
-        self.most_groups: float = math.inf  # that it may play at once. 0 while it is scoring
+        self.most_groups: float = math.inf  # that it may play at once
+        self.scoring = False  # it is lent to one call of a reward function
         self.retired = False  # it is given no new groups, and is killed when it has none left
         self.dead = False
+        self._left_running: set[str] = set()  # groups with a call that could not be stopped
         self._changed = changed
         self._warn = warn
         self._channel = Channel(notice=self._take_notice)
@@ -199,7 +195,7 @@ class Process:
         error: Callable[[], SaltstreamError] = partial(
             Interrupted, f"A process that several prompts shared {how}"
         )
-        if its_fault and len(self.groups) == 1:
+        if its_fault and len(self._left_running.union(self.groups)) == 1:
             error = partial(EpisodeError, f"The task's process {how}")
         self._channel.fail_calls(error)
 
@@ -214,7 +210,8 @@ class Process:
 
     def _take_notice(self, notice: Notice) -> None:
         match notice:
-            case Retire():
+            case Retire(group):
+                self._left_running |= {group} - {""}
                 self.retired = True
                 self._settle()
             case Stuck(error):

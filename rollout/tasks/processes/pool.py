@@ -15,9 +15,11 @@ import anyio
 import psutil
 from anyio.abc import TaskGroup
 
+from buffer.errors import ConfigError
 from buffer.messages import Trajectory
-from buffer.waiting import Signal
+from buffer.waiting import Signal, keep_trying, reminding
 from rollout.chat.template import Chat
+from rollout.errors import Interrupted
 from rollout.model.cores import usable_cores
 from rollout.settings import WorkerSpec
 from rollout.tasks.boundary import Callbacks, Job
@@ -27,10 +29,8 @@ from rollout.tasks.processes.protocol import Generate, Play, Question, Score, Se
 
 MOST_FORKS = 128  # or four for each core, unless env.processes says otherwise. Each takes about 8 MB
 FULL_MEMORY_PERCENT = 90
-FIRST_LOOK_SECONDS, LONGEST_LOOK_SECONDS = (
-    0.002,
-    0.1,
-)  # between looks at whether a reward function is computing
+# The time between looks at whether a reward function is computing. It grows as the call goes on.
+FIRST_LOOK_SECONDS, LONGEST_LOOK_SECONDS = 0.002, 0.1
 
 
 class Pool:
@@ -105,21 +105,27 @@ class Pool:
     async def _process_for(self, job: Job) -> Process:
         # A trial during an outage stays with the group that waits for it, which may be holding the only process.
         for process in self._processes:
-            if job.group in process.groups and process.most_groups and not process.dead:
+            if job.group in process.groups and not (process.scoring or process.dead):
+                if process.retired:
+                    raise Interrupted("The task fails in a process that is about to be replaced")
                 return process
         most_groups = self._most_groups(job.interruptions)
         async with self._placing:
-            while True:
-                with_room = [
-                    process
-                    for process in self._processes
-                    if 0 < len(process.groups) < most_groups == process.most_groups and not process.retired
-                ]
-                if len(with_room) < self._most_playing and (empty := self._take_empty(most_groups)):
-                    return empty
-                if with_room:
-                    return min(with_room, key=lambda process: len(process.groups))
-                await self._changed.next().wait()
+            with reminding("Waiting for one of the task's processes to finish its groups"):
+                while not (chosen := self._place(most_groups)):
+                    await self._changed.next().wait()
+        return chosen
+
+    def _place(self, most_groups: float) -> Process | None:
+        """An empty process while there are cores to spare, and then the least busy one. None if all are full."""
+        playing = [one for one in self._processes if one.groups and not (one.scoring or one.retired)]
+        with_room = [
+            one for one in playing if one.most_groups == most_groups and len(one.groups) < most_groups
+        ]
+        if len(with_room) < self._most_playing and (empty := self._take_empty()):
+            empty.scoring, empty.most_groups = False, most_groups
+            return empty
+        return min(with_room, key=lambda one: len(one.groups), default=None)
 
     def _most_groups(self, interruptions: int) -> float:
         """How many groups may share a process, once they have been in that many processes that died.
@@ -140,21 +146,20 @@ class Pool:
         if not self._most_computing:
             return None
         async with own_turns, self._turns:
-            if (process := self._take_empty(0)) is None:
+            if (process := self._take_empty()) is None:
                 return None
+            process.scoring = True
             call = process.ask(job.group, question)
             await _while_computing(process, call)
         verdicts: str = await call.result(str)
         return verdicts
 
-    def _take_empty(self, most_groups: float) -> Process | None:
+    def _take_empty(self) -> Process | None:
         """An idle process, or else a new one if the limits allow."""
         process = next((one for one in self._processes if not (one.groups or one.retired)), None)
         if process is None and self._may_add_process():
             self._processes.append(process := Process(self._changed.notify, self._warn))
             self._tasks.start_soon(self._run_process, process)
-        if process:
-            process.most_groups = most_groups
         return process
 
     def _may_add_process(self) -> bool:
@@ -168,7 +173,8 @@ class Pool:
             async with self._forking:
                 zygote = self._spare_zygote
                 if zygote is None or not zygote.alive:
-                    zygote = await self._start_zygote()
+                    # The import has worked before, so if it fails now, a server that it needs may be down.
+                    zygote = await keep_trying(self._start_zygote, self._spec.env.outage_s, on=ConfigError)
                 self._spare_zygote = None if zygote.why_not_forkable else zygote
                 child = await zygote.fork()
         except OSError as error:

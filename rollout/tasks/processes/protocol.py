@@ -83,6 +83,8 @@ class Pulse(_Message, frozen=True):
 class Retire(_Message, frozen=True):
     """The process can finish its work, but should be given no more."""
 
+    left_running_by: str = ""  # a group whose call could not be stopped, and so may yet crash the process
+
 
 class Stuck(_Message, frozen=True):
     """A call on the process's main thread has timed out and still runs, so it cannot even finish its work."""

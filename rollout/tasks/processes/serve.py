@@ -70,9 +70,9 @@ class OpenLogs:
 
 
 class _Server:
-    def __init__(self, spec: WorkerSpec, chat: Chat, tasks: Tasks, logs: OpenLogs) -> None:
+    def __init__(self, spec: WorkerSpec, chat: Chat, tasks: Tasks, logs: OpenLogs, is_fork: bool) -> None:
         self._channel = Channel(answer=self._answer)
-        self._shared = Shared(self._channel.send)
+        self._shared = Shared(self._channel.send, is_fork)
         self._player = LocalPlayer(spec, chat, tasks, self._warn, partial(GuardedCaller, self._shared))
         self._logs = logs
         self._process, self._first_size = psutil.Process(), 0
@@ -150,10 +150,12 @@ def exit_normally(logs: OpenLogs) -> NoReturn:
     os._exit(0)
 
 
-def serve(connection: socket.socket, spec: WorkerSpec, chat: Chat, tasks: Tasks, logs: OpenLogs) -> NoReturn:
+def serve(
+    connection: socket.socket, spec: WorkerSpec, chat: Chat, tasks: Tasks, logs: OpenLogs, is_fork: bool
+) -> NoReturn:
     sys.setswitchinterval(SWITCH_SECONDS)
     MAIN_THREAD.ident = threading.get_ident()
-    running = _Server(spec, chat, tasks, logs).run(connection)
+    running = _Server(spec, chat, tasks, logs, is_fork).run(connection)
     threading.Thread(target=asyncio.run, args=(running,), name="loop", daemon=True).start()
     while True:
         # A reward function's alarm may go off after it has returned.

@@ -28,9 +28,8 @@ from typing import NoReturn
 import psutil
 
 POLL_SECONDS = 0.02
-EXIT_SECONDS = (
-    6.0  # once the worker has gone, for a process to close its environments and run its atexit functions
-)
+# Once the worker has gone, a process has this long to close its environments and run its atexit functions.
+EXIT_SECONDS = 6.0
 _PR_SET_CHILD_SUBREAPER = 36
 # A daemon leaves its parent and its session, but it keeps this variable, which tells us who started it.
 _STARTED_BY = "SALTSTREAM_TASK_PROCESS"
@@ -188,7 +187,7 @@ def _zygote(control: socket.socket, status: socket.socket) -> NoReturn:
     has_plain_rewards = not all(is_async(reward.function) for reward in tasks.rewards())
     _report(status, why_not_forkable=why_not_forkable, has_plain_rewards=has_plain_rewards)
     if why_not_forkable:
-        serve(control, spec, chat, tasks, logs)
+        serve(control, spec, chat, tasks, logs, is_fork=False)
 
     def serve_in_fork(connection: socket.socket) -> None:
         control.close()
@@ -198,7 +197,7 @@ def _zygote(control: socket.socket, status: socket.socket) -> NoReturn:
         # Otherwise all forks would draw the same numbers. Python seeds its own generator again by itself.
         for library in sys.modules.keys() & {"numpy.random", "torch"}:
             sys.modules[library].seed()
-        serve(connection, spec, chat, tasks, logs)
+        serve(connection, spec, chat, tasks, logs, is_fork=True)
 
     gc.freeze()  # so that garbage collection in a fork does not copy the memory that it shares
     parent = _Parent()

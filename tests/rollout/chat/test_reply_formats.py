@@ -220,9 +220,9 @@ async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
     )
     conversation = Conversation(engine.generate, model.chat, spec, 1.0, ())
     reply = await conversation.ask(conversation.opening([QUESTION], SCALES.schemas), [QUESTION])
-    context = conversation.after(reply, [{"role": "tool", "tool_call_id": "a", "content": "1 kg"}])
+    context = await conversation.after(reply, [{"role": "tool", "tool_call_id": "a", "content": "1 kg"}])
     assert "<|call|><|start|>functions.weigh to=assistant" in model.chat.decode(context)
-    assert conversation.read(reply, SCALES.schemas, stop=("75001",)).calls is None
+    assert (await conversation.read(reply, SCALES.schemas, stop=("75001",))).calls is None
 
 
 def test_tool_calls_of_the_wrong_shape_get_a_clear_error():

@@ -1,5 +1,6 @@
 """What crosses between the worker and a real task's process, and what stays on each side."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 import anyio
@@ -9,11 +10,11 @@ from msgspec.structs import replace
 from buffer.errors import first_error
 from buffer.messages import Lease
 from rollout.chat.template import Chat
-from rollout.errors import BadSample, EngineUnavailable, EpisodeError
+from rollout.errors import BadSample, EngineUnavailable, EpisodeError, Interrupted
 from rollout.groups import GroupMaker
 from rollout.tasks.players import open_player
 from tests.rollout.tasks.test_processes import noted, task
-from tests.support.rig import FakeEngine, eventually, prompt_at, word_chat, worker_spec
+from tests.support.rig import FakeEngine, eventually, prompt_at, ticket_of, word_chat, worker_spec
 
 
 @asynccontextmanager
@@ -108,3 +109,84 @@ async def test_an_environment_is_constructed_once_and_on_a_thread(tmp_path):
     async with playing(tmp_path, task("NeedsALoop", processes=0)) as play:
         with pytest.raises(EpisodeError, match="no running event loop"):
             await play(5)
+
+
+class Gated(FakeEngine):
+    """It holds the replies for prompt 4 until `gate` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = anyio.Event()
+
+    async def generate(self, request):
+        if ticket_of(request) == 4:
+            await self.gate.wait()
+        return await super().generate(request)
+
+
+async def test_a_call_that_times_out_frees_its_lock_for_the_others_in_its_process(tmp_path):
+    engine, env = Gated(), task("hangs_with_a_lock", 3, processes=1) | {"retries": 0}
+    async with playing(tmp_path, env, engine) as play:
+        innocent = asyncio.create_task(play(4))
+        with pytest.raises(EpisodeError):
+            await play(3)
+        engine.gate.set()
+        assert len((await innocent).trajectories) == 2
+
+
+async def test_a_crash_is_not_blamed_on_the_last_group_if_another_left_a_call_running(tmp_path):
+    env = task("crashes_after_its_timeout", 2, processes=1, folder=tmp_path) | {"retries": 0}
+    async with playing(tmp_path, env, Gated()) as play:
+        innocent = asyncio.create_task(play(4))
+        with pytest.raises(EpisodeError, match="took longer"):
+            await play(3)
+        (tmp_path / "go").touch()
+        with pytest.raises(Interrupted, match="SIGSEGV"):
+            await innocent
+
+
+async def test_a_checker_with_a_cache_never_stores_a_0_for_want_of_an_alarm(tmp_path):
+    async with playing(tmp_path, task("caches_its_verdict", processes=1)) as play:
+        assert [one.reward for one in (await play(5)).trajectories] == [1, 1]
+
+
+async def test_a_process_goes_on_serving_while_a_reward_has_its_main_thread(tmp_path):
+    engine = FakeEngine()
+    async with playing(tmp_path, task("keeps_the_main_thread", processes=1, folder=tmp_path), engine) as play:
+        groups = [asyncio.create_task(play(3))]
+        await eventually(lambda: noted(tmp_path, "scoring"))
+        for ticket in (4, 5):  # the replies of the first wait for the main thread, to be parsed
+            groups.append(asyncio.create_task(play(ticket)))
+            await eventually(lambda: engine.done == 2 * len(groups))
+        (tmp_path / "go").touch()
+        assert [len(group.trajectories) for group in await asyncio.gather(*groups)] == [2, 2, 2]
+
+
+async def test_a_coroutine_that_exits_does_not_end_the_loop_of_the_others(tmp_path):
+    async with playing(tmp_path, task("exits_in_a_subtask", processes=0) | {"retries": 0}) as play:
+        with pytest.raises(EpisodeError, match="SystemExit"):
+            await play(3)
+        assert len((await play(4)).trajectories) == 2
+
+
+CONNECTS_AT_IMPORT = """
+import asyncio, os, pathlib, socket
+connection, imports = socket.socketpair(), pathlib.Path(__file__).with_name("imports")
+with imports.open("a") as file:
+    file.write("1 ")
+assert len(imports.read_text().split()) != 2, "the judge is down"
+async def reward(completion, row):
+    await asyncio.sleep(600 * (row["n"] == 3))
+    return os._exit(3) if row["n"] == 5 else 1.0
+"""
+
+
+async def test_a_task_that_cannot_be_forked_is_imported_again_only_if_need_be_and_that_may_fail_at_first(
+    tmp_path,
+):
+    (tmp_path / "task.py").write_text(CONNECTS_AT_IMPORT)
+    async with playing(tmp_path, task("task.py:reward", 2) | {"retries": 0}) as play:
+        for guilty, error, imports in ((3, "took longer", 1), (5, "code 3", 3)):
+            with pytest.raises(EpisodeError, match=error):
+                await play(guilty)
+            assert len((await play(4)).trajectories) == 2 and len(noted(tmp_path, "imports")) == imports

@@ -2,9 +2,11 @@
 
 import asyncio
 import ctypes
+import functools
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -198,3 +200,52 @@ class Exits:
 
     def step(self, action):
         os._exit(3)
+
+
+LOCK = threading.Lock()
+
+
+def hangs_with_a_lock(completion, row):
+    if not LOCK.acquire(timeout=1):
+        raise RuntimeError("database is locked")
+    try:
+        while row["n"] == 3:
+            time.sleep(0.01)
+        return 1.0
+    finally:
+        LOCK.release()
+
+
+def crashes_after_its_timeout(completion, row, folder):
+    """Prompt 3 waits, where it cannot be interrupted, for a file that the test makes."""
+    if row["n"] == 3:
+        ctypes.CDLL(None).system(
+            f"until [ -e {folder}/go ]; do sleep 0.05; done; kill -SEGV {os.getpid()}".encode()
+        )
+    return 1.0
+
+
+@functools.cache
+def caches_its_verdict(completion):
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    except Exception:
+        return 0.0
+    return 1.0
+
+
+def keeps_the_main_thread(completions, n, folder, **_):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    note(folder, "scoring")
+    while n[0] == 3 and not Path(folder, "go").exists():
+        time.sleep(0.01)
+    return [1.0] * len(completions)
+
+
+async def exits_in_a_subtask(completion, row):
+    async def work():
+        if row["n"] == 3:
+            sys.exit(0)
+
+    await asyncio.gather(work())
+    return 1.0
