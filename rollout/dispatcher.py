@@ -39,6 +39,9 @@ class Dispatcher:
                     retry_s = claim.retry_s
                     for lease in claim.leases:
                         groups.start_soon(self._play_lease, lease, self._producer.held[lease.id])
+                    # Groups that ended during the claim have made room, and may not have told us.
+                    if len(claim.leases) == room and self._room() > 0:
+                        continue
                 with anyio.move_on_after(retry_s):
                     await change.wait()
 
@@ -72,7 +75,8 @@ class Dispatcher:
         except BadSample as error:
             syncer.recheck()
             await producer.give_back(lease.id, "rejected", str(error))
-            self._void_rounds += round_begun == self._void_rounds
+            if round_begun == self._void_rounds:
+                self._void_rounds += 1
             self._voided.add(lease.prompt.ticket)
             # If only one prompt is affected, the fault may be in that prompt, which is skipped in the end.
             if self._void_rounds >= VOID_ROUNDS and len(self._voided) > 1:

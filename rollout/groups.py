@@ -1,4 +1,4 @@
-"""Turns a lease into a group. The task's player plays the episodes, and this answers for their salt and versions."""
+"""Turns a lease into a group. The task's player plays the episodes, while this salts requests and checks replies."""
 
 import logging
 import math
@@ -53,7 +53,10 @@ class GroupMaker:
         route = str(msgspec.json.decode(prompt.row).get("env_class"))
         watch = self._watches.setdefault(route, OutageWatch(self.spec.env.outage_s, self.tell_of_outage))
 
-        played = await self._play(lease, salt, partial(watch.wait_out, partial(self._replay, lease)))
+        async def wait_out_outage(error: str) -> bool:
+            return await watch.wait_out(partial(self._replay, lease), error)
+
+        played = await self._play(lease, salt, wait_out_outage)
         rewarded, unscored = settle(played, self.spec.env.unfinished_reward)
         if (_failure(played) or not rewarded) and not prompt.is_evaluation:
             if lease.attempt < self.spec.env.retries:
@@ -81,7 +84,7 @@ class GroupMaker:
     ) -> list[Trajectory]:
         """If the whole group fails because its task is down, it is played again once the task is back."""
         job, start = self._job(lease, lease.prompt), self._start(lease)
-        engines: list[Sampler] = [self.engine] * job.samples
+        engines: list[Sampler] = [self.engine] * job.episodes
         played: list[Trajectory] = []
 
         async def generate(episode: int, request: Request) -> Completion:
@@ -90,7 +93,8 @@ class GroupMaker:
             return completion
 
         async def attempt() -> None:
-            # An evaluation goes on from the replies that it already had. Training needs their logprobs afresh.
+            # After an outage, an evaluation is given the replies that it already had, and only then new ones. Training
+            # needs real logprobs, so it asks the engine again with the same seeds.
             if played and lease.prompt.is_evaluation:
                 engines[:] = [Dictated(_replies(one), str(start), then=self.engine) for one in played]
             played[:] = await play_all(self.player, job, Callbacks(generate, wait_out_outage))
@@ -98,11 +102,11 @@ class GroupMaker:
                 raise EpisodeError(failure)
 
         with suppress(EpisodeError):
-            await persist(attempt, EpisodeError, 0, wait_out_outage)
+            await persist(attempt, on=EpisodeError, retries=0, wait_out_outage=wait_out_outage)
         return played
 
     async def _replay(self, lease: Lease, prompt: Prompt, group: Group) -> bool:
-        """Whether the task still gets through the best episode of an earlier group, for the `lease` that wonders."""
+        """Whether the task can still play the best episode of an earlier `group`. `lease` is the one that failed."""
         best_first = sorted(group.trajectories, key=lambda one: (one.scored, one.reward), reverse=True)
         engines = [Dictated(_replies(one), str(self._start(lease))) for one in best_first]
         best, *_ = await trial(self.player, self._job(lease, prompt), engines)
@@ -117,7 +121,7 @@ class GroupMaker:
         return Job(
             group=lease.id,
             row=prompt.row,
-            samples=samples,
+            episodes=samples,
             temperature=temperature,
             seed=(spec.seed, prompt.ticket, lease.attempt),
             version=lease.start_version,

@@ -50,7 +50,7 @@ class SharedGpu(Protocol):
     def return_gpu(self) -> None: ...
 
 
-class _Job(Generic[T]):
+class _Background(Generic[T]):
     """Work that starts in the background at once. If it fails, so does the task group, which ends the loop."""
 
     def __init__(self, background: TaskGroup, work: Callable[..., Awaitable[T]], *arguments: Any) -> None:
@@ -86,16 +86,16 @@ class Trainer:
     turns: SharedGpu | None = None
     # While this is true, the weights are ahead of `position` and must not be saved.
     _updating: bool = False
-    _checkpoint_files: _Job[None] | None = None
+    _checkpoint_files: _Background[None] | None = None
 
     async def train(self) -> None:
         async with anyio.create_task_group() as background:
-            after_update = _Job(background, self._save_final_and_evaluate)
-            next_batch = _Job(background, self._fetch_and_pack)
+            after_update = _Background(background, self._save_final_and_evaluate)
+            next_batch = _Background(background, self._fetch_and_pack)
             ended = time.monotonic()
             while packed := await next_batch.result():
                 batch, rank_batches = packed
-                next_batch = _Job(background, self._fetch_and_pack)
+                next_batch = _Background(background, self._fetch_and_pack)
                 if self.turns:
                     # The engines cannot sleep while the last step's evaluation needs them.
                     await after_update.result()
@@ -112,7 +112,7 @@ class Trainer:
                 ended = time.monotonic()
                 self.log.add_step(batch, metrics)
                 self.position, self._updating = batch.position, False
-                after_update = _Job(background, self._after_update, probe, metrics, background)
+                after_update = _Background(background, self._after_update, probe, metrics, background)
 
     def save(self) -> None:
         """Log and checkpoint the last completed step, unless that has been done. This needs no Redis."""
@@ -163,7 +163,7 @@ class Trainer:
             await self._checkpoint_files.result()
         trains_on = self.position.step < self.settings.steps
         state, copied = await run_sync(partial(self.checkpoints.begin, self.position, copy=trains_on))
-        self._checkpoint_files = _Job(background, self._write_checkpoint, state)
+        self._checkpoint_files = _Background(background, self._write_checkpoint, state)
         if not copied:
             await self._checkpoint_files.result()
 

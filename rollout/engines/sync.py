@@ -1,4 +1,4 @@
-"""The order of a weight sync, for every engine: pause, load, read back, flush, set the version, resume."""
+"""The order of a weight sync, for every engine: pause, load, read back, flush if due, set the version, resume."""
 
 import time
 from typing import Protocol, TypeVar

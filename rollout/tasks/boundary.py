@@ -1,7 +1,7 @@
 """All that passes between the worker and the code that plays a task.
 
 The worker hands over a `Job`, and gets the group's trajectories back. In between it answers requests for replies. The
-player never sees Redis, the engine or the cache salt, and the worker never imports the task.
+player never sees Redis, the engine or the cache salt. It is in another process, unless `env.processes` is 0.
 """
 
 from collections.abc import Awaitable, Callable
@@ -19,7 +19,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     group: str  # the id of its lease
     row: str  # JSON
-    samples: int
+    episodes: int
     temperature: float
     seed: tuple[int, ...] = ()
     version: int = 0  # of the weights that the group begins with

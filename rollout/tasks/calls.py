@@ -1,7 +1,7 @@
 """Calls into the user's code, each off our own event loop and held to `env.timeout_s`.
 
-An episode's plain functions all run on one thread of its own, so that objects such as SQLite connections work.
-Its coroutines run on the shared loop.
+A plain function is one that is not `async`. An episode's plain functions all run on one thread of its own, so that
+objects such as SQLite connections work. Its coroutines run on the shared loop.
 """
 
 import asyncio

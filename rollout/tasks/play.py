@@ -63,7 +63,7 @@ class _GroupPlay:
         self._task = player.tasks.of(msgspec.json.decode(job.row))
 
     async def run(self) -> list[Trajectory]:
-        count = 1 if self._job.is_trial and not self._task.scores_groups else self._job.samples
+        count = 1 if self._job.is_trial and not self._task.scores_groups else self._job.episodes
         episodes = [self._new_episode(number) for number in range(count)]
         try:
             async with anyio.create_task_group() as playing:

@@ -40,7 +40,7 @@ async def play_all(player: Player, job: Job, worker: Callbacks) -> list[Trajecto
         return await player.play(job, worker)
     except EpisodeError as error:
         text = printable(shortened(str(error), ERROR_CHARS))
-        return [Trajectory(sequences=[], reward=0.0, scored=False, error=text, turns=0)] * job.samples
+        return [Trajectory(sequences=[], reward=0.0, scored=False, error=text, turns=0)] * job.episodes
 
 
 async def trial(player: Player, job: Job, engines: Sequence[Sampler]) -> list[Trajectory]:
@@ -50,4 +50,4 @@ async def trial(player: Player, job: Job, engines: Sequence[Sampler]) -> list[Tr
         return False
 
     worker = Callbacks(lambda episode, request: engines[episode].generate(request), no_outage)
-    return await play_all(player, replace(job, samples=len(engines), is_trial=True), worker)
+    return await play_all(player, replace(job, episodes=len(engines), is_trial=True), worker)

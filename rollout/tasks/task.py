@@ -25,7 +25,8 @@ class Task:
     rewards: list[Reward] = field(default_factory=list)  # none if the environment gives rewards as it goes
     tools: ToolSchemas = None
     parses_replies: bool = False  # whether it needs a reply's reasoning, answer and calls apart
-    opens_itself: bool = False  # whether an episode's first messages are known only once it runs
+    # Whether an episode's first messages are known only once it runs. If so, the trainer cannot check its prompts.
+    opens_itself: bool = False
     _checked_columns: set[tuple[str, ...]] = field(default_factory=set)
 
     @property
@@ -66,7 +67,11 @@ class Task:
 
 
 class Environment:
-    """One episode of a task. An adapter overrides `step`, and reaches the user's code only through `caller`."""
+    """One episode of a task. An adapter overrides `step`, and reaches the user's code only through `caller`.
+
+    There are two ways to reward it. The adapter may call `conversation.add_score` as it goes, as `ClassEnvironment`
+    does. Or it fills in `submission`, as `FunctionsEnvironment` does, and the task's `rewards` score that at the end.
+    """
 
     def __init__(self, task: Task, row: Row, caller: Caller, conversation: Conversation) -> None:
         self.task = task

@@ -58,9 +58,6 @@ def test_an_input_of_several_dimensions_reaches_the_forward_pass_and_the_loss(
     learner, plain = learner_for(model, loss=f"{__name__}:weighted_by_offsets"), tiny.plain_model(model)
     learner.model.model.register_forward_pre_hook(take_offsets, with_kwargs=True)
     samples, expected = samples_with_offsets(width := plain.config.hidden_size), 0
-    if not shares_prefixes:
-        # Each sample is then a pass of its own, and this loss needs the offsets in every pass.
-        samples[-1].model_inputs["offsets"] = np.zeros((13, 2, width // 2), np.float32)
     for sample in samples:
         tokens = torch.tensor(sample.sequence.tokens).long()
         offsets = torch.tensor(sample.model_inputs.get("offsets", np.zeros((13, 2, width // 2), np.float32)))

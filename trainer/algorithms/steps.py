@@ -1,7 +1,7 @@
-"""Chooses a run's steps from its settings, and puts them in order.
+"""Chooses, from a run's settings, what is done to a batch's samples before the loss, and in which order.
 
-Most steps annotate samples before they are packed, while the previous batch is training. `Annotator` runs those.
-A step that needs a model's forward pass is a `Term` of the objective instead, and `load_terms` lists those.
+Most of these steps annotate samples before they are packed, while the previous batch is training. `Annotator` runs
+those. A step that needs a model's forward pass is a `Term` of the objective instead, listed in `load_terms`.
 """
 
 from typing import Any

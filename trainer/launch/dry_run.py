@@ -37,10 +37,10 @@ async def _play(run: CheckedRun) -> dict[str, Trajectory]:
                 job = Job(
                     group=f"check-{number}",
                     row=specimen.prompt.row,
-                    samples=generator.n_samples_per_prompt,
+                    episodes=generator.n_samples_per_prompt,
                     temperature=generator.temperature,
                 )
-                group = await trial(player, job, [engine] * job.samples)
+                group = await trial(player, job, [engine] * job.episodes)
                 if failure := next((one.error for one in group if one.error), None):
                     raise EpisodeError(failure)
                 played.setdefault(specimen.task, group[0])

@@ -58,7 +58,8 @@ class Tree:
     def model_inputs(self) -> Arrays:
         """The samples' inputs to the model by name, each [nodes, ...]."""
         inputs = {}
-        for name, arrays in _by_name(self.samples, [sample.model_inputs for sample in self.samples]).items():
+        for name in self.samples[0].model_inputs:
+            arrays = [sample.model_inputs[name] for sample in self.samples]
             inputs[name] = np.empty((len(self.tokens), *arrays[0].shape[1:]), arrays[0].dtype)
             for path, array in zip(self.paths, arrays, strict=True):
                 inputs[name][path] = array[: len(path)]
@@ -66,8 +67,8 @@ class Tree:
 
     def loss_arrays(self) -> Arrays:
         """All of the samples' named arrays, each [sampled tokens, ...]."""
-        named = _by_name(self.samples, [sample.arrays | sample.model_inputs for sample in self.samples])
-        return {name: self.at_sampled(arrays) for name, arrays in named.items()}
+        tables = [sample.arrays | sample.model_inputs for sample in self.samples]
+        return {name: self.at_sampled([table[name] for table in tables]) for name in tables[0]}
 
     def at_sampled(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """From one array of [tokens, ...] for each sample, to a single one of [sampled tokens, ...]."""
@@ -115,6 +116,8 @@ def pack_for_ranks(samples: list[Sample], limits: PassLimits) -> list[RankBatch]
     lowered as far as it can be without needing another pass, and trees of similar size share a pass.
     """
     budget, ranks, share_prefixes = limits
+    _fill_in(samples, [sample.arrays for sample in samples])
+    _fill_in(samples, [sample.model_inputs for sample in samples])
     members = _in_order(samples)
     cuts = _cut(members, budget) if share_prefixes else [[_Member(sample, 0)] for sample, _ in members]
     if ranks == 1:
@@ -157,18 +160,13 @@ def largest_tree(length: int) -> int:
     return length + length // 4
 
 
-def _by_name(samples: list[Sample], tables: list[Arrays]) -> dict[str, list[NDArray[Any]]]:
-    """For each name in any sample's table, that array of every sample. A sample that lacks it gets zeros."""
+def _fill_in(samples: list[Sample], tables: list[Arrays]) -> None:
+    """Where a sample's table lacks an array that another has, add zeros. Every pass then has the same names."""
     examples = {name: array for table in tables for name, array in table.items()}
-    return {
-        name: [
-            table[name]
-            if name in table
-            else np.zeros((len(sample.sequence.tokens), *like.shape[1:]), like.dtype)
-            for sample, table in zip(samples, tables, strict=True)
-        ]
-        for name, like in examples.items()
-    }
+    for sample, table in zip(samples, tables, strict=True):
+        for name in examples.keys() - table.keys():
+            like = examples[name]
+            table[name] = np.zeros((len(sample.sequence.tokens), *like.shape[1:]), like.dtype)
 
 
 def _in_order(samples: list[Sample]) -> list[_Member]:
@@ -177,11 +175,10 @@ def _in_order(samples: list[Sample]) -> list[_Member]:
     Two samples share a token only if their model inputs are equal there too. So they are compared as rows of bytes,
     in which each token's id is followed by its inputs.
     """
-    inputs = _by_name(samples, [sample.model_inputs for sample in samples]).values()
     keys = []
-    for index, sample in enumerate(samples):
-        length = len(sample.context)
-        columns = [sample.context, *(arrays[index][:length] for arrays in inputs)]
+    for sample in samples:
+        length, inputs = len(sample.context), sample.model_inputs
+        columns = [sample.context, *(inputs[name][:length] for name in sorted(inputs))]
         as_bytes = [np.ascontiguousarray(column).reshape(length, -1).view(np.uint8) for column in columns]
         keys.append(np.hstack(as_bytes) if inputs else as_bytes[0])
     order = sorted(range(len(samples)), key=lambda index: keys[index].tobytes())

@@ -81,7 +81,8 @@ class Changes:
                 parts = zip(share.view(-1).split(size), last.view(-1).split(size), strict=True)
                 self._chunks += [_Chunk(name, n * size, *pair) for n, pair in enumerate(parts)]
         self._most = MOST_CHANGED * sum(len(chunk.master) for chunk in self._chunks)
-        # What `find` found in each chunk. It is None if the next version cannot be a patch.
+        # This is [] if there has been no update since the last patch. After one update, it has what changed in each
+        # chunk. It is None if the next version cannot be a patch.
         self._found: list[_Found] | None = []
         self._aimed = dict.fromkeys(self._shares, np.empty(0, np.int64))
         self._random = np.random.default_rng()

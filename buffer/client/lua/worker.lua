@@ -123,7 +123,7 @@ local function fair_share(worker, engine, version)
 end
 
 -- Whether a worker may add `ticket` to its leases. Prompts that are suspected of killing workers (see note_loss) run
--- only with each other, and in small numbers.
+-- only with each other, and in small numbers. A suspect's `company` is the most leases that its worker may hold.
 local function may_join(ticket, worker)
   if not (ticket.company or worker.company) then return true end
   local held = redis.call('HLEN', key('leases', worker.name))

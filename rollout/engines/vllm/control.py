@@ -198,6 +198,7 @@ class Control:
             return Refusal("wrong_weights", f"is left paused. {error}")
         except Exception as error:
             return Refusal("failed", f"could not load version {update.version.number}: {error}")
+        # Without a pause, the engine had that version or a newer one already, and loaded nothing.
         if synced.paused_seconds:
             self._version, self._proved = synced.version, synced.proved
         return msgspec.structs.replace(synced, adapter=self._adapter)

@@ -1,7 +1,7 @@
 """Plays a task that reward functions score: `Tools`, or the functions alone, which is the same with no tools.
 
-The episode ends with the first reply that calls no tool. The model is shown its own mistakes in a call. A failure of
-the tool itself fails the episode.
+The episode ends with the first reply that calls no tool. The model is shown its own mistakes in a call, and the errors
+that bad arguments usually cause. Any other error in a tool fails the episode.
 """
 
 import inspect

@@ -6,4 +6,11 @@
           process ... serve.py: plays groups or calls reward functions, through guarded_calls.py
 
 The worker and each process exchange the messages of protocol.py over a socket, by way of channel.py.
+A plain reward function is called in a second process, with the worker passing the messages on:
+
+    worker                      group's process             borrowed process
+    Pool.play      -- Play -->  LocalPlayer.play
+    the engine  <- Generate --  Conversation.ask
+    Pool._score   <-- Score --  an episode has ended
+                   -- Score ----------------------------->  LocalPlayer.score
 """

@@ -1,4 +1,4 @@
-"""What calls into the task gain in a process of their own: a main thread, and an end by force when they overrun.
+"""The `Caller` of a task's process. It can give a reward function the main thread, and can end a call by force.
 
 A call that times out is interrupted, so that it frees its locks and stops computing. Its process is then replaced once
 its other groups have finished. That ends a call which ignored the interruption, and any programs that it started.

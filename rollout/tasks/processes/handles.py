@@ -100,7 +100,8 @@ class Zygote:
             with suppress(ConnectionError):  # then it has died, and its report says how
                 line = msgspec.json.encode(setup) + b"\n"
                 await asyncio.get_running_loop().sock_sendall(self._child.connection, line)
-            report = await self._child.report() and await self._child.report()  # the first has only its pid
+            await self._child.report()  # the first has only its pid
+            report = await self._child.report()
         self._importing = False
         if report is None or report.exit_code is not None:
             raise ConfigError(
@@ -193,7 +194,7 @@ class Process:
             with suppress(psutil.Error):
                 self._process.kill()
         error: Callable[[], SaltstreamError] = partial(
-            Interrupted, f"A process that several prompts shared {how}"
+            Interrupted, f"A process of the task, which other prompts may have shared, {how}"
         )
         if its_fault and len(self._left_running.union(self.groups)) == 1:
             error = partial(EpisodeError, f"The task's process {how}")

@@ -27,7 +27,9 @@ from rollout.tasks.processes.channel import Call
 from rollout.tasks.processes.handles import Process, Zygote
 from rollout.tasks.processes.protocol import Generate, Play, Question, Score, Setup, WaitOutOutage
 
-MOST_FORKS = 128  # or four for each core, unless env.processes says otherwise. Each takes about 8 MB
+# Unless env.processes is set, there may be this many processes, or four for each core if that is more.
+# Each takes about 8 MB.
+MOST_FORKS = 128
 FULL_MEMORY_PERCENT = 90
 # The time between looks at whether a reward function is computing. It grows as the call goes on.
 FIRST_LOOK_SECONDS, LONGEST_LOOK_SECONDS = 0.002, 0.1
@@ -48,16 +50,16 @@ class Pool:
         self._changed = Signal()
 
         # These follow from the import.
-        self._tasks: TaskGroup
-        self._most = self._most_playing = self._most_computing = 0
-        self._turns: asyncio.Semaphore  # at computing a reward
+        self._running: TaskGroup
+        self._most_processes = self._most_players = self._slot_count = 0
+        self._compute_slots: asyncio.Semaphore  # a reward function holds one while it computes
 
     async def run(self) -> None:
         """Import the task, and then run processes until cancelled. None of them outlives this call."""
         try:
             self._spare_zygote = await self._start_zygote()
             self._set_limits(self._spare_zygote)
-            async with anyio.create_task_group() as self._tasks:
+            async with anyio.create_task_group() as self._running:
                 self.ready.set()
                 await anyio.sleep_forever()
         finally:
@@ -68,31 +70,32 @@ class Pool:
         wanted = self._spec.env.processes
         if zygote.why_not_forkable:
             # Each process has to import the task, which is too slow and too large to do for a single call.
-            self._most = self._most_playing = wanted or 1
+            self._most_processes = self._most_players = wanted or 1
             if not wanted:
                 self._warn(
                     f"The task runs in a single process, because {zygote.why_not_forkable}. To use more cores, set "
                     "env.processes: each process then imports the task for itself"
                 )
         else:
-            self._most = wanted or max(MOST_FORKS, 4 * self._cores)
-            self._most_playing = min(
-                self._cores, math.ceil(self._most / 2) if zygote.has_plain_rewards else self._most
+            self._most_processes = wanted or max(MOST_FORKS, 4 * self._cores)
+            self._most_players = min(
+                self._cores,
+                math.ceil(self._most_processes / 2) if zygote.has_plain_rewards else self._most_processes,
             )
-        self._most_computing = min(2 * self._cores, self._most - self._most_playing)
-        self._turns = asyncio.Semaphore(self._most_computing)
+        self._slot_count = min(2 * self._cores, self._most_processes - self._most_players)
+        self._compute_slots = asyncio.Semaphore(self._slot_count)
 
     async def play(self, job: Job, worker: Callbacks) -> list[Trajectory]:
         await self.ready.wait()
-        # A group may have only half of the turns, so that one whose rewards all spin holds up no other.
-        own_turns = asyncio.Semaphore(max(1, self._most_computing // 2))
+        # A group may have only half of the slots, so that one whose rewards all spin holds up no other.
+        own_slots = asyncio.Semaphore(max(1, self._slot_count // 2))
 
         async def answer_back(question: Question, _number: int) -> Any:
             match question:
                 case Generate(episode):
                     return await worker.generate(episode, question.request())
                 case Score():
-                    return await self._score(job, question, own_turns)
+                    return await self._score(job, question, own_slots)
                 case WaitOutOutage(error):
                     return await worker.wait_out_outage(error)
 
@@ -103,7 +106,8 @@ class Pool:
         return played
 
     async def _process_for(self, job: Job) -> Process:
-        # A trial during an outage stays with the group that waits for it, which may be holding the only process.
+        # If the group is in a process already, it is waiting out an outage, and this job replays an earlier episode to
+        # test the task (see outages.py). That must go to the same process, since there may be no other.
         for process in self._processes:
             if job.group in process.groups and not (process.scoring or process.dead):
                 if process.retired:
@@ -117,12 +121,12 @@ class Pool:
         return chosen
 
     def _place(self, most_groups: float) -> Process | None:
-        """An empty process while there are cores to spare, and then the least busy one. None if all are full."""
+        """An empty process, unless enough with room are playing. Then the least busy of those. None if all are full."""
         playing = [one for one in self._processes if one.groups and not (one.scoring or one.retired)]
         with_room = [
             one for one in playing if one.most_groups == most_groups and len(one.groups) < most_groups
         ]
-        if len(with_room) < self._most_playing and (empty := self._take_empty()):
+        if len(with_room) < self._most_players and (empty := self._take_empty()):
             empty.scoring, empty.most_groups = False, most_groups
             return empty
         return min(with_room, key=lambda one: len(one.groups), default=None)
@@ -135,17 +139,17 @@ class Pool:
         """
         if not interruptions:
             return math.inf
-        return 1 if self._most >= MOST_FORKS else max(1, 256 // 8**interruptions)
+        return 1 if self._most_processes >= MOST_FORKS else max(1, 256 // 8**interruptions)
 
-    async def _score(self, job: Job, question: Score, own_turns: asyncio.Semaphore) -> str | None:
-        """None if no process is left, so that the group's own must score.
+    async def _score(self, job: Job, question: Score, own_slots: asyncio.Semaphore) -> str | None:
+        """None if no process is free. The group's own process then calls the reward functions.
 
         Calls that compute take turns, or they would slow each other into their timeouts. A call that is seen to wait,
-        as for a judge, hands its turn on, so that any number of those run at once.
+        as for a judge, gives its slot back, so that any number of those run at once.
         """
-        if not self._most_computing:
+        if not self._slot_count:
             return None
-        async with own_turns, self._turns:
+        async with own_slots, self._compute_slots:
             if (process := self._take_empty()) is None:
                 return None
             process.scoring = True
@@ -159,12 +163,12 @@ class Pool:
         process = next((one for one in self._processes if not (one.groups or one.retired)), None)
         if process is None and self._may_add_process():
             self._processes.append(process := Process(self._changed.notify, self._warn))
-            self._tasks.start_soon(self._run_process, process)
+            self._running.start_soon(self._run_process, process)
         return process
 
     def _may_add_process(self) -> bool:
         count = len(self._processes)
-        return count < self._most and (
+        return count < self._most_processes and (
             count < self._cores or psutil.virtual_memory().percent < FULL_MEMORY_PERCENT
         )
 
@@ -178,7 +182,7 @@ class Pool:
                 self._spare_zygote = None if zygote.why_not_forkable else zygote
                 child = await zygote.fork()
         except OSError as error:
-            self._most = max(1, min(self._most, len(self._processes) * 3 // 4))
+            self._most_processes = max(1, min(self._most_processes, len(self._processes) * 3 // 4))
             self._warn(f"The system allows the task no more processes ({error}), so it gets fewer")
             process.end("could not be started", its_fault=False)
         else:

@@ -1,4 +1,4 @@
-"""The messages between the worker and a task's process. `Play`, `Generate` and `WaitOutOutage` carry `boundary.py`."""
+"""The messages between the worker and a task's process. Most are the calls of `boundary.py`, as data."""
 
 import json
 from array import array
