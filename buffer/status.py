@@ -6,6 +6,13 @@ does not import the trainer.
 
 import os
 import sys
+from pathlib import Path
 
 if __name__ == "__main__":
-    os.execv(sys.executable, [sys.executable, "-m", "trainer.status", *sys.argv[1:]])
+    # -P leaves the current folder off the path, where a user's own trainer.py would be taken for our package.
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
+    os.execve(
+        sys.executable,
+        [sys.executable, "-P", "-m", "trainer.status", *sys.argv[1:]],
+        os.environ | {"PYTHONPATH": path},
+    )

@@ -118,7 +118,7 @@ def _full_name(flag: str) -> str:
     name = _OTHER_NAMES.get(name, name)
     # vLLM would also accept the first letters of a name, and we would then miss the flag.
     if name not in _READ_BY_US and (longer := [known for known in _READ_BY_US if known.startswith(name)]):
-        raise ConfigError(f"Write vLLM's flag {flag} in full, as in {longer[0]}.")
+        raise ConfigError(f"Write vLLM's flag {flag} in full, as in {' or '.join(longer)}, if you mean that.")
     return name
 
 

@@ -59,7 +59,6 @@ class WeightSyncer:
         self._run_id = producer.view.run_id
         self._status: Status | None = None
         self._cache: CacheProof | None = None
-        self._weights_proved = False
         self._inspect_at = 0.0
         self._progressed_at = time.monotonic()
         self._refused_since = math.inf
@@ -73,7 +72,7 @@ class WeightSyncer:
         """A copy of the group that records what was proved. Call this once `verified` has reached its last version."""
         assert self._cache is not None
         return msgspec.structs.replace(
-            group, weights_proved=self._weights_proved, cache_proved=self._cache.proved
+            group, weights_proved=self._spec.engine.prove_weights, cache_proved=self._cache.proved
         )
 
     async def run(self) -> None:
@@ -166,7 +165,11 @@ class WeightSyncer:
             producer.unpin()
         report.paused_seconds += synced.paused_seconds
         report.proof_seconds += synced.proof_seconds
-        self._weights_proved = synced.proved
+        if self._spec.engine.prove_weights and not synced.proved:
+            raise ConfigError(
+                f"The engine ({self._engine.name}) cannot read its weights back. To train without that proof, set "
+                "engine.prove_weights=false."
+            )
         if synced.repaired:
             self._warn(f"had wrong weights for version {target.number}, and was repaired: {synced.repaired}.")
         self._progressed_at = time.monotonic()

@@ -190,9 +190,15 @@ async def test_tokenizer_files_are_copied_as_they_are(model, tmp_path, redis):
     (original / "tokenizer_config.json").write_text(json.dumps(config))
     (original / "chat_template.jinja").unlink()
     (original / "special_tokens_map.json").write_text('{"eos_token": "<|close|>"}')
+    (original / "tokenizer.model.v3").write_text("for another library")
     await run_here(tiny_settings(str(original), tmp_path, {"trainer.steps": 1}), redis)
     for folder in ("final", "checkpoints/step-000001/model"):
-        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        for name in (
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "tokenizer.model.v3",
+            "special_tokens_map.json",
+        ):
             assert (tmp_path / "run" / folder / name).read_bytes() == (original / name).read_bytes()
     generation = transformers.GenerationConfig.from_pretrained(tmp_path / "run/final")
     assert (generation.do_sample, generation.temperature, generation.top_k, generation.top_p) == (

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
+from buffer.errors import ConfigError
 from rollout.errors import StaleCache, WrongWeights
 from rollout.model.weights import store
 from rollout.sync.syncer import WeightSyncer
@@ -123,13 +124,14 @@ async def test_a_probe_is_tried_three_times_and_its_tolerance_can_be_set(model, 
     assert audit(tmp_path / "lenient/run")["tolerance"] == 0.02
 
 
-async def test_groups_claim_no_proof_that_their_engine_did_not_give(model, tmp_path, redis):
+async def test_an_engine_that_cannot_prove_its_weights_is_refused_with_the_fix(model, tmp_path, redis):
     class Unproved(Recorded):
         async def sync(self, update):
             return await super().sync(replace(update, prove=False))
 
-    await run_here(tiny_settings(model, tmp_path, {"run.audit": True, "trainer.steps": 1}), redis, Unproved)
-    assert audit(tmp_path / "run")["weights_proved"] == 0
+    with pytest.raises(ConfigError, match="cannot read its weights back.*engine.prove_weights=false"):
+        await run_here(tiny_settings(model, tmp_path, BFLOAT16), redis, Unproved)
+    assert not redis.entries("run", "groups")
 
 
 @pytest.mark.parametrize(

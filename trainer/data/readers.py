@@ -5,13 +5,12 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from buffer.errors import ConfigError
-from rollout.limits import LARGEST_RAW_ROW, MAX_TEXT
-from trainer.config.text import read_text
+from rollout.limits import LARGEST_RAW_ROW
+from trainer.config.text import read_lines
 from trainer.data.parquet import read_parquet
 from trainer.data.tables import read_table
 
@@ -44,12 +43,10 @@ def read_rows(setting: str, source: str, prompt_columns: Collection[str]) -> Row
     if suffix in (".parquet", ".pq") or first_bytes == _PARQUET:
         return read_parquet(path)
     # A .json file may have all of its rows on one line.
-    if suffix != ".json":
-        _refuse_long_lines(path)
-    text = read_text(path, setting)
+    lines = read_lines(path, setting, None if suffix == ".json" else LARGEST_RAW_ROW)
     if suffix in (".csv", ".tsv"):
-        return read_table(path, text, prompt_columns)
-    return _json(path, text, prompt_columns)
+        return read_table(path, lines, prompt_columns)
+    return _json(path, lines, prompt_columns)
 
 
 def numbered(rows: Iterable[Any]) -> Rows:
@@ -65,45 +62,43 @@ def _first_bytes(path: Path) -> bytes:
     return b""
 
 
-def _refuse_long_lines(path: Path) -> None:
-    """This reads a line at a time, so that a file with an enormous row is refused before it fills the memory."""
-    with suppress(OSError):
-        if not path.is_file():
-            return
-        with path.open("rb") as file:
-            for number, line in enumerate(iter(partial(file.readline, LARGEST_RAW_ROW), b""), 1):
-                if len(line) == LARGEST_RAW_ROW:
-                    raise ConfigError(
-                        f"{path}, line {number}: the line has over {LARGEST_RAW_ROW} bytes, and the limit for a "
-                        f"row is {MAX_TEXT}. Shorten it."
-                    )
-
-
-def _json(path: Path, text: str, prompt_columns: Collection[str]) -> Rows:
-    """A file of JSON holds either one row after another, as JSON Lines does, or a single list of rows."""
-    values = _json_values(path, text)
+def _json(path: Path, lines: list[str], prompt_columns: Collection[str]) -> Rows:
+    """A file of JSON holds either one row after another, as JSON Lines does, or a single value with all the rows."""
+    values = _json_values(path, lines)
     first_two = list(itertools.islice(values, 2))
     match first_two:
         case [(_, list() as rows)]:
             return numbered(rows)
-        case [(_, dict() as only)] if path.suffix.lower() == ".json" and not _has_prompt(
-            only, prompt_columns
+        # One line of JSON Lines is a row, whatever it holds.
+        case [(_, dict() as only)] if (
+            path.suffix.lower() == ".json" or sum(map(bool, map(str.strip, lines))) > 1
         ):
-            return numbered(_list_inside(path, only))
+            return numbered(_rows_of_object(path, only, prompt_columns))
     return itertools.chain(first_two, values)
 
 
-def _json_values(path: Path, text: str) -> Rows:
-    """Each value of the text, with the line on which it begins."""
+def _json_values(path: Path, lines: list[str]) -> Rows:
+    """Each value of the file, with the line on which it begins."""
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield f"line {number}", json.loads(line)
+        except (ValueError, RecursionError):
+            # From here on a value may span lines, so they are joined. That takes several times the memory.
+            yield from _spanning_values(path, "".join(lines[number - 1 :]), number)
+            return
+
+
+def _spanning_values(path: Path, text: str, first_line: int) -> Rows:
     decoder = json.JSONDecoder()
-    line, start, end = 1, 0, 0
+    line, start, end = first_line, 0, 0
     while found := _NOT_SPACE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            wrong_line = text.count("\n", 0, min(error.pos, len(text.rstrip()))) + 1
+            wrong_line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip())))
             inside = f", in the value that begins on line {line}" if wrong_line != line else ""
             raise ConfigError(
                 f"{path}, line {wrong_line}: not JSON ({error.msg}{inside}). Write one object a line, or one "
@@ -114,24 +109,28 @@ def _json_values(path: Path, text: str) -> Rows:
         yield f"line {line}", value
 
 
-def _has_prompt(fields: dict[str, Any], prompt_columns: Collection[str]) -> bool:
-    # By default pandas writes {"prompt": {"0": ..., "1": ...}}, which is a whole column and no prompt.
-    return any(
-        name.strip().lower() in prompt_columns and not isinstance(value, dict)
-        for name, value in fields.items()
+def _rows_of_object(path: Path, fields: dict[str, Any], prompt_columns: Collection[str]) -> list[Any]:
+    """The rows of a file that is a single object.
+
+    {"version": 1, "data": [{...}, {...}]}       the rows of "data"
+    {"prompt": "Why?", "answer": "7"}            that one row
+    {"prompt": "Why?", "data": [{...}, {...}]}   refused, since it could be either
+    {"prompt": {"0": "Why?", "1": "How?"}}       refused: this is how pandas writes columns by default
+    """
+    lists = [value for value in fields.values() if value and isinstance(value, list)]
+    # A list of messages is a column of a row, and no list of rows.
+    lists = [rows for rows in lists if isinstance(rows[0], dict) and "role" not in rows[0]]
+    has_prompt = any(
+        name.strip().lower() in prompt_columns and [value] != lists for name, value in fields.items()
     )
-
-
-def _list_inside(path: Path, wrapper: dict[str, Any]) -> list[Any]:
-    """The rows of a file such as {"version": 1, "data": [{...}, {...}]}."""
-    lists = [value for value in wrapper.values() if value and isinstance(value, list)]
-    lists = [rows for rows in lists if isinstance(rows[0], dict)]
-    if len(lists) != 1:
-        raise ConfigError(
-            f"{path} must hold one list of rows, and it is an object with the keys {', '.join(wrapper):.200}. "
-            "Put a single row in [ ]. From pandas, write the file with orient='records'."
-        )
-    return lists[0]
+    if len(lists) == 1 and not has_prompt:
+        return lists[0]
+    if not lists and not all(isinstance(value, dict) for value in fields.values()):
+        return [fields]
+    raise ConfigError(
+        f"{path} must hold one list of rows, and it is an object with the keys {', '.join(fields):.200}. Save the "
+        "list alone, or put a single row in [ ]. From pandas, write the file with orient='records'."
+    )
 
 
 def _hub(setting: str, name: str, subset: str | None, split: str | None) -> Rows:

@@ -2,7 +2,6 @@
 
 import ast
 import csv
-import io
 import json
 import logging
 import re
@@ -23,10 +22,9 @@ _NESTED = ("reward_spec", "reward_model", "extra_info")
 _HEADER_LINES = 30
 
 
-def read_table(path: Path, text: str, prompt_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+def read_table(path: Path, lines: list[str], prompt_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Every cell stays text, so `007` stays `007`. Only cells of nested columns are parsed."""
     csv.field_size_limit(MAX_TEXT)
-    lines = io.StringIO(text).readlines()
     if not any(line.strip() for line in lines[:_HEADER_LINES]):
         return
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"

@@ -18,9 +18,8 @@ class Gpus:
     total: int
     has_bfloat16: bool
     local_ranks: int = 1
-    taken: frozenset[int] = (
-        frozenset()
-    )  # those that other programs use, or that are much smaller than the first
+    # The GPUs that other programs use, or that are much smaller than the first.
+    taken: frozenset[int] = frozenset()
 
 
 def find_gpus() -> Gpus | None:

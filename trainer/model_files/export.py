@@ -62,6 +62,9 @@ def _tokenizer_files(name: str, tokenizer: Any) -> dict[Path, bytes]:
     named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
     wanted = {*_TOKENIZER_FILES, *vocabulary, *(f"{hub.CHAT_TEMPLATE_DIR}/{use}.jinja" for use in named)}
     found = {file: path for file in wanted if (path := model_file(name, file))}
+    # Some models have further files beside those, such as tokenizer.model.v3.
+    for folder in {path.parent for path in found.values()}:
+        found = {path.name: path for path in folder.glob("tokenizer*") if path.is_file()} | found
     if not found.keys() & {*vocabulary, "tekken.json"}:
         raise ConfigError(
             f"Cannot get the tokenizer's files of {name}, which the trained model needs. Check the connection to the "

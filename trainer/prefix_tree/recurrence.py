@@ -64,9 +64,8 @@ class TreeRecurrence:
                 for call in self._calls
             ]
         )
-        outputs = np.empty(
-            len(tree.tokens), np.int64
-        )  # where each node's result is, among those of all calls
+        # Where each node's result is, among the results of all calls.
+        outputs = np.empty(len(tree.tokens), np.int64)
         outputs[inputs[is_real]] = np.flatnonzero(is_real)
         self._inputs, self._outputs = to_device(inputs, device), to_device(outputs, device)
 

@@ -62,3 +62,8 @@ def test_progress_has_an_eta_on_a_terminal_only(capsys, monkeypatch, terminal):
         )
     last = capsys.readouterr().out.splitlines()[-1]
     assert last.endswith("[#.........] ETA 0:02:50" if terminal else "cache hits 100%  12.0 s")
+
+
+def test_status_does_not_run_a_trainer_py_of_the_users(start, tmp_path):
+    (tmp_path / "trainer.py").write_text("raise SystemExit('my own trainer')")
+    assert "usage: python -m buffer.status" in start("buffer.status", "--help").wait()

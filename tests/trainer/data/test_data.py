@@ -117,10 +117,20 @@ def test_the_user_may_name_the_prompts_column_and_every_column_keeps_its_name(tm
     )
 
 
-def test_a_single_row_with_a_list_of_objects_is_not_taken_for_that_list(tmp_path):
+def test_an_object_that_may_be_a_row_or_a_wrapper_around_rows_is_refused(tmp_path):
     row = {"prompt": "Write add.", "tests": [{"prompt": "1 2", "output": "3"}]}
     (tmp_path / "rows.json").write_text(json.dumps(row, indent=2))
-    assert rows_of(load(tmp_path / "rows.json")) == [row]
+    with pytest.raises(ConfigError, match="keys prompt, tests. Save the list alone, or put a single row in"):
+        load(tmp_path / "rows.json")
+    for name, content in (("rows.json", [row]), ("rows.jsonl", row)):
+        (tmp_path / name).write_text(json.dumps(content))
+        assert rows_of(load(tmp_path / name)) == [row]
+
+
+def test_a_wrapper_may_be_indented_and_hold_messages_beside_its_rows(tmp_path):
+    rows = [{"prompt": "a"}, {"prompt": "b"}]
+    (tmp_path / "rows.txt").write_text(json.dumps({"few_shot": asked("?"), "data": rows}, indent=2))
+    assert rows_of(load(tmp_path / "rows.txt")) == rows
 
 
 def test_cells_keep_their_spaces_and_a_cell_is_never_taken_for_the_header(tmp_path):
