@@ -34,7 +34,8 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), options: Any = None) -> Any:
         name, options = operator.overloadpacket.__name__, options or {}
-        self.calls[name] += 1
+        # Some releases of transformers make the rotary angles with an outer product, which is not attention.
+        self.calls["outer" if name == "bmm" and args[0].shape[-1] == 1 else name] += 1
         if args and getattr(args[0], "is_meta", False):
             if name == "_local_scalar_dense":
                 self.read_backs += 1
