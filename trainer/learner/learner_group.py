@@ -204,7 +204,7 @@ class LearnerGroup:
             yield
         # That stream reads the weights, so whatever changes them must have finished before it returns.
         if name in ("_load", "update"):
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
         # A probe is the last thing that the trainer computes before the engines' turn.
         if name == "_load" or (name == "probe" and self._takes_turns):
             torch.cuda.empty_cache()
