@@ -46,7 +46,7 @@ def compile_(heads, key_heads, size, window, softcap, dtype):
         )
         for queries in (1, paged_attention.PREFILL_QUERIES):
             fixed = paged_kernel.constants(query, keys, queries, window or 0, softcap or 0.0)
-            built = paged_kernel.kernel.warmup(
+            built = paged_kernel.paged_attention_kernel.warmup(
                 query, keys, keys, query, table, table, 0.1, **fixed, grid=(1,)
             )
             assert built.asm["cubin"] and built.metadata.shared <= shared, built.metadata.shared

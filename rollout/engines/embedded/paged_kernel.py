@@ -13,7 +13,7 @@ from triton import language as tl
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def kernel(
+def paged_attention_kernel(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -105,5 +105,5 @@ def launch(
 ) -> Tensor:
     output, fixed = torch.empty_like(query), constants(query, keys, block_queries, window, softcap)
     grid = (len(blocks), fixed["KEY_HEADS"], triton.cdiv(fixed["SHARING"], fixed["HEADS"]))
-    kernel[grid](query, keys, values, output, table, blocks, scale, **fixed)
+    paged_attention_kernel[grid](query, keys, values, output, table, blocks, scale, **fixed)
     return output
