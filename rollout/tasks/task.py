@@ -16,7 +16,7 @@ from rollout.tasks.submission import Submission
 from rollout.tasks.tracebacks import format_error
 
 
-@dataclass
+@dataclass(eq=False)
 class Task:
     name: str
     target: Any  # what the name points to: a class, a function, a list of functions, or Tools
