@@ -211,6 +211,8 @@ def wrong_flags_and_variables(source):
     http = source.module(source.find(f"{vllm_server.ENTRY}.make_arg_parser")[0])
     flags = strings_in(source.module("vllm.engine.arg_utils")) | strings_in(http)
     flags |= {f"--{ast.unparse(field.target).replace('_', '-')}" for field in nodes(http, ast.AnnAssign)}
+    # We only recognise these in the user's flags, and never pass them ourselves.
+    flags |= {alias for alias, flag in vllm_server._OTHER_NAMES.items() if flag in flags}
     variables = strings_in(source.module("vllm.envs"))
     for file in ("rollout/vllm_server.py", "rollout/engines/vllm/api.py", "trainer/launch/vllm_servers.py"):
         for word in strings_in(ast.parse((ROOT / file).read_text())) - {"--help", "--version"}:

@@ -155,6 +155,7 @@ def _why_not_forkable(files_before: set[int]) -> str:
 
 
 def _zygote(control: socket.socket, status: socket.socket) -> NoReturn:
+    import anyio
     import msgspec
 
     from buffer.errors import ConfigError
@@ -199,6 +200,7 @@ def _zygote(control: socket.socket, status: socket.socket) -> NoReturn:
             sys.modules[library].seed()
         serve(connection, spec, chat, tasks, logs, is_fork=True)
 
+    anyio.run(anyio.sleep, 0)  # loads its backend here, once, and not in every fork
     gc.freeze()  # so that garbage collection in a fork does not copy the memory that it shares
     parent = _Parent()
     while True:

@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from buffer.errors import ConfigError
+from buffer.waiting import keep_trying
 from rollout.engines.vllm.api import ServerUser
 from rollout.engines.vllm.client import VllmEngine, preflight
 from rollout.errors import EngineTaken, WrongWeights
@@ -79,7 +80,8 @@ def test_no_route_that_controls_the_server_is_open_without_a_key(vllm):
 
 async def test_a_server_that_serves_another_live_run_is_refused(model, tmp_path, redis, vllm):
     other = VllmEngine(vllm.url, ServerUser("other", "their-run", "w", 60))
-    version = (await other.status()).version
+    # An earlier test's run holds the server until its lease ends.
+    version = (await keep_trying(other.status, 30, on=EngineTaken)).version
     try:
         with pytest.raises(EngineTaken, match="serves the live run 'their-run'"):
             await run_here(tiny_settings(model, tmp_path, {"redis.lease_s": 1}), redis, on_vllm(vllm))
