@@ -1,7 +1,7 @@
-"""The worker's CPU time for one agent episode of many turns, beside only decoding the JSON that the agent sends.
+"""Our CPU time for one agent episode of many turns, beside only decoding the JSON that the agent sends.
 
-The agent sends its whole history with each call, so the bytes grow as the square of the turns. It runs in a process
-of its own, and the engine answers at once. The time is that of the worker's thread.
+The agent sends its whole history with each call, so the bytes grow as the square of the turns. The engine answers at
+once. The episode is played in this process, so that the time of its event loop's thread can be measured.
 """
 
 import json
@@ -40,7 +40,7 @@ def agent(row, base_url, turns):
 
 
 async def measure(turns: int) -> dict[str, float]:
-    chat, env = chat_for(tokenizer_for("qwen2_5")), {"args": {"turns": turns}, "processes": 1}
+    chat, env = chat_for(tokenizer_for("qwen2_5")), {"args": {"turns": turns}, "processes": 0}
     with scratch() as folder:
         began = time.thread_time()
         played = await play_one(

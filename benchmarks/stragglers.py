@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from statistics import fmean
 
 import anyio
 
@@ -25,7 +26,15 @@ from trainer.run_folder.checkpoints import State
 from trainer.settings import TrainerSettings
 
 STEPS, SEEDS = 60, 4
-MODES = {"synchronous": {}, "wait": {"bound": 4}, "drop": {"bound": 4, "on_stale": "drop"}}
+MODES = {
+    "synchronous": {},
+    "wait": {"bound": 4, "pace": True},
+    "wait, unpaced": {"bound": 4},
+    "drop": {"bound": 4, "on_stale": "drop", "pace": True},
+    "drop, unpaced": {"bound": 4, "on_stale": "drop"},
+    "wait, bound 16": {"bound": 16, "pace": True},
+    "wait, bound 16, unpaced": {"bound": 16},
+}
 
 
 class TimedOptimizer:
@@ -40,7 +49,7 @@ class TimedOptimizer:
     async def annotate(self, groups):
         return []
 
-    def backward(self, _):
+    def backward(self, _, stoppable):
         time.sleep(0.5)
         return ForwardStats([])
 
@@ -67,7 +76,9 @@ class TimedOptimizer:
         pass
 
 
-def seconds_for(mode: str, seed: int) -> float:
+def seconds_for(mode: str, seed: int) -> tuple[float, float]:
+    """The run's time, and its mean staleness."""
+
     def delay(request):
         return random.Random(request.seed + seed).lognormvariate(math.log(0.1), 1)
 
@@ -79,7 +90,8 @@ def seconds_for(mode: str, seed: int) -> float:
             settings = TrainerSettings(steps=STEPS, checkpoint_every=0)
             await Trainer(settings, rig.consumer, *[optimizer] * 5, None, Position(), lambda: None).train()
             rig.assert_rules_held()
-            return time.monotonic() - began
+            ages = [batch.step - 1 - group.start_version for batch in rig.batches for group in batch.groups]
+            return time.monotonic() - began, fmean(ages)
 
     with scratch() as folder, redis_server(folder) as redis:
         return anyio.run(run, redis.url, folder)
@@ -87,15 +99,17 @@ def seconds_for(mode: str, seed: int) -> float:
 
 def main() -> None:
     with ProcessPoolExecutor(SEEDS, multiprocessing.get_context("spawn")) as pool:
-        seconds = {mode: list(pool.map(partial(seconds_for, mode), range(SEEDS))) for mode in MODES}
+        results = {mode: list(pool.map(partial(seconds_for, mode), range(SEEDS))) for mode in MODES}
+    seconds = {mode: [taken for taken, _ in runs] for mode, runs in results.items()}
     rows = []
     for mode, runs in seconds.items():
         ratios = [base / own for base, own in zip(seconds["synchronous"], runs, strict=True)]
         speed_up = sum(seconds["synchronous"]) / sum(runs)
         rows.append(
-            f"{mode}: {sum(runs) / SEEDS:.1f} s, {speed_up:.2f}x (seeds: {min(ratios):.2f} to {max(ratios):.2f})"
+            f"{mode}: {sum(runs) / SEEDS:.1f} s, {speed_up:.2f}x (seeds: {min(ratios):.2f} to {max(ratios):.2f}), "
+            f"staleness {fmean(age for _, age in results[mode]):.1f}"
         )
-    report("stragglers", rows, seconds)
+    report("stragglers", rows, results)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
-"""The trainer's decisions, as pure functions: staleness, flushing and the choice of a batch."""
+"""The trainer's decisions, as pure functions: staleness, pacing, flushing and the choice of a batch."""
 
-from collections.abc import Callable, Container, Iterable
-from itertools import accumulate, takewhile
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import accumulate, pairwise, takewhile
 
 from msgspec import Struct
 
+from buffer.messages import Group
 from buffer.settings import FullyAsyncSettings, Rules
 
 FAILURES_IN_A_ROW = 16
+# Pacing plans for groups that take this much longer than the last ones did, since both they and the steps vary.
+PACE_SLACK = 1.25
 
 
 class Cohort(Struct, frozen=True, array_like=True):
@@ -30,6 +34,36 @@ def staleness(step: int, start_version: int) -> int:
 def oldest_allowed(step: int, rules: Rules) -> int:
     """The lowest start version that `step` may train on."""
     return staleness(step, 0) - rules.fully_async.max_staleness_steps
+
+
+def lead(group_seconds: Sequence[float], step_seconds: float, rules: Rules) -> int:
+    """How many groups may start beyond the batch that the trainer needs next. The bound allows S batches of them.
+
+    `group_seconds` are those of recent groups, and `step_seconds` is a step's time when it need not wait. Each step
+    starts a batch of groups, and the lead must cover all that are under way at once.
+
+    With batches of 8 and steps of 10 s:
+
+        all groups take 5 s                  each is ready within a step, so the lead is 8 and the staleness is 1
+        all take 20 s                        each needs 3 steps, with the slack, so the lead is 24
+        half take 5 s, and half take 20 s    that is 2 steps on average, or 16, and 4 more because the mix varies
+    """
+    size, most = rules.batch_size, rules.fully_async.max_staleness_steps * rules.batch_size
+    if not rules.fully_async.pace:
+        return most
+    if not (group_seconds and step_seconds > 0):
+        return min(size, most)
+    steps = sorted(
+        min(math.ceil(PACE_SLACK * seconds / step_seconds), most) or 1 for seconds in group_seconds
+    )
+    mean = size * sum(steps) / len(steps)
+    # Of the batch that started k steps ago, each group is still under way with some chance p. That count has the
+    # variance size * p * (1 - p), and p is constant for the k between two neighbours in the sorted list.
+    variance = sum(
+        (longer - shorter) * size * (done / len(steps)) * (1 - done / len(steps))
+        for done, (shorter, longer) in enumerate(pairwise(steps), 1)
+    )
+    return min(math.ceil(mean + 2 * math.sqrt(variance)), most)
 
 
 def flushes_on_sync(settings: FullyAsyncSettings) -> bool:
@@ -90,6 +124,16 @@ def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
         due <= (cohort.start_version - oldest + 1) * rules.batch_size
         for cohort, due in zip(cohorts, accumulate(c.size for c in cohorts), strict=True)
     )
+
+
+def scored_alike(group: Group, name: str | None) -> bool:
+    """Whether the group is one that `max_replacements` may skip: all equal in the reward `name`, or else in the total.
+
+    If none of its episodes has that reward, as in another task of a mix, the total decides. An episode that lacks it
+    differs from those that have it.
+    """
+    named = {one.rewards.get(name) for one in group.trajectories} if name else {None}
+    return len(named if named != {None} else {one.reward for one in group.trajectories}) == 1
 
 
 def prompts_wanted(step: int, rules: Rules) -> int:

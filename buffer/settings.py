@@ -38,6 +38,7 @@ class FullyAsyncSettings(Settings, frozen=True, kw_only=True):
     clear_kv_cache_on_weight_sync: Annotated[
         bool, "Flush KV at each sync when async. Synchronous training always does."
     ] = False
+    pace: Annotated[bool, "Start groups only as early as is needed to keep the trainer busy."] = True
     on_stale: Annotated[Literal["wait", "requeue", "drop"], "What to do with a group about to be late."] = (
         "wait"
     )

@@ -1,5 +1,7 @@
 """Claims prompts while admission allows, plays each one's group, and commits it or hands the prompt back."""
 
+from collections.abc import Callable
+
 import anyio
 
 from buffer.client.producer import Producer
@@ -19,13 +21,20 @@ VOID_ROUNDS = 10
 
 class Dispatcher:
     def __init__(
-        self, maker: GroupMaker, chat: Chat, syncer: WeightSyncer, producer: Producer, changed: Signal
+        self,
+        maker: GroupMaker,
+        chat: Chat,
+        syncer: WeightSyncer,
+        producer: Producer,
+        changed: Signal,
+        warn: Callable[[str], None],
     ) -> None:
         self._maker = maker
         self._chat = chat
         self._syncer = syncer
         self._producer = producer
         self._changed = changed
+        self._warn = warn
         self._void_rounds = 0  # since the last commit
         self._voided: set[int] = set()
 
@@ -58,10 +67,16 @@ class Dispatcher:
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
                 group = syncer.with_proofs(group)
                 errors = [one.error for one in group.played if one.error]
+                if (name := self._maker.spec.replace_on) and not any(
+                    name in one.rewards for one in group.played
+                ):
+                    self._warn(
+                        f"Some groups have no reward named trainer.replace_on = {name!r}, so their total counts"
+                    )
                 if errors and not lease.prompt.is_evaluation:  # an evaluation reports its own failures
                     await producer.note_error("unscored", group.prompt_id, errors[0])
             if not while_leased.cancel_called and await producer.commit(
-                lease, group, _preview(group, self._chat)
+                lease, group, _preview(group, self._chat), self._maker.spec.replace_on
             ):
                 producer.report.groups += 1
                 producer.report.sampled_tokens += sum(

@@ -121,7 +121,7 @@ class Worker:
         syncer = WeightSyncer(engine, self._producer, maker.spec, self._changed, self._takes_turns)
         try:
             async with in_background(syncer.run):
-                await Dispatcher(maker, chat, syncer, self._producer, self._changed).run()
+                await Dispatcher(maker, chat, syncer, self._producer, self._changed, self._warn).run()
         except ExceptionGroup as errors:
             if isinstance(error := first_error(errors), EngineUnavailable):
                 return error

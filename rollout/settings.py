@@ -144,5 +144,6 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     generator: GeneratorSettings
     eval: EvalSettings = EvalSettings()
     steps: int = 0
+    replace_on: str | None = None
     # A hash of the task's files, so that workers import them again when they have changed.
     task_code: str = ""

@@ -8,6 +8,7 @@ from trl import GRPOConfig
 
 from tests.support.servers import ROOT
 from trainer.config.schema import SETTINGS
+from trainer.settings import Config, value_of
 
 PAGE = (ROOT / "docs/migrating.md").read_text().partition("## From SkyRL")[0]
 THEIRS = {field.name: field.default for field in dataclasses.fields(GRPOConfig)}
@@ -37,4 +38,4 @@ def test_every_default_is_the_real_one():
         assert (THEIRS[theirs], SETTINGS[ours].default) == (value(their_default), value(our_default)), ours
     for their_names, our_names, *_ in rows("The same meaning and default"):
         for theirs, ours in zip(their_names.split("`, `"), our_names.split("`, `"), strict=True):
-            assert THEIRS[theirs] == SETTINGS[ours].default, ours
+            assert THEIRS[theirs] == value_of(Config(), ours), ours

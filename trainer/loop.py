@@ -15,6 +15,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
@@ -27,6 +28,7 @@ from rollout.model.allocator import return_freed_memory
 from trainer import evaluation
 from trainer.algorithms.steps import Annotator
 from trainer.data.dataset import Dataset
+from trainer.learner.learner import ForwardStats
 from trainer.learner.learner_group import LearnerGroup
 from trainer.learner.schedule import learning_rate
 from trainer.monitoring.metrics import Metrics, step_metrics
@@ -37,6 +39,8 @@ from trainer.run_folder.checkpoints import Checkpointer, State
 from trainer.settings import TrainerSettings
 
 T = TypeVar("T")
+Update = list[RankBatch]
+"""The samples of one optimizer update, as a share for each rank."""
 
 # Memory that has been freed is returned to the system once in this many steps.
 TRIM_EVERY = 16
@@ -94,7 +98,7 @@ class Trainer:
             next_batch = _Background(background, self._fetch_and_pack)
             ended = time.monotonic()
             while packed := await next_batch.result():
-                batch, rank_batches = packed
+                batch, (first, *others) = packed
                 next_batch = _Background(background, self._fetch_and_pack)
                 if self.turns:
                     # The engines cannot sleep while the last step's evaluation needs them.
@@ -102,9 +106,9 @@ class Trainer:
                     await self.turns.take_gpu()
 
                 began = time.monotonic()
-                stats = await run_sync(self.learners.backward, rank_batches)
+                first_stats = await run_sync(self.learners.backward, first, True)
                 await after_update.result()
-                metrics, probe = await self._update(batch.step)
+                stats, metrics, probe = await self._update(batch.step, first_stats, others)
                 if self.turns:
                     self.turns.return_gpu()
 
@@ -120,31 +124,41 @@ class Trainer:
         if not self._updating:
             self.checkpoints.save(self.position)
 
-    async def _fetch_and_pack(self) -> tuple[Batch, list[RankBatch]] | None:
-        """The next batch, and each rank's share of it. Returns None once every step has had its batch."""
+    async def _fetch_and_pack(self) -> tuple[Batch, list[Update]] | None:
+        """The next batch, split into its updates. Returns None once every step has had its batch."""
         if self.consumer.taken >= self.settings.steps:
             return None
-        batch = await self.consumer.next_batch()
-        samples = await self.annotator.annotate(batch.groups)
-        return batch, await run_sync(pack_for_ranks, samples, self.learners.limits)
+        batch, count = await self.consumer.next_batch(), self.settings.updates_per_batch
+        updates = []
+        for number in range(count):
+            samples = await self.annotator.annotate(batch.groups[number::count])
+            updates.append(await run_sync(pack_for_ranks, samples, self.learners.limits))
+        return batch, updates
 
-    async def _update(self, step: int) -> tuple[Metrics, Probe]:
+    async def _update(
+        self, step: int, first: ForwardStats, others: list[Update]
+    ) -> tuple[list[ForwardStats], Metrics, Probe]:
+        """Apply the gradient that is there, and then compute and apply those of the batch's other updates."""
         # A signal has cut the backward pass short. Its gradient must not be applied, so wait to be cancelled.
         if self.learners.interrupted.is_set():
             await anyio.sleep_forever()
+        # Weights in the middle of a step cannot be saved, so from here a signal lets the step finish.
         with anyio.CancelScope(shield=True):
             self._updating = True
-            grad_norm = await run_sync(self.learners.update, step)
+            stats, norms = [first], [await run_sync(self.learners.update, step)]
+            for update in others:
+                stats.append(await run_sync(self.learners.backward, update, False))
+                norms.append(await run_sync(self.learners.update, step))
             # The probe belongs to publishing, but sharded ranks cannot compute it beside a backward pass.
             began = time.monotonic()
             probe = await run_sync(self.learners.probe, self.publisher.probe_tokens)
         metrics = {
             "step": step,
             "lr": learning_rate(step, self.settings),
-            "grad_norm": grad_norm,
+            "grad_norm": fmean(norms),
             "trainer_probe_seconds": time.monotonic() - began,
         }
-        return metrics, probe
+        return stats, metrics, probe
 
     async def _after_update(self, probe: Probe, metrics: Metrics, background: TaskGroup) -> None:
         step, every = self.position.step, self.settings.checkpoint_every

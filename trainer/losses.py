@@ -61,17 +61,26 @@ class LossInputs:
 
 def _clipped(ratio: Tensor, inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """PPO's clip, plus `ratio_cap` where the advantage is negative: a stale token's ratio can be huge there."""
-    settings = inputs.settings
+    low, high = inputs.settings.clip
     bounded = torch.where(
-        inputs.advantages >= 0,
-        ratio.clamp(max=1 + settings.clip_high),
-        ratio.clamp(1 - settings.clip_low, settings.ratio_cap),
+        inputs.advantages >= 0, ratio.clamp(max=1 + high), ratio.clamp(1 - low, inputs.settings.ratio_cap)
     )
     return -inputs.advantages * bounded, bounded != ratio
 
 
 def ppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     return _clipped(inputs.log_ratio.exp(), inputs)
+
+
+def dppo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
+    """Like PPO, but the bounds are on the change in a token's probability, and not on its ratio.
+
+    With bounds of 0.2, a rare token that has gone from 0.001 to 0.01 keeps its gradient, which PPO would clip.
+    """
+    low, high = inputs.settings.clip
+    moved = inputs.logprobs.detach().exp() - inputs.sampled_logprobs.exp()
+    too_far = torch.where(inputs.advantages >= 0, moved > high, moved < -low)
+    return -inputs.advantages * inputs.log_ratio.exp().masked_fill(too_far, 0), too_far
 
 
 def _sum_over_sequence(values: Tensor, inputs: LossInputs) -> Tensor:
@@ -94,8 +103,8 @@ def gspo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
 
 def cispo(inputs: LossInputs) -> tuple[Tensor, Tensor]:
     """The clipped ratio is only a weight on each token's logprob, so a clipped token keeps its gradient."""
-    ratio = inputs.log_ratio.detach().exp()
-    weight = ratio.clamp(1 - inputs.settings.clip_low, 1 + inputs.settings.clip_high)
+    (low, high), ratio = inputs.settings.clip, inputs.log_ratio.detach().exp()
+    weight = ratio.clamp(1 - low, 1 + high)
     return -weight * inputs.advantages * inputs.logprobs, weight != ratio
 
 
@@ -117,6 +126,7 @@ LOSSES = {
     "ppo": ppo,
     "gspo": gspo,
     "cispo": cispo,
+    "dppo": dppo,
     "token_truncate": partial(importance_weighted, by_sequence=False, mask=False),
     "token_mask": partial(importance_weighted, by_sequence=False, mask=True),
     "sequence_truncate": partial(importance_weighted, by_sequence=True, mask=False),

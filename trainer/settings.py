@@ -4,6 +4,7 @@ from keyword import iskeyword
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import force_setattr
 
 from buffer.settings import (
     CONNECT_SECONDS,
@@ -19,6 +20,14 @@ from rollout.model.weights.mirror import LONGEST_CHAIN
 from rollout.settings import Dtype, EngineSettings, EnvSettings, EvalSettings, GeneratorSettings, Kernels
 
 CPU_MICRO_BATCH = 2048
+
+# The values of the settings that belong to a loss, where they are unset. Some losses were published with their own.
+LOSS_DEFAULTS = {"clip_low": 0.2, "clip_high": 0.2, "loss_average": "token"}
+_AS_PUBLISHED: dict[str, dict[str, Any]] = {
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "loss_average": "sequence"},
+    "cispo": {"clip_low": 1.0, "clip_high": 4.0},
+}
+_Beta = Annotated[float, Meta(ge=0, lt=1)]
 
 
 class RunSettings(Settings, frozen=True, kw_only=True):
@@ -106,17 +115,39 @@ class LoraSettings(Settings, frozen=True, kw_only=True):
 
 
 class TrainerSettings(Settings, frozen=True, kw_only=True):
-    steps: Annotated[int, Meta(ge=1, le=10**8), "Optimizer steps. Epochs repeat until then."] = 100
+    steps: Annotated[int, Meta(ge=1, le=10**8), "Batches to train on. Epochs repeat until then."] = 100
+    epochs: Annotated[
+        Annotated[float, Meta(gt=0, le=10**6)] | None,
+        "Passes over the training prompts, in place of `steps`.",
+    ] = None
     batch_size: Annotated[int, Meta(ge=1, le=10**5), "Groups in a step."] = 8
-    lr: Annotated[float, Meta(ge=0, le=1), "AdamW's learning rate."] = 1e-6
+    updates_per_batch: Annotated[
+        Positive, "Optimizer updates that a step's groups are split into. It still publishes one version."
+    ] = 1
+    optimizer: Annotated[
+        str | None, "The import path of a torch optimizer, as in torch.optim:SGD. Unset: AdamW."
+    ] = None
+    lr: Annotated[float, Meta(ge=0, le=1), "The learning rate."] = 1e-6
+    adam_betas: Annotated[
+        tuple[_Beta, _Beta] | None,
+        "The optimizer's `betas`. Unset: its own, which for AdamW are [0.9, 0.999].",
+    ] = None
+    adam_eps: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        "The optimizer's `eps`. Unset: its own, which for AdamW is 1e-8.",
+    ] = None
     warmup_steps: Annotated[Natural, "Steps over which the rate rises to `lr`."] = 0
     lr_schedule: Annotated[
         Literal["constant", "linear", "cosine"], "How the rate falls from `lr` after the warm-up."
     ] = "constant"
     loss: Annotated[
         str,
-        "ppo, gspo, cispo, token_truncate, token_mask, sequence_truncate, sequence_mask, or a function's import path.",
+        "ppo, gspo, cispo, dppo, token_truncate, token_mask, sequence_truncate, sequence_mask, or an import path.",
     ] = "ppo"
+    loss_average: Annotated[
+        Literal["token", "sequence", "constant"] | None,
+        "Weigh all tokens alike, or all episodes, or divide by a constant. Unset: as the loss was published.",
+    ] = None
     advantage: Annotated[str, "grpo, centred (no standard deviation), none, or a function's import path."] = (
         "grpo"
     )
@@ -129,10 +160,19 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     max_replacements: Annotated[
         Natural, "Groups with equal rewards that a step may skip for new prompts."
     ] = 0
-    weight_decay: Annotated[float, Meta(ge=0, le=1), "AdamW's weight decay."] = 0.0
+    replace_on: Annotated[
+        str | None, "The named reward whose equality makes a group one to skip. Unset: the total reward."
+    ] = None
+    weight_decay: Annotated[float, Meta(ge=0, le=1), "Weight decay, for all but norms and biases."] = 0.0
     max_grad_norm: Annotated[float, Meta(gt=0), "The gradient's norm is clipped to this."] = 1.0
-    clip_low: Annotated[float, Meta(ge=0, le=1), "The ratio is clipped at 1 less this."] = 0.2
-    clip_high: Annotated[float, Meta(ge=0), "The ratio is clipped at 1 plus this."] = 0.2
+    clip_low: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        "The ratio is clipped at 1 less this. Unset: as the loss was published.",
+    ] = None
+    clip_high: Annotated[
+        Annotated[float, Meta(ge=0)] | None,
+        "The ratio is clipped at 1 plus this. Unset: as the loss was published.",
+    ] = None
     ratio_cap: Annotated[float, Meta(gt=1), "Largest ratio that a negative advantage gets."] = 3.0
     importance_low: Annotated[float, Meta(ge=0, le=1), "The _mask losses leave out ratios under this."] = 0.5
     importance_high: Annotated[
@@ -160,6 +200,16 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     pass_reward: Annotated[float, "The reward from which a sample counts for pass@k."] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     lora: LoraSettings = LoraSettings()
+
+    def __post_init__(self) -> None:
+        for name, value in (LOSS_DEFAULTS | _AS_PUBLISHED.get(self.loss, {})).items():
+            if getattr(self, name) is None:
+                force_setattr(self, name, value)
+
+    @property
+    def clip(self) -> tuple[float, float]:
+        assert self.clip_low is not None and self.clip_high is not None
+        return self.clip_low, self.clip_high
 
     @property
     def loads_reference(self) -> bool:

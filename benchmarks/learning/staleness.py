@@ -43,12 +43,15 @@ from trainer.run_folder.layout import AUDIT
 
 TURNS, LAST, LEAST_CARRIED = 2, 5, 1 / 3
 BOUND = f"{ASYNC}.max_staleness_steps"
-AUDITED = {BOUND: 8, "run.audit": True}
+# Without pacing, workers run ahead to the bound, so these arms show what that much staleness costs.
+STALE = {BOUND: 8, f"{ASYNC}.pace": False}
+AUDITED = STALE | {"run.audit": True}
 ARMS: dict[str, dict[str, Any]] = {
     "bound-0": AUDITED | {BOUND: 0},
     "bound-2": AUDITED | {BOUND: 2},
     "bound-8": AUDITED,
-    **{name: {BOUND: 8, "trainer.loss": name} for name in LOSSES if name != "ppo"},
+    "bound-8-paced": {BOUND: 8},
+    **{name: STALE | {"trainer.loss": name} for name in LOSSES if name != "ppo"},
     "flush": AUDITED | {"generator.use_cache_salt": False, f"{ASYNC}.clear_kv_cache_on_weight_sync": True},
     "neither": AUDITED | {"generator.use_cache_salt": False},
 }
@@ -64,7 +67,7 @@ def audit_a_sample(run: Path) -> dict[str, Any]:
 
 def measure(settings: dict[str, Any], folder: Path) -> Record:
     record: Record = {"steps": train(folder, settings)}
-    if settings.items() >= AUDITED.items():
+    if settings[BOUND] == 8 and settings.get("run.audit"):
         record["audit"] = in_new_process(audit_a_sample, folder / "run")
     final = Path(shutil.move(folder / "run/final", folder))
     return record | {"final": evaluate(folder, final, TURNS, settings)["reward_mean"]}
@@ -159,7 +162,7 @@ def main() -> None:
             runs[name].append(
                 remembered(options.dir / f"{name}-{seed}.json", settings, partial(measure, settings))
             )
-            if settings[BOUND] == 8:
+            if settings.items() >= STALE.items():
                 check_stale(runs[name][-1])
     report("staleness", tables(runs), runs)
     plot(runs, RESULTS / "staleness.png")

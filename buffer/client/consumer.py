@@ -14,6 +14,7 @@ from msgspec import Struct
 from buffer import policy
 from buffer.client.connection import RedisConnection
 from buffer.client.evaluation import Score, evaluate
+from buffer.client.pacing import Pacer
 from buffer.client.session import RedisOutOfSync, Session
 from buffer.errors import SaltstreamError
 from buffer.messages import (
@@ -53,6 +54,7 @@ class _Survey(Struct):
     errors: list[tuple[str, str, str, str]] = []  # entry id, worker, prompt id, text
     newest: tuple[str, int] = ("", 0)  # as in Overview
     leases_lost: bool = False
+    load_seconds: float = 0.0  # from the publishing of a version until an engine last finished loading one
 
     def __str__(self) -> str:
         ready, running = _total(self.ready), _total(self.running)
@@ -80,6 +82,7 @@ class Consumer:
         self.connection = RedisConnection(url, run, "trainer")
         self._rules = rules
         self._prompt_at = prompt_at
+        self._pacer = Pacer(rules)
         self._session = Session(self.connection, rules.redis, self._restore)
         self._weights: Weights | None = None
         self._identity: dict[str, str] = {}
@@ -133,6 +136,7 @@ class Consumer:
         """Announce a version, and in the same instant a flush if the policy asks for one."""
         self._weights, self._sleep = weights, False
         self._history[weights.lineage] = weights.version
+        self._pacer.published(weights.version)
         await self._do("publish", checkpoint=self._checkpoint, **self._current())
 
     async def request_sleep(self) -> str:
@@ -182,6 +186,7 @@ class Consumer:
             "weights": msgspec.json.encode(self._weights).decode(),
             "last_flush": self._weights.version if flushes else -1,
             "sleep": int(self._sleep),
+            "lead": self._pacer.lead,
         }
 
     def _open_more(self) -> range:
@@ -246,6 +251,7 @@ class Consumer:
             raise RedisOutOfSync("Redis has lost the tokens of a buffered group.")
         groups.sort(key=lambda group: group.ticket)
         self.taken = step
+        self._pacer.took_batch(step, groups, survey.load_seconds)
         self._open -= {group.ticket for group in groups}
         history = self._history | {self._weights.lineage: step}
         position = Position(step, self._next_ticket, tuple(sorted(self._open)), history)
@@ -261,6 +267,7 @@ class Consumer:
             drop=self._rules.fully_async.on_stale == "drop",
             replace=self._rules.replacements - sum(skip.reason == "zero_variance" for skip in self._skipped),
             errors_after=self._errors_after,
+            lead=self._pacer.lead,
         )
         for entry_id, worker, prompt_id, text in survey.errors:
             self._errors_after = entry_id

@@ -14,6 +14,7 @@ from buffer.client.connection import RedisConnection, check_format
 from buffer.client.evaluation import Score
 from buffer.errors import GroupTooLarge, SaltstreamError
 from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, episodes_of, pack_groups
+from buffer.policy import scored_alike
 from buffer.settings import RedisSettings
 from buffer.text import printable, shortened
 from buffer.waiting import keep_trying
@@ -127,7 +128,9 @@ class Producer:
             self.held |= {lease.id: anyio.CancelScope() for lease in claim.leases}
         return claim
 
-    async def commit(self, lease: Lease, group: Group, preview: str = "") -> bool:
+    async def commit(
+        self, lease: Lease, group: Group, preview: str = "", replace_on: str | None = None
+    ) -> bool:
         """Add a group to the buffer, or report its score. False means that the lease is gone."""
         # New warnings are sent first. Otherwise this group could end the run before the trainer has seen them.
         if len(self.report.task_warnings) > self._warnings_sent:
@@ -145,7 +148,7 @@ class Producer:
             args = names | {
                 "lineage": lease.lineage,
                 "end_version": group.end_version,
-                "flat": min(rewards) == max(rewards),
+                "flat": scored_alike(group, replace_on),
                 "fields": [str(part) for field in _entry(group, preview).items() for part in field],
             }
             await self._check_size(len(tokens := pack_groups([group])))

@@ -48,6 +48,7 @@ class Snapshot(Struct, frozen=True):
     lineage: str = ""
     batch_size: int = 0
     bound: int = 0
+    lead: int | None = None  # see `policy.lead`
     lease_s: float = 0.0
     finished: bool = False
     trainer_live: bool = False
@@ -74,6 +75,11 @@ class Snapshot(Struct, frozen=True):
     def staleness(self) -> int | None:
         """The highest staleness in the newest batch."""
         return self.recent_steps[0].staleness_max if self.recent_steps else None
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether pacing starts fewer groups than the bound would allow."""
+        return self.lead is not None and self.lead < self.bound * self.batch_size
 
     @property
     def live_workers(self) -> list[WorkerState]:

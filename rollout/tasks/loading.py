@@ -15,8 +15,12 @@ from rollout.tasks.tracebacks import format_error
 _imported: dict[Path, str] = {}  # the hash that each of the user's files had when it was last loaded
 
 
-def load_object(setting: str, name: str, workdir: str) -> Any:
-    """Look in the trainer's `workdir` first, then in the current folder. `setting` is named in errors."""
+def load_object(setting: str, name: str, workdir: str, *, watch_edits: bool = True) -> Any:
+    """Look in the trainer's `workdir` first, then in the current folder. `setting` is named in errors.
+
+    With `watch_edits`, modules that have changed since an earlier call are imported again. That reads the source of
+    the object's whole package, which takes too long for a library such as torch.
+    """
     source, _, attribute = name.rpartition(":")
     if not source or not attribute:
         raise ConfigError(f"{setting} = {name!r} must have the form module:attr or file.py:attr.")
@@ -27,7 +31,8 @@ def load_object(setting: str, name: str, workdir: str) -> Any:
     for folder in [file.parent] if file else folders:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
-    _forget_if_edited(code_files(name, workdir))
+    if watch_edits:
+        _forget_if_edited(code_files(name, workdir))
     try:
         module = _run_file(file) if file and source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:

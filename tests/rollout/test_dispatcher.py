@@ -33,6 +33,6 @@ async def test_room_that_comes_free_during_a_claim_is_filled_with_no_further_wak
     )
     syncer = SimpleNamespace(live=WeightVersion("run", "a", 0), dtype="float32")
     with anyio.fail_after(30):
-        async with in_background(Dispatcher(maker, None, syncer, producer, Signal()).run):
+        async with in_background(Dispatcher(maker, None, syncer, producer, Signal(), print).run):
             await eventually(lambda: len(asked) == 2)
     assert asked == [1, 1] and len(held) == 3

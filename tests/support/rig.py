@@ -25,7 +25,8 @@ RUN = "rig"
 
 
 def rules(steps=10, batch_size=2, bound=0, on_stale="wait", lease_s=10.0, retries=2, replacements=0, **more):
-    fully_async = FullyAsyncSettings(max_staleness_steps=bound, on_stale=on_stale, **more)
+    """Unless a test asks for pacing, workers run ahead to the bound, which is the hardest case for it."""
+    fully_async = FullyAsyncSettings(max_staleness_steps=bound, on_stale=on_stale, **{"pace": False} | more)
     redis = RedisSettings(lease_s=lease_s, timeout_s=20)
     return Rules(
         steps=steps,

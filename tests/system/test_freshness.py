@@ -20,6 +20,7 @@ FLUSH = f"{ASYNC}.clear_kv_cache_on_weight_sync"
 OVERLAPPING = {
     "run.audit": True,
     f"{ASYNC}.max_staleness_steps": 2,
+    f"{ASYNC}.pace": False,
     "trainer.steps": 8,
     "env.args": {"turns": 3, "pause": 0.3},
 }
@@ -118,7 +119,9 @@ async def test_a_probe_that_overlaps_another_sync_is_repeated(model, tmp_path, r
 
 
 async def test_clean_up_spares_the_version_that_a_slow_engine_is_loading(model, tmp_path, redis):
-    settings = tiny_settings(model, tmp_path, {f"{ASYNC}.max_staleness_steps": 6, "trainer.steps": 12})
+    settings = tiny_settings(
+        model, tmp_path, {f"{ASYNC}.max_staleness_steps": 6, f"{ASYNC}.pace": False, "trainer.steps": 12}
+    )
     seen = []
 
     class Slow(Recorded):

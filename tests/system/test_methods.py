@@ -49,6 +49,7 @@ async def test_top_p_leaves_fresh_samples_a_ratio_of_1(model, tmp_path, redis, s
         "trainer.kl_coef": 0.01,
         "run.audit": True,
         f"{ASYNC}.max_staleness_steps": 2,
+        f"{ASYNC}.pace": False,
     }
     settings = tiny_settings(model, tmp_path, changes)
     await run_here(settings, redis, on_vllm(server) if server else Recorded)

@@ -12,7 +12,7 @@ from tests.support.tasks import ROWS
 MODES = {
     "sync": {},
     "async at bound 0": {f"{ASYNC}.enabled": True},
-    "async": {f"{ASYNC}.max_staleness_steps": 2},
+    "async": {f"{ASYNC}.max_staleness_steps": 2, f"{ASYNC}.pace": False},
 }
 
 

@@ -31,9 +31,9 @@ async def test_every_engine_is_asleep_during_every_backward_pass(model, tmp_path
         begin(self, *arguments)
         self.turns = Turns(self._consumer, lambda: ["worker-0", "worker-1"], [])
 
-    def watched(self, batches):
+    def watched(self, *arguments):
         asleep.append([run_on_loop(engine.status, token=loop).asleep for engine in engines])
-        return backward(self, batches)
+        return backward(self, *arguments)
 
     monkeypatch.setattr(OwnWorkers, "__init__", with_turns)
     monkeypatch.setattr(LearnerGroup, "backward", watched)

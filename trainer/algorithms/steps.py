@@ -9,7 +9,7 @@ from typing import Any
 from anyio.to_thread import run_sync
 
 from buffer.messages import Group
-from trainer.algorithms.averaging import average_over_tokens
+from trainer.algorithms.averaging import weigh_episodes
 from trainer.algorithms.episode_credit import credit_episodes
 from trainer.algorithms.functions import advantage_function
 from trainer.algorithms.objective import Term
@@ -29,6 +29,7 @@ class Annotator:
 
     def __init__(self, config: Config, tokenizer: Any = None) -> None:
         """Only a teacher's server needs the `tokenizer`."""
+        self._config = config
         self._settings = settings = config.trainer
         self._advantage = advantage_function(settings)
         self._teacher = TeacherServer(config, tokenizer) if config.teacher.url else None
@@ -43,7 +44,7 @@ class Annotator:
 
     def from_rewards(self, groups: list[Group]) -> list[Sample]:
         """The samples that can have a gradient, with their advantages and their weights in the loss."""
-        samples = []
+        episodes = []
         for group in groups:
             trajectories = group.trajectories
             by_trajectory = [[Sample.of(s, group.start_version) for s in t.sequences] for t in trajectories]
@@ -51,8 +52,9 @@ class Annotator:
             # A masked episode is left out only now, so that it has counted in its group's baseline.
             for trajectory, own in zip(trajectories, by_trajectory, strict=True):
                 if not (self._settings.mask_truncated and trajectory.truncated):
-                    samples += own
-        average_over_tokens(samples)
+                    episodes.append(own)
+        weigh_episodes(episodes, self._config)
+        samples = [sample for own in episodes for sample in own]
         return [sample for sample in samples if self._needs_every_sample or sample.advantages.any()]
 
 

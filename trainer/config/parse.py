@@ -20,8 +20,9 @@ from rollout.variables import own_variable
 from trainer.config.schema import SETTINGS, unknown_setting
 from trainer.config.sources import check_sources, unused_env_settings
 from trainer.config.text import read_text
+from trainer.run_folder import checkpoints
 from trainer.run_folder.config_files import refuse_masked_secrets, stored_settings, with_private_text
-from trainer.settings import Config
+from trainer.settings import LOSS_DEFAULTS, Config
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ MOST_LEVELS = 24  # how deeply tables and lists may be nested
 # A resume that does not set these keeps the values that the run last had. Their defaults could be lower, and
 # the run would then delete checkpoints or episodes that the user meant to keep.
 _KEPT_UNTIL_SET = (("trainer", "keep_checkpoints"), ("run", "episodes_mb"))
+_LENGTHS = ("trainer.steps", "trainer.epochs")
 
 
 def from_arguments(arguments: Sequence[str]) -> Config:
@@ -82,6 +84,11 @@ def _fill_in(dotted: dict[str, Any]) -> None:
         if f"{table}.{key}" not in dotted and isinstance(stored.get(table), dict) and key in stored[table]:
             SETTINGS[f"{table}.{key}"].check(stored[table][key])
             dotted[f"{table}.{key}"] = stored[table][key]
+    if checkpoints.saved(Path(dotted["run.dir"])) and isinstance(stored.get("trainer"), dict):
+        _keep_loss(dotted, stored["trainer"])
+    # Of these two, the one that was given last counts. So a command line can override a file's with the other.
+    for length in [key for key in dotted if key in _LENGTHS and dotted[key] is not None][:-1]:
+        del dotted[length]
     for model in ("model.name", "teacher.name", "trainer.lora.start_from"):
         if dotted.get(model) and os.path.isdir(_absolute(dotted[model])):
             dotted[model] = _absolute(dotted[model])
@@ -92,6 +99,18 @@ def _fill_in(dotted: dict[str, Any]) -> None:
         dotted["weights.url"] = (url if is_url(url) else f"file://{_absolute(url)}").rstrip("/")
     if dotted.get("trainer.fully_async.enabled") is None:
         dotted["trainer.fully_async.enabled"] = dotted.get("trainer.fully_async.max_staleness_steps", 0) > 0
+
+
+def _keep_loss(dotted: dict[str, Any], stored: dict[str, Any]) -> None:
+    """A resumed run keeps its loss, and that loss's bounds and averaging, even if their defaults have changed."""
+    if "loss" in stored:
+        SETTINGS["trainer.loss"].check(stored["loss"])
+        if dotted.setdefault("trainer.loss", stored["loss"]) == stored["loss"]:
+            # Runs from before `loss_average` existed averaged every loss by token.
+            for key, default in LOSS_DEFAULTS.items():
+                SETTINGS[f"trainer.{key}"].check(
+                    dotted.setdefault(f"trainer.{key}", stored.get(key, default))
+                )
 
 
 def _refuse_contradictions(config: Config) -> None:
@@ -114,6 +133,15 @@ def _refuse_contradictions(config: Config) -> None:
         raise ConfigError(
             f"trainer.fully_async.enabled = false contradicts trainer.fully_async.max_staleness_steps = {bound}. "
             "Set the bound to 0 for synchronous training, or leave `enabled` out."
+        )
+    if config.trainer.updates_per_batch > config.trainer.batch_size:
+        raise ConfigError(
+            f"trainer.updates_per_batch = {config.trainer.updates_per_batch} splits a batch by groups, and it has only "
+            f"{config.trainer.batch_size}. Lower it, or raise trainer.batch_size."
+        )
+    if config.trainer.replace_on and not config.trainer.max_replacements:
+        raise ConfigError(
+            "trainer.replace_on has no effect unless groups are replaced. Set trainer.max_replacements."
         )
     if teacher.name and teacher.url:
         raise ConfigError("teacher.name and teacher.url each name a teacher. Set only one of them.")
@@ -152,7 +180,10 @@ def read_file(path: Path) -> dict[str, Any]:
     _check_depth(values)
     values = with_private_text(values, path.parent)
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-.")[:64]
-    return {"run.name": stem or "run"} | dict(_flatten(values))
+    dotted = dict(_flatten(values))
+    if all(name in dotted for name in _LENGTHS):
+        raise ConfigError(f"{path} sets both trainer.steps and trainer.epochs. Keep one of them.")
+    return {"run.name": stem or "run"} | dotted
 
 
 def _parse(name: str, text: str) -> Any:

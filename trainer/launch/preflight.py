@@ -31,6 +31,7 @@ from trainer.launch.placement import (
 )
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
+from trainer.learner.optimizer import check_optimizer
 from trainer.model_files.tokenizer import load_tokenizer
 from trainer.monitoring.trackers import check_installed
 from trainer.publish.uploads import check_store
@@ -76,6 +77,7 @@ async def prepare(
     # These fail if the user's loss or advantage function cannot be imported.
     advantage_function(config.trainer)
     loss_function(config.trainer)
+    check_optimizer(config.trainer, int(os.environ.get("WORLD_SIZE", 1)))
     if config.generator.workers != 0 and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
     if config.trainer.lora.rank:
@@ -105,6 +107,16 @@ async def prepare(
     # Other kinds of task name their rewards only as they play, so the first evaluation checks those.
     if evaluation and all(task.rewards for task in tasks.loaded()):
         check_pass_on(config.eval.pass_on, {reward.name for reward in tasks.rewards()})
+    if (
+        (name := config.trainer.replace_on)
+        and tasks.loaded()
+        and all(task.rewards for task in tasks.loaded())
+    ):
+        names = sorted({reward.name for reward in tasks.rewards()})
+        if name not in names:
+            raise ConfigError(
+                f"trainer.replace_on = {name!r} names no reward function. Use: {', '.join(names)}."
+            )
 
     generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
     config = with_precision(replace(config, generator=generator), gpus, precision)
@@ -140,6 +152,7 @@ async def prepare(
         generator=replace(generator, workers=None),
         eval=config.eval,
         steps=config.trainer.steps,
+        replace_on=config.trainer.replace_on,
     )
     return CheckedRun(config, spec, dataset, evaluation, tokenizer, chat, placement)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,6 +60,12 @@ class _Inputs:
         data = Data(config, self._tasks)
         split = self._split(data)
         self._dataset, self._evaluation = data.training(split), data.evaluation(split.seed, trained=split)
+        if epochs := config.trainer.epochs:
+            # The last batch is filled from the next epoch. Rounding keeps 0.1 x 30 from passing for more than 3.
+            steps = max(1, math.ceil(round(epochs * len(self._dataset) / config.trainer.batch_size, 9)))
+            self._config = config = replace(config, trainer=replace(config.trainer, steps=steps, epochs=None))
+            self.start = Start(config)
+        self.steps = config.trainer.steps
         self.wanted = new_identity(config, self._dataset.fingerprint, split)
 
     def _split(self, data: Data) -> Split:
@@ -131,8 +138,9 @@ def run(config: Config) -> bool:
 def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
     inputs, folder = _Inputs(config), RunFolder(Path(config.run.dir))
     finished, model = inputs.start.identity(inputs.wanted).finished_step, folder.path / FINAL
-    if finished is not None and finished >= config.trainer.steps and model.exists():
-        log.info(f"This run finished at step {finished}: see {model}. Raise trainer.steps to go on")
+    if finished is not None and finished >= inputs.steps and model.exists():
+        length = "trainer.epochs" if config.trainer.epochs else "trainer.steps"
+        log.info(f"This run finished at step {finished}: see {model}. Raise {length} to go on")
         return True
 
     with importing_model_libraries():

@@ -21,6 +21,7 @@ from trainer.algorithms.objective import Objective, Term
 from trainer.compute.sharded_model import ShardedModel
 from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
 from trainer.distributed.tensor_files import shares_of
+from trainer.learner.optimizer import new_optimizer
 from trainer.learner.schedule import learning_rate
 from trainer.learner.snapshot import Snapshot
 from trainer.model_files.original import Original
@@ -47,6 +48,18 @@ class ForwardStats(Struct):
     log_ratios: list[NDArray[np.float32]] = []
     clipped: list[NDArray[np.bool_]] = []
 
+    @staticmethod
+    def joined(parts: "list[ForwardStats]", scale: float = 1.0) -> "ForwardStats":
+        """The parts' losses and terms are summed, and multiplied by `scale`."""
+        names = {name for part in parts for name in part.terms}
+        return ForwardStats(
+            [tree for part in parts for tree in part.trees],
+            scale * sum(part.loss for part in parts),
+            {name: scale * sum(part.terms.get(name, 0.0) for part in parts) for name in sorted(names)},
+            [array for part in parts for array in part.log_ratios],
+            [array for part in parts for array in part.clipped],
+        )
+
 
 class Learner:
     def __init__(
@@ -67,12 +80,11 @@ class Learner:
         self.micro_batch_tokens = settings.micro_batch_tokens or CPU_MICRO_BATCH
         self.weights = weights_to_save(model)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self._trained, lr=settings.lr, weight_decay=settings.weight_decay, fused=True
-        )
+        named = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+        self.optimizer = new_optimizer(named, settings)
         # This is set if the run publishes its versions as patches.
         self.changes: Changes | None = None
-        # Setting this event ends `backward` early.
+        # Setting this event ends a `backward` that is `stoppable` early.
         self.interrupted = threading.Event()
         self._snapshot: Snapshot
         self._settings = settings
@@ -81,7 +93,7 @@ class Learner:
     def limits(self) -> PassLimits:
         return PassLimits(self.micro_batch_tokens, self.ranks.size, self.objective.shares_prefixes)
 
-    def backward(self, rank_batch: RankBatch) -> ForwardStats:
+    def backward(self, rank_batch: RankBatch, stoppable: bool = True) -> ForwardStats:
         """Add the gradient of this rank's share of a batch to the weights' gradients.
 
         If memory runs out, this starts again with smaller passes, which add up to the same gradient.
@@ -91,7 +103,7 @@ class Learner:
             if rank_batch.budget not in (0, self.micro_batch_tokens):
                 rank_batch = self._repack(rank_batch)
             try:
-                return self._backward(rank_batch)
+                return self._backward(rank_batch, stoppable)
             except torch.OutOfMemoryError:
                 # The exception holds on to the failed pass's tensors, so the cleaning up is outside this block.
                 pass
@@ -112,7 +124,8 @@ class Learner:
                 log.warning("The gradient is not finite, so this step leaves the weights as they are")
             self.optimizer.zero_grad()
             return norm
-        self.optimizer.param_groups[0]["lr"] = learning_rate(step, self._settings)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(step, self._settings)
         self.optimizer.step()
         # Freeing the gradients first leaves room for the search for changes.
         self.optimizer.zero_grad()
@@ -144,10 +157,10 @@ class Learner:
         del self._snapshot
         return snapshot.write(_shared(folder))
 
-    def _backward(self, rank_batch: RankBatch) -> ForwardStats:
+    def _backward(self, rank_batch: RankBatch, stoppable: bool) -> ForwardStats:
         figures = []
         for tree in [*rank_batch.trees, *[None] * rank_batch.dummy_passes]:
-            if self.ranks.any(self.interrupted.is_set()):
+            if stoppable and self.ranks.any(self.interrupted.is_set()):
                 break
             if tree is None:
                 loss = self.objective.dummy_loss()

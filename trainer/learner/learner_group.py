@@ -13,7 +13,6 @@ import signal
 import sys
 import threading
 import traceback
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
@@ -69,20 +68,15 @@ class LearnerGroup:
         """
         self._call("compute", "_load", config, str(checkpoint or ""), memory_shares or {}, takes_turns)
 
-    def backward(self, batches: list[RankBatch]) -> ForwardStats:
+    def backward(self, batches: list[RankBatch], stoppable: bool = True) -> ForwardStats:
         """`batches` has a share for each rank."""
-        ranks: list[ForwardStats] = self._call_each("compute", "backward", [(batch,) for batch in batches])
-        terms: Counter[str] = Counter()
-        for stats in ranks:
-            terms.update(stats.terms)
-        # Rank 0 reports its own trees, since it may have packed them again after running out of memory.
-        return ForwardStats(
-            ranks[0].trees + [tree for batch in batches[1:] for tree in batch.trees],
-            sum(stats.loss for stats in ranks),
-            dict(terms),
-            [array for stats in ranks for array in stats.log_ratios],
-            [array for stats in ranks for array in stats.clipped],
+        ranks: list[ForwardStats] = self._call_each(
+            "compute", "backward", [(batch, stoppable) for batch in batches]
         )
+        # Rank 0 reports its own trees, since it may have packed them again after running out of memory.
+        for stats, batch in zip(ranks[1:], batches[1:], strict=True):
+            stats.trees = batch.trees
+        return ForwardStats.joined(ranks)
 
     def update(self, step: int) -> float:
         return float(self._call("compute", "update", step)[0])

@@ -19,6 +19,7 @@ from trainer.run_folder.checkpoints import MODEL
 
 # The copy for a checkpoint may take this share of the host's free memory.
 MOST_OF_FREE_MEMORY = 0.75
+_NUMBERS = "optimizer-numbers.json"
 
 
 class Snapshot:
@@ -31,12 +32,17 @@ class Snapshot:
         # A checkpoint may be written while a version is being published, so it is gathered on its own channel.
         self._ranks = replace(ranks, files=ranks.checkpoints)
         self._random = random.getstate()
+        # Some optimizers count their steps in a plain number. Each entry has a weight's name, the kind and the value.
+        self._numbers: list[tuple[str, str, float]] = []
         states = {"random/cpu": torch.get_rng_state()}
         if ranks.device.type == "cuda":
             states["random/cuda"] = torch.cuda.get_rng_state(ranks.device)
         for name, weight in weights.items():
             for kind, state in optimizer.state.get(weight, {}).items():
-                states[f"{kind}/{name}"] = state
+                if isinstance(state, torch.Tensor):
+                    states[f"{kind}/{name}"] = state
+                else:
+                    self._numbers.append((name, kind, state))
         self._weights, self._optimizer = shares_of(weights), shares_of(states)
 
     def copy_to_host(self) -> bool:
@@ -53,6 +59,8 @@ class Snapshot:
         write_tensors(self._optimizer, folder, "optimizer", self._ranks)
         if self._ranks.rank == 0:
             (folder / "random.json").write_bytes(msgspec.json.encode(self._random))
+            if self._numbers:
+                (folder / _NUMBERS).write_bytes(msgspec.json.encode(self._numbers))
         return write_weights(self._weights, self._original, self._ranks, folder / MODEL, "float32")
 
 
@@ -67,5 +75,8 @@ def restore_optimizer(folder: Path, weights: Tensors, optimizer: Optimizer, rank
             torch.set_rng_state(tensor.clone())
         elif ranks.device.type == "cuda":
             torch.cuda.set_rng_state(tensor.clone(), ranks.device)
+    if (folder / _NUMBERS).exists():
+        for name, kind, number in msgspec.json.decode((folder / _NUMBERS).read_bytes()):
+            optimizer.state[weights[name]][kind] = number
     saved = (folder / "random.json").read_bytes()
     random.setstate(msgspec.json.decode(saved, type=tuple[int, tuple[int, ...], Any]))

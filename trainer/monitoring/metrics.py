@@ -21,8 +21,8 @@ Metrics = dict[str, Any]
 _ATTEMPTS = ("failed", "rejected", "returned", "expired", "requeued", "dropped", "replaced")
 
 
-def step_metrics(batch: Batch, stats: ForwardStats, *, waited_from: float, began: float) -> Metrics:
-    """Call this after the update.
+def step_metrics(batch: Batch, updates: list[ForwardStats], *, waited_from: float, began: float) -> Metrics:
+    """Call this after the last of the batch's updates.
 
     `waited_from` is when the previous update ended, and `began` is when this batch's backward pass began. Both are
     from `time.monotonic`.
@@ -33,7 +33,7 @@ def step_metrics(batch: Batch, stats: ForwardStats, *, waited_from: float, began
         "wait_seconds": began - waited_from,
         "train_seconds": now - began,
     }
-    return _batch_metrics(batch) | _mismatch_metrics(batch, stats) | seconds | {"time": time.time()}
+    return _batch_metrics(batch) | _mismatch_metrics(batch, updates) | seconds | {"time": time.time()}
 
 
 def _batch_metrics(batch: Batch) -> Metrics:
@@ -72,8 +72,9 @@ def named_metrics(episodes: list[Episode]) -> Metrics:
     return {key: fmean(values[key]) for key in sorted(values)}
 
 
-def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
+def _mismatch_metrics(batch: Batch, updates: list[ForwardStats]) -> Metrics:
     """The loss, and how the trainer's logprobs compare with the engines'. With no trained token, those are None."""
+    stats = ForwardStats.joined(updates, 1 / len(updates))
     metrics: Metrics = {
         "loss": stats.loss,
         # Every line has the key "kl", even in a run that has no such term.
@@ -90,7 +91,9 @@ def _mismatch_metrics(batch: Batch, stats: ForwardStats) -> Metrics:
     current = trained_version(batch.step)
     ages = current - versions
     starts = np.concatenate([tree.per_token([s.start_version for s in tree.samples]) for tree in stats.trees])
-    fresh = gaps[starts == current]
+    # Later updates have moved the weights, so only the first one's tokens should match the engine's logprobs.
+    first = sum(map(len, updates[0].log_ratios))
+    fresh = gaps[:first][starts[:first] == current]
     return metrics | {
         "logprob_gap": float(gaps.mean()),
         "logprob_gap_fresh": float(fresh.mean()) if len(fresh) else None,

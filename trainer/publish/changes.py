@@ -81,8 +81,7 @@ class Changes:
                 parts = zip(share.view(-1).split(size), last.view(-1).split(size), strict=True)
                 self._chunks += [_Chunk(name, n * size, *pair) for n, pair in enumerate(parts)]
         self._most = MOST_CHANGED * sum(len(chunk.master) for chunk in self._chunks)
-        # This is [] if there has been no update since the last patch. After one update, it has what changed in each
-        # chunk. It is None if the next version cannot be a patch.
+        # What has changed in each chunk since the last patch. It is [] before any update, and None if that is too much.
         self._found: list[_Found] | None = []
         self._aimed = dict.fromkeys(self._shares, np.empty(0, np.int64))
         self._random = np.random.default_rng()
@@ -91,8 +90,11 @@ class Changes:
         """Call this after the master weights have changed, and before their `rounded` copies are refreshed."""
         search = _find_on_cpu if self._ranks.device.type == "cpu" else _find_on_gpu
         found = search(self._chunks, self._most) if self._chunks else []
-        # A patch holds one update. After two updates with no patch in between, the version must be written whole.
-        self._found = found if self._found == [] else None
+        if found is None or self._found is None:
+            self._found = None
+        else:
+            found = list(map(_merged, self._found, found)) if self._found else found
+            self._found = found if sum(len(positions) for positions, _ in found) <= self._most else None
 
     def write_patch(self, folder: Path) -> bool:
         """Write what `find` found. Returns False, and writes nothing, if too many weights have changed."""
@@ -134,6 +136,12 @@ class Changes:
         for name, at, values in zip(self._shares, chosen, _bits(taken).cpu().split(sizes), strict=True):
             sample = Sparse(at + self._shares[name][1], values.numpy())
             patch.add("sample", self._layout.place([(name, sample)]))
+
+
+def _merged(earlier: _Found, later: _Found) -> _Found:
+    """The changes of two updates in a row. Where both changed a value, the later one counts."""
+    positions, first = np.unique(np.concatenate([later[0], earlier[0]]), return_index=True)
+    return positions, np.concatenate([later[1], earlier[1]])[first]
 
 
 def _share(weight: Tensor, ranks: Ranks) -> tuple[Tensor, int]:

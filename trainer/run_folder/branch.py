@@ -78,13 +78,13 @@ class Branch:
     def _check_model(
         self, parent: Identity, wanted: Identity, fingerprint: Callable[[str], Fingerprint]
     ) -> None:
-        """Refuse another initial model than the parent's.
+        """Refuse another initial model, adapter or optimizer than the parent's.
 
         The checkpoint replaces its weights, but the run still uses that model: as the KL term's reference, as the
         base of an adapter, and for its tokenizer and the layout of its files.
         """
-        for name, was in parent.locked.items():
-            if name.startswith("trainer.lora.") and wanted.locked[name] != was:
+        for name, was in ({"trainer.optimizer": "null"} | parent.locked).items():
+            if name.startswith(("trainer.lora.", "trainer.optimizer")) and wanted.locked[name] != was:
                 raise self._refusal(
                     f"it was trained with {name} = {was}, not {wanted.locked[name]}. Change that back"
                 )

@@ -46,6 +46,7 @@ LOCKED = (
     "generator.chat_template",
     "generator.chat_template_kwargs",
     "trainer.batch_size",
+    "trainer.optimizer",
     "trainer.lora.rank",
     "trainer.lora.alpha",
     "trainer.lora.target_modules",
@@ -58,6 +59,7 @@ _LOCKED_LATER = {
     "generator.top_k": "0",
     "generator.chat_template": "null",
     "env.unfinished_reward": "null",
+    "trainer.optimizer": "null",
     _ADAPTER: "null",
 }
 _OTHER_DATA = (

@@ -18,6 +18,7 @@ Kind = Literal[
     "environment",
     "training",
     "staleness_bound",
+    "pacing",
     "slow_group",
     "evaluation",
     "starting",
@@ -76,6 +77,14 @@ def diagnose(run: Snapshot) -> Bottleneck:
             f"Training limits the run ({shares}); add ranks with torchrun, "
             "or raise trainer.micro_batch_tokens if memory allows.",
         )
+    if run.is_paced and idles >= IDLE:
+        return Bottleneck(
+            "pacing",
+            f"Pacing limits the run ({shares}); it adjusts within a few steps, and if this lasts, "
+            f"set {ASYNC}.pace=false.",
+        )
+    # While pacing holds work back, a higher bound would change nothing.
+    more_at_once = f"set {ASYNC}.pace=false" if run.is_paced else f"raise {ASYNC}.max_staleness_steps"
     in_task = sum(group.env_seconds for group in run.recent_groups) / (
         sum(g.seconds for g in run.recent_groups) + 1e-9
     )
@@ -83,7 +92,7 @@ def diagnose(run: Snapshot) -> Bottleneck:
         return Bottleneck(
             "environment",
             f"The environment limits the run ({shares}, and {in_task:.0%} of a group's time is in the task's code); "
-            f"speed that up, add workers with more cores, or raise {ASYNC}.max_staleness_steps to play more at once.",
+            f"speed that up, add workers with more cores, or {more_at_once} to play more at once.",
         )
     if idles >= IDLE:
         return Bottleneck(
@@ -93,7 +102,7 @@ def diagnose(run: Snapshot) -> Bottleneck:
     return Bottleneck(
         "generation",
         f"Generation limits the run ({shares}); add engines (engine.devices, engine.urls), or if yours have room "
-        f"for more groups, raise generator.max_groups and {ASYNC}.max_staleness_steps.",
+        f"for more groups, raise generator.max_groups and {more_at_once}.",
     )
 
 

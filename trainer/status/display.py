@@ -32,6 +32,7 @@ def as_json(name: str, run: Snapshot) -> dict[str, Any]:
         "pending": run.pending,
         "staleness": run.staleness,
         "max_staleness_steps": run.bound,
+        "paced_lead": run.lead if run.is_paced else None,
         "cache_hit_rate": run.cache_hit_rate,
         "bottleneck": diagnose(run),
         "workers": workers,
@@ -48,6 +49,11 @@ def as_text(name: str, run: Snapshot) -> str:
         f"Run {name}: step {run.step} of {run.steps}, version {run.version}",
         f"Groups: {run.in_flight} in flight, {run.buffered} buffered. "
         f"Staleness {staleness} (bound {run.bound}). Cache hits {hits}",
+        *(
+            [f"Pacing holds work back: {run.lead} groups may start ahead of the next batch"]
+            if run.is_paced
+            else []
+        ),
         "",
         diagnose(run).sentence,
         *_workers(run),

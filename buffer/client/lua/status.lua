@@ -26,7 +26,7 @@ local loading = trainer_live and run.restored ~= run.term
 local sample = redis.call('GET', key('sample'))
 return cjson.encode({
   format = run.format, id = run.id, taken = run.taken, steps = run.steps, version = run.version, lineage = run.lineage,
-  batch_size = run.batch_size, bound = run.bound, lease_s = lease_ms / 1000,
+  batch_size = run.batch_size, bound = run.bound, lead = run.lead, lease_s = lease_ms / 1000,
   finished = run.finished ~= nil and not loading, trainer_live = trainer_live, loading = loading,
   opened_after = run.opened_after,
   waiting_s = run.id and run.taken == run.version and (now - run.published_at) / 1000 or nil,

@@ -19,7 +19,7 @@ end
 local function set_weights(a)
   local weights = cjson.decode(a.weights)
   set_run('weights', a.weights, 'lineage', weights.lineage, 'version', weights.version, 'path', weights.path,
-    'last_flush', a.last_flush, 'sleep', a.sleep, 'published_at', now)
+    'last_flush', a.last_flush, 'sleep', a.sleep, 'lead', a.lead, 'published_at', now)
   return weights
 end
 
@@ -49,7 +49,7 @@ function ops.restore(a)
   local first = tonumber(run.restored) ~= a.term
   for field, value in pairs(a.run) do set_run(field, value) end
   set_run('term', a.term, 'restored', a.term, 'taken_at', now, 'trainer_deadline', now + a.run.lease_ms)
-  if first then set_run('opened_after', a.run.taken) end
+  if first then set_run('opened_after', a.run.taken, 'load_ms', 0) end
   redis.call('HDEL', key('run'), 'finished')
   if not same_lineage then redis.call('HDEL', key('run'), 'engine_ahead') end
   run.history = a.run.history
@@ -192,6 +192,7 @@ end
 -- Filter, hand over the skipped prompts, and describe what is left without loading any tokens.
 function ops.survey(a)
   expire_workers()
+  set_run('lead', a.lead)
   remove_late(a.oldest, a.drop)
   replace_zero_variance(a.replace)
   local skipped, errors = {}, {}
@@ -204,7 +205,7 @@ function ops.survey(a)
   return {
     ready = cohorts('ready'), running = cohorts('running'), pending = redis.call('ZCARD', key('pending')),
     skipped = list(skipped), errors = list(errors), workers = redis.call('ZCARD', key('workers')),
-    newest = newest_seen(), leases_lost = leases_lost(),
+    newest = newest_seen(), leases_lost = leases_lost(), load_seconds = (run.load_ms or 0) / 1000,
     cursors = cursors('groups', 'prompts', 'events', 'errors'),
   }
 end

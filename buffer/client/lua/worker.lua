@@ -15,7 +15,9 @@ local function set_loading(worker, path)
   if path ~= '' then
     redis.call('HSET', key('worker', worker), 'loading', path)
   elseif redis.call('HDEL', key('worker', worker), 'loading') == 1 then
-    redis.call('HSET', key('worker', worker), 'loaded_at', now)
+    -- Pacing allows for the time that a sync takes. A worker's first load also starts its engine, so it does not count.
+    local is_first = redis.call('HSET', key('worker', worker), 'loaded_at', now) == 1
+    if run.published_at and not is_first then redis.call('HSET', key('run'), 'load_ms', now - run.published_at) end
   end
 end
 
@@ -51,9 +53,10 @@ local function portion(slots, set, member, turn)
   return math.floor(slots / size) + ((rank + turn) % size < slots % size and 1 or 0), size
 end
 
--- The slots that admission has open for an engine at `version`.
+-- The slots that admission has open for an engine at `version`. Pacing may keep them below what the bound allows.
 local function free_slots(version)
   local limit = math.min(version + run.bound + 1, tonumber(run.steps)) * run.batch_size
+  if run.lead then limit = math.min(limit, (version + 1) * run.batch_size + run.lead) end
   local admitted = run.taken * run.batch_size + redis.call('ZCARD', key('ready')) + redis.call('ZCARD', key('running'))
   return math.max(0, limit - admitted)
 end

@@ -28,7 +28,13 @@ from trainer.audit import audit
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(600)]
 
 KEY = "sk-not-for-logs"
-AUDITED = {"run.audit": True, f"{ASYNC}.max_staleness_steps": 2, "trainer.steps": 10, "env.args.pause": 0.2}
+AUDITED = {
+    "run.audit": True,
+    f"{ASYNC}.max_staleness_steps": 2,
+    f"{ASYNC}.pace": False,
+    "trainer.steps": 10,
+    "env.args.pause": 0.2,
+}
 
 
 def assert_fresh(settings):

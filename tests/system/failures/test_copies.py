@@ -55,7 +55,12 @@ async def survivor():
 
 @pytest.fixture
 def settings(model, tmp_path):
-    changes = {"run.audit": True, "trainer.checkpoint_every": 2, f"{ASYNC}.max_staleness_steps": 2}
+    changes = {
+        "run.audit": True,
+        "trainer.checkpoint_every": 2,
+        f"{ASYNC}.max_staleness_steps": 2,
+        f"{ASYNC}.pace": False,
+    }
     return tiny_settings(model, tmp_path, changes)
 
 

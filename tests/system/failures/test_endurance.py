@@ -68,7 +68,12 @@ async def task(completion, row):
 
 def test_groups_that_other_code_scored_are_played_again(model, tmp_path, redis, monkeypatch):
     """One worker outlives the trainer, which is stopped with some groups buffered and others in flight."""
-    changes = {f"{ASYNC}.max_staleness_steps": 3, "env.processes": 0, "trainer.steps": 12}
+    changes = {
+        f"{ASYNC}.max_staleness_steps": 3,
+        f"{ASYNC}.pace": False,
+        "env.processes": 0,
+        "trainer.steps": 12,
+    }
     changes |= {"redis.url": redis.url, "generator.workers": 0}
     settings = with_task(model, tmp_path, HELD_BACK.format(hold=str(tmp_path / "hold")), changes)
     (tmp_path / "edited_neighbour.py").write_text("SCORE = 1")

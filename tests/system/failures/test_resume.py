@@ -22,6 +22,7 @@ from trainer.run_folder.records import Records
 
 LIVELY = {
     f"{ASYNC}.max_staleness_steps": 2,
+    f"{ASYNC}.pace": False,
     "env.args.pause": 0.3,
     "redis.lease_s": 2,
     "trainer.steps": 10**4,

@@ -16,6 +16,7 @@ from trainer.run_folder import checkpoints
 @pytest.mark.slow
 async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model, tmp_path, start, redis):
     changes = {f"{ASYNC}.max_staleness_steps": 1, "trainer.steps": 500, "trainer.checkpoint_every": 2}
+    changes |= {"trainer.updates_per_batch": 2, "trainer.adam_betas": [0.9, 0.95]}
     settings = tiny_settings(model, tmp_path, changes | {"run.audit": True, "redis.url": redis.url})
     folder = Path(settings["run.dir"])
 

@@ -69,6 +69,38 @@ def test_cispo_keeps_the_gradient_of_clipped_tokens():
     assert apply(losses.cispo, [1.1, 2, 0.5], [1, 1, -1])[1:] == ([-1.1, -1.2, 0.8], [False, True, True])
 
 
+def test_dppo_bounds_the_change_in_probability_and_not_the_ratio():
+    """Each token was sampled with a probability of 0.0067."""
+    _, slopes, clipped = apply(losses.dppo, [10, 40, 40, 0.01], [1, 1, -1, -1])
+    assert (slopes, clipped) == ([-10, 0, 40, 0.01], [False, True, False, False])
+    assert apply(losses.dppo, [0.5, 0.1, 0.1], [-1, -1, 1], clip_low=0.005)[1] == [0.5, 0, -0.1]
+
+
+@pytest.mark.parametrize(
+    ("given", "clip", "average"),
+    [
+        ({"loss": "ppo"}, (0.2, 0.2), "token"),
+        ({"loss": "gspo"}, (3e-4, 4e-4), "sequence"),
+        ({"loss": "cispo"}, (1, 4), "token"),
+        ({"loss": "gspo", "clip_low": 0.0, "loss_average": "token"}, (0, 4e-4), "token"),
+        ({"loss": "mine.py:loss"}, (0.2, 0.2), "token"),
+    ],
+)
+def test_each_loss_has_the_bounds_and_averaging_that_it_was_published_with(given, clip, average):
+    settings = build({"model.name": "m", "trainer": given}).trainer
+    assert ((settings.clip_low, settings.clip_high), settings.loss_average) == (clip, average)
+
+
+def test_an_episode_of_several_sequences_counts_once_in_the_average_by_sequence():
+    group = random_groups(0)[0]
+    first, second, third, _ = group.trajectories
+    joined = replace(first, sequences=first.sequences + third.sequences)
+    samples = samples_of([replace(group, trajectories=[joined, second])], loss_average="sequence")
+    shares = [sample.loss_weight * len(sample.sequence.logprobs) for sample in samples]
+    assert (shares[0] + shares[1], shares[2]) == pytest.approx((0.5, 0.5))
+    assert samples[0].loss_weight == samples[1].loss_weight
+
+
 def test_gspo_clips_the_geometric_mean_of_each_sequence():
     values, slopes, _ = apply(losses.gspo, [2.42, 0.5, 4, 1], [1, 1, 1, 1], [0, 0, 1, 1])
     assert (values, slopes) == ([-1.1, -1.1, -1.2, -1.2], [-1.1, -1.1, 0, 0])

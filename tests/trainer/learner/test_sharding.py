@@ -33,6 +33,11 @@ CASES = {
     "no gradient": ("flat", {}),
     "kl and recomputation": ("full", {"trainer.kl_coef": 0.3, "trainer.activation_checkpointing": True}),
     "lora": ("full", {"trainer.lora.rank": 3, "trainer.activation_checkpointing": True}),
+    "another optimizer": ("full", {"trainer.optimizer": "torch.optim:RAdam", "trainer.weight_decay": 0.1}),
+    "by sequence, with other betas": (
+        "full",
+        {"trainer.loss_average": "sequence", "trainer.adam_betas": [0.8, 0.9]},
+    ),
     "experts": ("full", {"model.name": "mixtral"}),
     "hybrid with a vision tower": (
         "full",
