@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.rollout.tasks.test_processes import alive
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
 from tests.support.servers import torchrun, wait_until
 from tests.support.tasks import ROWS
@@ -24,7 +25,7 @@ async def test_a_run_survives_a_dead_rank_and_a_stop_and_ends_on_one_rank(model,
     wait_until(lambda: ("step   3/500" in job.output and checkpoints.saved(folder)) or not job.running)
     processes = psutil.Process(job.popen.pid).children(recursive=True)
     next(p for p in processes if p.environ().get("RANK") == "1").kill()
-    wait_until(lambda: not [p for p in processes if p.is_running() and p.status() != "zombie"], 30)
+    wait_until(lambda: not alive([p.pid for p in processes]), 30)
     assert "error: Rank 0 stops: Another trainer rank has died" in job.output
 
     saved = int(checkpoints.saved(folder)[0].name[5:])
