@@ -10,6 +10,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import redis
 
 from trainer.launch.redis_server import find_server
@@ -25,6 +26,11 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def alive(pids):
+    """Asking each process in turn would fail if one ended between two questions."""
+    return [p.pid for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]
 
 
 def wait_until(condition, seconds=90, what="a condition"):

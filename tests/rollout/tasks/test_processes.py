@@ -17,7 +17,7 @@ from rollout.model.cores import usable_cores
 from rollout.tasks.players import open_player
 from tests.support.rig import RUN, FakeEngine, eventually, open_rig, prompt_at, rules, word_chat, worker_spec
 from tests.support.scripted import Dictated, play_one
-from tests.support.servers import Process, wait_until
+from tests.support.servers import Process, alive, wait_until
 from tests.support.templates import chat_for, tokenizer_for
 
 UNRULY = "tests.rollout.tasks.unruly"
@@ -27,10 +27,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere tasks
 def noted(folder, name):
     path = Path(folder, name)
     return list(map(int, path.read_text().split())) if path.exists() else []
-
-
-def alive(pids):
-    return [p.pid for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]
 
 
 def task(name, timeout_s=60.0, processes=None, **args):

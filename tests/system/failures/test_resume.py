@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from buffer.errors import ConfigError, Replaced, SaltstreamError
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
-from tests.support.servers import wait_until
+from tests.support.servers import alive, wait_until
 from tests.support.tasks import ROWS
 from trainer.config.parse import build
 from trainer.distributed import tensor_files
@@ -148,7 +148,7 @@ def test_an_outside_worker_rides_through_a_kill_and_a_ctrl_c(model, tmp_path, st
     reach(settings, len(lines(settings, "metrics")) // 10 * 10 + 12, trainer)
     children = psutil.Process(trainer.popen.pid).children(recursive=True)
     trainer.signal(signal.SIGKILL)
-    wait_until(lambda: not [c for c in children if c.is_running() and c.status() != "zombie"], 15)
+    wait_until(lambda: not alive([c.pid for c in children]), 15)
     killed_at = len(lines(settings, "metrics"))
 
     trainer = start("trainer.main", *as_arguments(settings))

@@ -6,9 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.rollout.tasks.test_processes import alive
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
-from tests.support.servers import torchrun, wait_until
+from tests.support.servers import alive, torchrun, wait_until
 from tests.support.tasks import ROWS
 from trainer.audit import audit
 from trainer.run_folder import checkpoints

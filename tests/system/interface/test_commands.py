@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, tiny_settings
-from tests.support.servers import wait_until
+from tests.support.servers import alive, wait_until
 from tests.support.tasks import ROWS
 
 GROUP_FIELDS = (
@@ -38,7 +38,7 @@ def test_one_command_trains_and_leaves_no_process_behind(model, tmp_path, start)
 
     output = trainer.wait()
     assert "step 30/30" in output and "warning" not in output and password not in output
-    wait_until(lambda: not [c for c in children if c.is_running() and c.status() != "zombie"], 2)
+    wait_until(lambda: not alive([c.pid for c in children]), 2)
     assert stat.S_IMODE((folder / "redis.url").stat().st_mode) == 0o600
     assert_accounted(settings, ROWS)
     rewards = [line["reward_mean"] for line in lines(settings, "metrics")]

@@ -20,7 +20,7 @@ from buffer.errors import ConfigError
 from tests.support import tiny
 from tests.support.data import one_row
 from tests.support.runs import ASYNC, as_arguments, assert_accounted, lines, run_here, tiny_settings
-from tests.support.servers import RedisServer, wait_until
+from tests.support.servers import RedisServer, alive, wait_until
 from tests.trainer.report import folders
 from trainer import evaluate, evaluation
 from trainer.audit import audit
@@ -391,5 +391,5 @@ def test_an_interrupted_evaluation_leaves_no_process_and_no_weights(parent, tmp_
     children = psutil.Process(command.popen.pid).children(recursive=True)
     command.signal(signal.SIGINT)
     assert "Traceback" not in command.wait(130) and children
-    wait_until(lambda: not [c for c in children if c.is_running() and c.status() != "zombie"], 5)
+    wait_until(lambda: not alive([c.pid for c in children]), 5)
     assert not list(tmp_path.rglob("*.safetensors"))

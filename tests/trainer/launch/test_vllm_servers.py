@@ -10,7 +10,7 @@ import pytest
 
 from buffer.errors import ConfigError, SaltstreamError
 from tests.support.runs import as_arguments, assert_accounted, lines, tiny_settings
-from tests.support.servers import NO_COMPILING, VLLM_PYTHON, wait_until
+from tests.support.servers import NO_COMPILING, VLLM_PYTHON, alive, wait_until
 from tests.support.tasks import ROWS
 from trainer.config.parse import build
 from trainer.launch.placement import EnginePlace
@@ -113,4 +113,4 @@ def test_one_command_runs_vllm_restarts_it_and_takes_it_down(model, tmp_path, st
     family += servers()
     trainer.wait(seconds=280)
     assert_accounted(settings, ROWS)
-    wait_until(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"], 15)
+    wait_until(lambda: not alive([p.pid for p in family]), 15)
