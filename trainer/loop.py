@@ -39,7 +39,7 @@ from trainer.run_folder.checkpoints import Checkpointer, State
 from trainer.settings import TrainerSettings
 
 T = TypeVar("T")
-Update = list[RankBatch]
+PackedUpdate = list[RankBatch]
 """The samples of one optimizer update, as a share for each rank."""
 
 # Memory that has been freed is returned to the system once in this many steps.
@@ -124,7 +124,7 @@ class Trainer:
         if not self._updating:
             self.checkpoints.save(self.position)
 
-    async def _fetch_and_pack(self) -> tuple[Batch, list[Update]] | None:
+    async def _fetch_and_pack(self) -> tuple[Batch, list[PackedUpdate]] | None:
         """The next batch, split into its updates. Returns None once every step has had its batch."""
         if self.consumer.taken >= self.settings.steps:
             return None
@@ -136,7 +136,7 @@ class Trainer:
         return batch, updates
 
     async def _update(
-        self, step: int, first: ForwardStats, others: list[Update]
+        self, step: int, first: ForwardStats, others: list[PackedUpdate]
     ) -> tuple[list[ForwardStats], Metrics, Probe]:
         """Apply the gradient that is there, and then compute and apply those of the batch's other updates."""
         # A signal has cut the backward pass short. Its gradient must not be applied, so wait to be cancelled.
