@@ -1,4 +1,7 @@
-"""A two-layer transformer and two tasks on digits, small enough to take hundreds of RL steps in seconds.
+"""A two-layer network and two tasks on digits, small enough to take hundreds of RL steps in seconds.
+
+It predicts each digit from the sum of the embeddings of all before it, with a table for each place. That stands in for
+attention, which would take most of the time.
 
 Many copies of the model train at once, each with its own seed and learning rate. Their weights are the rows of one
 matrix, so every tensor here begins with a dimension of copies.
@@ -13,16 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 DIGITS, LENGTH = 10, 6  # a prompt and a reply each have LENGTH digits
-WIDTH, HEADS, LAYERS = 48, 4, 2
+WIDTH, LAYERS = 48, 2
 WARM_REWARD = 0.25
 
-_LAYER = {
-    "qkv": (WIDTH, 3 * WIDTH),
-    "out": (WIDTH, WIDTH),
-    "up": (WIDTH, 2 * WIDTH),
-    "down": (2 * WIDTH, WIDTH),
-}
-SHAPES = {"embed": (DIGITS, WIDTH), "place": (2 * LENGTH, WIDTH), "head": (WIDTH, DIGITS)} | {
+_LAYER = {"up": (WIDTH, 2 * WIDTH), "down": (2 * WIDTH, WIDTH)}
+SHAPES = {"embed": (2 * LENGTH, DIGITS, WIDTH), "head": (WIDTH, DIGITS)} | {
     f"{name}{layer}": shape for layer in range(LAYERS) for name, shape in _LAYER.items()
 }
 
@@ -58,45 +56,48 @@ TASKS = {
 }
 
 
-def forward(weights: Tensor, tokens: Tensor, cache: list[tuple[Tensor, Tensor]] | None = None) -> Tensor:
-    """Logprobs [copies, rows, tokens, DIGITS]. A `cache` has the keys and values before `tokens`, and is extended."""
-    copies, rows, length = tokens.shape
+def _named(weights: Tensor) -> dict[str, Tensor]:
     parts = weights.split([prod(shape) for shape in SHAPES.values()], 1)
-    w = {name: part.unflatten(1, shape) for (name, shape), part in zip(SHAPES.items(), parts, strict=True)}
-    start = cache[0][0].shape[2] if cache else 0
+    return {name: part.unflatten(1, shape) for (name, shape), part in zip(SHAPES.items(), parts, strict=True)}
 
-    def normed(x: Tensor) -> Tensor:
-        return functional.layer_norm(x, (WIDTH,))
 
-    x = functional.one_hot(tokens.flatten(1), DIGITS).float() @ w["embed"]
-    x = x + w["place"][:, start : start + length].repeat(1, rows, 1)
+def _embedded(w: dict[str, Tensor], tokens: Tensor, first_place: int) -> Tensor:
+    """[copies, rows, WIDTH]: the sum of the embeddings of `tokens`."""
+    tables = w["embed"][:, first_place : first_place + tokens.shape[-1]]
+    return functional.one_hot(tokens, DIGITS).flatten(-2).float() @ tables.flatten(1, 2)
+
+
+def _next_logprobs(w: dict[str, Tensor], x: Tensor) -> Tensor:
     for layer in range(LAYERS):
-        mixed = (normed(x) @ w[f"qkv{layer}"]).view(copies * rows, length, 3, HEADS, -1)
-        query, key, value = mixed.permute(2, 0, 3, 1, 4)
-        if cache is not None:
-            if start:
-                key, value = torch.cat([cache[layer][0], key], 2), torch.cat([cache[layer][1], value], 2)
-            cache[layer : layer + 1] = [(key, value)]
-        seen = functional.scaled_dot_product_attention(query, key, value, is_causal=not start)
-        x = x + seen.transpose(1, 2).reshape(copies, -1, WIDTH) @ w[f"out{layer}"]
-        x = x + (normed(x) @ w[f"up{layer}"]).relu() @ w[f"down{layer}"]
-    return (normed(x) @ w["head"]).log_softmax(-1).view(copies, rows, length, DIGITS)
+        hidden = (functional.layer_norm(x, (WIDTH,)) @ w[f"up{layer}"]).relu_()
+        x = x.baddbmm(hidden, w[f"down{layer}"])
+    return (functional.layer_norm(x, (WIDTH,)) @ w["head"]).log_softmax(-1)
+
+
+def _reply(
+    weights: Tensor, prompts: Tensor, choose: Callable[[int, Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Goes through a reply, whose digit at each place is `choose(place, logprobs)`."""
+    w, replies, logprobs = _named(weights), [], []
+    x = _embedded(w, prompts, 0)
+    for place in range(LENGTH):
+        logprobs.append(_next_logprobs(w, x))
+        replies.append(choose(place, logprobs[-1]))
+        x = x + _embedded(w, replies[-1][..., None], LENGTH + place)
+    return torch.stack(replies, 2), torch.stack(logprobs, 2)
 
 
 def reply_logprobs(weights: Tensor, prompts: Tensor, replies: Tensor) -> Tensor:
     """[copies, rows, LENGTH, DIGITS]: the logprobs of all digits, at each place of the reply."""
-    return forward(weights, torch.cat([prompts, replies[..., :-1]], -1))[:, :, LENGTH - 1 :]
+    return _reply(weights, prompts, lambda place, _: replies[..., place])[1]
 
 
 @torch.no_grad()
 def sample(weights: Tensor, prompts: Tensor) -> tuple[Tensor, Tensor]:
     """The replies, and what `reply_logprobs` gives for them."""
-    cache, tokens, replies, logprobs = [], prompts, [], []
-    for _ in range(LENGTH):
-        logprobs.append(last := forward(weights, tokens, cache)[:, :, -1])
-        tokens = (last - torch.empty_like(last).exponential_().log()).argmax(-1, keepdim=True)
-        replies.append(tokens)
-    return torch.cat(replies, -1), torch.stack(logprobs, 2)
+    return _reply(
+        weights, prompts, lambda _, logprobs: (logprobs - (-torch.rand_like(logprobs).log()).log()).argmax(-1)
+    )
 
 
 def of_tokens(logprobs: Tensor, replies: Tensor) -> Tensor:
@@ -115,9 +116,7 @@ def mean_reward(weights: Tensor, task: Task, rows: int = 1024) -> Tensor:
 def warm_start(task: Task) -> Tensor:
     """One copy, trained on examples until a quarter of its replies are right."""
     torch.manual_seed(0)
-    scales = {
-        name: 1.0 if name in ("embed", "place") else (3 * shape[0]) ** -0.5 for name, shape in SHAPES.items()
-    }
+    scales = {name: (3 * shape[0]) ** -0.5 for name, shape in SHAPES.items()}
     weights = torch.cat([scales[name] * torch.randn(1, prod(shape)) for name, shape in SHAPES.items()], 1)
     optimizer = torch.optim.Adam([weights.requires_grad_()], 1e-3)
     while mean_reward(weights, task) < WARM_REWARD:

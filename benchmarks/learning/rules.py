@@ -26,7 +26,7 @@ from trainer.losses import LOSSES, LossInputs, grpo
 from trainer.settings import TrainerSettings
 
 GROUPS, EPISODES = 16, 8
-RATES = (2e-4, 7e-4, 2e-3)
+RATES = (5e-4, 1.5e-3, 4e-3)
 RULES = (*LOSSES, "ppo+centred", "dppo+centred", "token_mask+centred", "ppo+ahead", "dppo+ahead")
 CURVE_EVERY = 10
 
