@@ -1,26 +1,30 @@
-"""Seconds per step and time to 0.6 reward, beside TRL's GRPOTrainer, with the same settings.
+"""The demo's time to a reward of 0.6, beside TRL's GRPOTrainer with the same settings.
 
-Both sides are synchronous, in float32, on all cores. TRL runs without gradient checkpointing, with
-the allocator setting that speeds us up, and with micro-batches of `--trl-micro-batch` samples.
+Episodes end after the demo's first question, since TRL cannot ask a second. The goal is reached when the last three
+batches average 0.6, and the clock starts with the first step. Saltstream is asynchronous, as in the demo.
+
+Both sides run in float32, on all cores. TRL runs without gradient checkpointing, with the allocator setting that speeds
+us up, and with micro-batches of `--trl-micro-batch` samples.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.common import CORES, MODEL, alternate, in_new_process, report, scratch
 from rollout.model.allocator import keep_freed_memory
 from rollout.tasks.builtin.stock import Stock
 from tests.support.servers import ROOT
 
-SAMPLES, TIMED_STEPS, GOAL = 8, 10, 0.6
+SAMPLES, LAST = 8, 3
 
 
 def first_integer(completions, answer, **_):
@@ -45,6 +49,16 @@ class Match:
     lr: float = 3e-5
     context: int = 4096
     bfloat16: bool = False  # on a GPU if there is one
+    bound: int = 0  # Saltstream's. TRL is always synchronous
+    goal: float = math.inf  # TRL stops at this reward
+
+    def steps_to_goal(self, history: list[tuple[float, float]]) -> int | None:
+        rewards = [reward for _, reward in history]
+        ends = range(LAST, len(rewards) + 1)
+        return next((end for end in ends if fmean(rewards[end - LAST : end]) >= self.goal), None)
+
+
+DEMO = Match(new_tokens=10, context=512, bound=1, goal=0.6)
 
 
 def run_trl(
@@ -65,9 +79,7 @@ def run_trl(
         def on_log(self, args, state, control, logs, **_):
             if "reward" in logs:
                 history.append((time.monotonic() - self.began, logs["reward"]))
-                control.should_training_stop |= (
-                    len(history) >= TIMED_STEPS and max(r for _, r in history) >= GOAL
-                )
+                control.should_training_stop |= bool(match.steps_to_goal(history))
 
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
@@ -114,6 +126,7 @@ def run_ours(
         "trainer.steps": steps,
         "trainer.batch_size": match.prompts,
         "trainer.lr": match.lr,
+        "trainer.fully_async.max_staleness_steps": match.bound,
         "trainer.compute_dtype": "bfloat16" if match.bfloat16 else "float32",
     }
     Process.module(
@@ -132,35 +145,30 @@ def main() -> None:
         "--data", type=Path, help="JSON Lines with `prompt` and `answer` (default: generated)"
     )
     parser.add_argument(
-        "--steps", type=int, default=16, help="the most that either side gets to reach the goal"
+        "--steps", type=int, default=24, help="the most that either side gets to reach the goal"
     )
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--trl-micro-batch", type=int, default=8)
     options = parser.parse_args()
     with scratch() as folder:
         data = options.data.resolve() if options.data else folder / "rows.jsonl"
         if not options.data:
-            data.write_text("\n".join(map(json.dumps, Stock.prompts(turns=1, entries=8))))
-        ours, theirs = iter(range(options.rounds)), iter(range(options.rounds))
+            data.write_text("\n".join(map(json.dumps, Stock.prompts(turns=1))))
+        ours, theirs = iter(range(options.seeds)), iter(range(options.seeds))
         contestants = {
-            "Saltstream": lambda: run_ours(folder, data, options.steps, next(ours), Match()),
+            "Saltstream": lambda: run_ours(folder, data, options.steps, next(ours), DEMO),
             "TRL": lambda: in_new_process(
-                run_trl, folder, data, options.steps, options.trl_micro_batch, next(theirs), Match()
+                run_trl, folder, data, options.steps, options.trl_micro_batch, next(theirs), DEMO
             ),
         }
-        results = alternate(contestants, options.rounds)
+        results = alternate(contestants, options.seeds)
 
-    rows, seconds = [], {}
-    for name, runs in results.items():
-        timed = [step for run in runs for step, _ in run[:TIMED_STEPS]]
-        seconds[name] = sum(timed) / len(timed)
-        clocks = (zip(accumulate(step for step, _ in run), run, strict=True) for run in runs)
-        reached = [
-            next((f"{at:.0f} s" for at, (_, reward) in clock if reward >= GOAL), "not reached")
-            for clock in clocks
-        ]
-        rows.append(f"{name}: {seconds[name]:.1f} s a step; reward {GOAL}: {', '.join(reached)}")
-    report("versus_trl", [*rows, f"{seconds['TRL'] / seconds['Saltstream']:.1f} times faster"], results)
+    def outcome(run: list[tuple[float, float]]) -> str:
+        if steps := DEMO.steps_to_goal(run):
+            return f"{sum(seconds for seconds, _ in run[:steps]):.0f} s at step {steps}"
+        return f"not reached in {sum(seconds for seconds, _ in run):.0f} s"
+
+    report("versus_trl", [f"{name}: {', '.join(map(outcome, runs))}" for name, runs in results.items()], results)
 
 
 if __name__ == "__main__":

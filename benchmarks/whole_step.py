@@ -1,6 +1,6 @@
 """Seconds for a whole synchronous step in which no group is skipped, beside TRL's GRPOTrainer.
 
-The settings are those of `versus_trl`, but the reward is a random number, so every group has a gradient. Each run's
+Both sides are set up as in `versus_trl`, but the reward is a random number, so every group has a gradient. Each run's
 first step is left out, and the figure is the median of the rest. `--earlier` adds a commit of this project.
 """
 
