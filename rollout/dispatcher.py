@@ -66,15 +66,8 @@ class Dispatcher:
                 # Commit nothing until the engine has passed its checks on the newest weights that sampled the group.
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))
                 group = syncer.with_proofs(group)
-                errors = [one.error for one in group.played if one.error]
-                if (name := self._maker.spec.replace_on) and not any(
-                    name in one.rewards for one in group.played
-                ):
-                    self._warn(
-                        f"Some groups have no reward named trainer.replace_on = {name!r}, so their total counts"
-                    )
-                if errors and not lease.prompt.is_evaluation:  # an evaluation reports its own failures
-                    await producer.note_error("unscored", group.prompt_id, errors[0])
+                if not lease.prompt.is_evaluation:  # an evaluation reports its own failures
+                    await self._tell_of_gaps(group)
             if not while_leased.cancel_called and await producer.commit(
                 lease, group, _preview(group, self._chat), self._maker.spec.replace_on
             ):
@@ -101,6 +94,14 @@ class Dispatcher:
         producer.held.pop(lease.id, None)
         if self._room() <= 1:  # the worker was full, so it can now claim again
             self._changed.notify()
+
+    async def _tell_of_gaps(self, group: Group) -> None:
+        """Tell the user of episodes that failed, and of a reward that the settings name and the group lacks."""
+        if error := next((one.error for one in group.played if one.error), None):
+            await self._producer.note_error("unscored", group.prompt_id, error)
+        name = self._maker.spec.replace_on
+        if name and not any(name in one.rewards for one in group.played):
+            self._warn(f"Some groups have no reward named trainer.replace_on = {name!r}, so their total counts")
 
 
 def _preview(group: Group, chat: Chat) -> str:

@@ -104,18 +104,13 @@ async def prepare(
     for rows in filter(None, (dataset, evaluation) if training else (evaluation,)):
         rows.check(tasks, chat, context)
     _tell_of_opened_reasoning(tasks, chat)
-    # Other kinds of task name their rewards only as they play, so the first evaluation checks those.
-    if evaluation and all(task.rewards for task in tasks.loaded()):
-        check_pass_on(config.eval.pass_on, {reward.name for reward in tasks.rewards()})
-    if (
-        (name := config.trainer.replace_on)
-        and tasks.loaded()
-        and all(task.rewards for task in tasks.loaded())
-    ):
-        names = sorted({reward.name for reward in tasks.rewards()})
-        if name not in names:
+    # Other kinds of task name their rewards only as they play, and are checked then.
+    if tasks.loaded() and all(task.rewards for task in tasks.loaded()):
+        names = {reward.name for reward in tasks.rewards()}
+        check_pass_on(config.eval.pass_on if evaluation else None, names)
+        if (name := config.trainer.replace_on) and name not in names:
             raise ConfigError(
-                f"trainer.replace_on = {name!r} names no reward function. Use: {', '.join(names)}."
+                f"trainer.replace_on = {name!r} names no reward function. Use: {', '.join(sorted(names))}."
             )
 
     generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
