@@ -48,13 +48,14 @@ def lead(group_seconds: Sequence[float], step_seconds: float, rules: Rules) -> i
         all take 20 s                        each needs 3 steps, with the slack, so the lead is 24
         half take 5 s, and half take 20 s    that is 2 steps on average, or 16, and 4 more because the mix varies
     """
-    size, most = rules.batch_size, rules.fully_async.max_staleness_steps * rules.batch_size
+    size, bound = rules.batch_size, rules.fully_async.max_staleness_steps
+    most = bound * size
     if not rules.fully_async.pace:
         return most
     if not (group_seconds and step_seconds > 0):
         return min(size, most)
     steps = sorted(
-        min(math.ceil(PACE_SLACK * seconds / step_seconds), most) or 1 for seconds in group_seconds
+        min(math.ceil(PACE_SLACK * seconds / step_seconds), bound) or 1 for seconds in group_seconds
     )
     mean = size * sum(steps) / len(steps)
     # Of the batch that started k steps ago, each group is still under way with some chance p. That count has the

@@ -149,7 +149,9 @@ class Consumer:
     async def evaluate(self, prompts: Iterable[Prompt]) -> list[Score]:
         """Score prompts with negative tickets, on engines that have the version last published."""
         assert self._weights is not None
-        return await evaluate(self._session, self.connection, prompts, self._weights.version)
+        scores = await evaluate(self._session, self.connection, prompts, self._weights.version)
+        self._pacer.evaluated()
+        return scores
 
     async def checkpointed(self, step: int) -> None:
         """Say that `step` is saved. Redis then frees the groups that it kept for a resume from an earlier step."""
@@ -251,12 +253,12 @@ class Consumer:
             raise RedisOutOfSync("Redis has lost the tokens of a buffered group.")
         groups.sort(key=lambda group: group.ticket)
         self.taken = step
-        self._pacer.took_batch(step, groups, survey.load_seconds)
         self._open -= {group.ticket for group in groups}
         history = self._history | {self._weights.lineage: step}
         position = Position(step, self._next_ticket, tuple(sorted(self._open)), history)
         skipped, self._skipped = self._skipped, []
-        return survey, Batch(groups, skipped, position)
+        self._pacer.took_batch(batch := Batch(groups, skipped, position), survey.load_seconds)
+        return survey, batch
 
     async def _survey(self, step: int) -> _Survey:
         """Apply the staleness filter for `step`, and account for every open ticket."""

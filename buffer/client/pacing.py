@@ -5,7 +5,7 @@ from collections import deque
 from statistics import fmean
 
 from buffer import policy
-from buffer.messages import Group
+from buffer.messages import Batch
 from buffer.settings import Rules
 
 RECENT_STEPS, RECENT_BATCHES, FEWEST_GROUPS = 5, 2, 8
@@ -22,10 +22,11 @@ class Pacer:
         self._taken_at: dict[int, float] = {}  # by step
         self._published_at = 0.0
 
-    def took_batch(self, step: int, groups: list[Group], load_seconds: float) -> None:
-        """A group's slot opens with a version, so the time that engines take to load one counts as the group's."""
-        self._taken_at[step] = time.monotonic()
-        self._group_seconds.extend(load_seconds + group.seconds for group in groups)
+    def took_batch(self, batch: Batch, load_seconds: float) -> None:
+        """A group's time is that of its slot, which opens with a version and may first hold groups that are replaced."""
+        self._taken_at[batch.step] = time.monotonic()
+        attempts = 1 + sum(skip.reason == "zero_variance" for skip in batch.skipped) / len(batch.groups)
+        self._group_seconds.extend(load_seconds + attempts * group.seconds for group in batch.groups)
         self._decide()
 
     def published(self, step: int) -> None:
@@ -35,6 +36,10 @@ class Pacer:
             self._step_seconds.append(now - max(self._taken_at.pop(step), self._published_at))
         self._published_at = now
         self._decide()
+
+    def evaluated(self) -> None:
+        """A step that was under way may have waited for the evaluation, so it is not timed."""
+        self._taken_at.clear()
 
     def _decide(self) -> None:
         self.lead = policy.lead(self._group_seconds, fmean(self._step_seconds or [0.0]), self._rules)
