@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from buffer import ConfigError, Plan
 from rollout.cli import start_logging
-from trainer.config.parse import build, read_file
+from trainer.config.parse import build, overridden, read_file
 from trainer.settings import Config, value_of
 
 # True during `train` or `plan`. Loading the task imports the user's script, which must not start another run.
@@ -63,7 +63,7 @@ def plan(settings: Mapping[str, Any] | None = None, *, config: Path | str | None
     chat.mkdir(parents=True, exist_ok=True)
     checked.chat.save(chat)
     spec = msgspec.json.encode(replace(checked.spec, chat_folder=str(chat))).decode()
-    return Plan(resolved.redis.url, resolved.run.name, resolved.rules, checked.dataset.prompt_at, spec)
+    return Plan(resolved.redis.url, resolved.run.name, checked.config.rules, checked.dataset.prompt_at, spec)
 
 
 @contextmanager
@@ -78,8 +78,7 @@ def _resolved(settings: Mapping[str, Any] | None, config: Path | str | None) -> 
         start_logging()
     token = _inside.set(True)
     try:
-        values = read_file(Path(config)) if config else {}
-        yield build({k: v for k, v in values.items() if k not in (settings or {})} | _plain(settings or {}))
+        yield build(overridden(read_file(Path(config)) if config else {}, _plain(settings or {})))
     finally:
         _inside.reset(token)
 

@@ -30,6 +30,10 @@ _AS_PUBLISHED: dict[str, dict[str, Any]] = {
 _Beta = Annotated[float, Meta(ge=0, lt=1)]
 
 
+def loss_defaults(loss: str) -> dict[str, Any]:
+    return LOSS_DEFAULTS | _AS_PUBLISHED.get(loss, {})
+
+
 class RunSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[str, "Names the run in Redis. Default: the config file's stem."] = "run"
     dir: Annotated[str, "The run folder. Default: runs/<name>."] = ""
@@ -202,7 +206,7 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     lora: LoraSettings = LoraSettings()
 
     def __post_init__(self) -> None:
-        for name, value in (LOSS_DEFAULTS | _AS_PUBLISHED.get(self.loss, {})).items():
+        for name, value in loss_defaults(self.loss).items():
             if getattr(self, name) is None:
                 force_setattr(self, name, value)
 

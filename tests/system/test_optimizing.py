@@ -8,6 +8,7 @@ import tomli_w
 from buffer.errors import ConfigError
 from tests.support.runs import assert_accounted, lines, run_here, tiny_settings
 from tests.support.tasks import ROWS
+from trainer import plan
 from trainer.audit import audit
 from trainer.config.parse import build, from_arguments
 from trainer.distributed.tensor_files import read_tensors
@@ -62,6 +63,21 @@ async def test_a_resumed_run_keeps_the_bounds_that_an_earlier_release_gave_its_l
     assert loss({}) == loss({"trainer.loss": "gspo"}) == ("gspo", 0.2, 0.2, "token")
     assert loss({"trainer.clip_high": 0.3}) == ("gspo", 0.2, 0.3, "token")
     assert loss({"trainer.loss": "cispo"}) == ("cispo", 1, 4, "token")
+
+
+def test_another_loss_does_not_inherit_the_bounds_in_a_runs_config(tmp_path):
+    stored = {"loss": "gspo", "clip_low": 3e-4, "clip_high": 0.5, "loss_average": "sequence"}
+    (path := tmp_path / "config.toml").write_text(tomli_w.dumps({"model": {"name": "m"}, "trainer": stored}))
+    changed = from_arguments([str(path), "trainer.loss=ppo"]).trainer
+    assert (changed.clip, changed.loss_average) == ((0.2, 0.5), "token")
+    assert from_arguments([str(path), "trainer.loss=gspo"]).trainer.clip == (3e-4, 0.5)
+
+
+def test_epochs_reach_a_trainer_of_your_own_and_are_refused_in_a_branch(model, tmp_path, redis):
+    settings = tiny_settings(model, tmp_path, {"trainer.epochs": 3, "trainer.batch_size": ROWS})
+    assert plan(settings | {"redis.url": redis.url}).rules.steps == 3
+    with pytest.raises(ConfigError, match="cannot take trainer.epochs"):
+        build(settings | {"run.from": str(tmp_path)})
 
 
 def right(completion, row):

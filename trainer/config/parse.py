@@ -22,7 +22,7 @@ from trainer.config.sources import check_sources, unused_env_settings
 from trainer.config.text import read_text
 from trainer.run_folder import checkpoints
 from trainer.run_folder.config_files import refuse_masked_secrets, stored_settings, with_private_text
-from trainer.settings import LOSS_DEFAULTS, Config
+from trainer.settings import LOSS_DEFAULTS, Config, loss_defaults
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ def from_arguments(arguments: Sequence[str]) -> Config:
     values: dict[str, Any] = {}
     if "=" not in arguments[0] or os.path.isfile(arguments[0]):
         values = read_file(Path(arguments.pop(0)))
+    overrides: dict[str, Any] = {}
     for argument in arguments:
         name, equals, text = argument.partition("=")
         if not equals:
@@ -48,9 +49,22 @@ def from_arguments(arguments: Sequence[str]) -> Config:
             )
         name = name.strip()
         # Removing the name first moves it to the end of the dict, so the overrides are applied in their order.
-        values.pop(name, None)
-        values[name] = _parse(name, text)
-    return build(values)
+        overrides.pop(name, None)
+        overrides[name] = _parse(name, text)
+    return build(overridden(values, overrides))
+
+
+def overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's settings, followed by the overrides.
+
+    A run's config.toml spells out the defaults of its loss. If the loss is overridden, those are not for the new one.
+    """
+    _check_depth(overrides)
+    dropped, loss = set(overrides), values.get("trainer.loss")
+    if isinstance(loss, str) and dict(_flatten(overrides)).get("trainer.loss", loss) != loss:
+        defaults = {f"trainer.{key}": value for key, value in loss_defaults(loss).items()}
+        dropped |= {name for name, value in defaults.items() if values.get(name) == value}
+    return {name: value for name, value in values.items() if name not in dropped} | dict(overrides)
 
 
 def build(values: Mapping[str, Any]) -> Config:
@@ -115,6 +129,8 @@ def _keep_loss(dotted: dict[str, Any], stored: dict[str, Any]) -> None:
 
 def _refuse_contradictions(config: Config) -> None:
     engine, lora, teacher = config.engine, config.trainer.lora, config.teacher
+    if config.trainer.epochs and config.run.from_:
+        raise ConfigError("A branch counts on from its parent's steps, so it cannot take trainer.epochs. Set trainer.steps.")
     if config.trainer.compute_dtype == "bfloat16" and config.model.dtype == "float32":
         raise ConfigError(
             "With trainer.compute_dtype = bfloat16 the trainer cannot check engines to float32's precision. "

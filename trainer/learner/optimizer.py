@@ -33,6 +33,11 @@ def new_optimizer(weights: Iterable[tuple[str, Tensor]], settings: TrainerSettin
         return torch.optim.AdamW(groups, fused=True, **options)
 
     make = load_object("trainer.optimizer", settings.optimizer, os.getcwd(), watch_edits=False)
+    for name in getattr(make, "keywords", {}).keys() & {"weight_decay", *options}:
+        raise ConfigError(
+            f"trainer.optimizer = {settings.optimizer!r} sets {name}, and the run's own setting would replace that. "
+            "Set it under [trainer] alone."
+        )
     try:
         inspect.signature(make).bind(groups, **options)
     except (TypeError, ValueError) as error:

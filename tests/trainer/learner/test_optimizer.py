@@ -9,6 +9,7 @@ import torch
 from buffer.errors import ConfigError
 from rollout.model.weights.mirror import Mirror
 from tests.rollout.weights.published import Published
+from tests.support import tiny
 from tests.support.sharded import take_steps
 from tests.trainer.learner.test_learner import learner_for
 from tests.trainer.learner.test_sharding import flat
@@ -18,6 +19,7 @@ from trainer.learner.optimizer import check_optimizer
 from trainer.settings import TrainerSettings
 
 MOMENTUM = partial(torch.optim.SGD, momentum=0.9)
+DECAYING = partial(torch.optim.AdamW, weight_decay=0.1)
 
 
 class Counting(torch.optim.Optimizer):
@@ -39,14 +41,16 @@ class TunesItsRate(Counting):
         self.param_groups[0]["estimate"] = 1.0
 
 
-def test_weight_decay_spares_norms_and_biases(model):
-    learner = learner_for(model, weight_decay=0.5, lr=0.1)
+def test_weight_decay_spares_norms_and_biases(tmp_path):
+    learner = learner_for(tiny.save_model(tmp_path, attention_bias=True), weight_decay=0.5, lr=0.1)
+    biases = [weight for name, weight in learner.model.named_parameters() if name.endswith("bias")]
+    assert [torch.nn.init.ones_(bias) for bias in biases]
     before = {name: weight.detach().clone() for name, weight in learner.model.named_parameters()}
     for weight in learner.model.parameters():
         weight.grad = torch.zeros_like(weight)
     learner.update(1)
     for name, weight in learner.model.named_parameters():
-        assert torch.allclose(weight, before[name] * (1 if "norm" in name else 0.95)), name
+        assert torch.allclose(weight, before[name] * (1 if "norm" in name or "bias" in name else 0.95)), name
 
 
 def test_betas_and_epsilon_reach_every_weight(model):
@@ -83,6 +87,7 @@ def test_another_optimizer_resumes_exactly(model, tmp_path, name):
             1,
             "leave trainer.adam_betas and trainer.adam_eps out",
         ),
+        ({"optimizer": f"{__name__}:DECAYING"}, 1, "sets weight_decay"),
         ({"optimizer": "torch.optim:LBFGS"}, 1, "fails on a linear layer"),
         ({"optimizer": f"{__name__}:Counting", "weight_decay": 0.1}, 1, "has no weight decay"),
         ({"optimizer": f"{__name__}:TunesItsRate"}, 1, "a checkpoint cannot hold"),
