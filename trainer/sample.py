@@ -29,6 +29,8 @@ class Sample:
     start_version: int = 0
     # The batch's loss is the sum of the sampled tokens' losses, each multiplied by its sample's weight.
     loss_weight: float = 1.0
+    # The same for a term's metric, which is a mean over tokens however the loss is averaged.
+    metric_weight: float = 1.0
     # The loss finds these in `LossInputs.arrays`.
     arrays: Arrays = field(default_factory=dict)
     # The model's forward pass gets each of these as a keyword argument. The loss finds them in `arrays` too.

@@ -157,6 +157,10 @@ def test_the_kl_term_reaches_samples_with_no_advantage(versions):
         torch.cat(terms).mean().item(), rel=1e-4
     )
     assert (gradient(policy) - gradient(model)).norm() < 1e-4 * gradient(model).norm()
+    learner = Learner(policy, replace(config.trainer, loss_average="constant"), 1.0, learner.objective.terms)
+    assert learner.backward(pack(learner, flat)).terms["kl"] == pytest.approx(
+        torch.cat(terms).mean().item(), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("loss", ["gspo", "cispo", "sequence_truncate"])
