@@ -75,10 +75,9 @@ def sampled_rewards(run: Record) -> list[float]:
 
 
 def at_goal(run: Record, clock: list[float]) -> float:
-    """What `clock` showed when the sampled reward first reached the goal."""
-    return next(
-        (at for at, reward in zip(clock, sampled_rewards(run), strict=True) if reward >= GOAL), math.inf
-    )
+    """What `clock` showed when the sampled reward first reached the goal. The first few steps alone cannot do that."""
+    points = list(zip(clock, sampled_rewards(run), strict=True))[LAST - 1 :]
+    return next((at for at, reward in points if reward >= GOAL), math.inf)
 
 
 COLUMNS = {
