@@ -168,7 +168,9 @@ def main() -> None:
             return f"{sum(seconds for seconds, _ in run[:steps]):.0f} s at step {steps}"
         return f"not reached in {sum(seconds for seconds, _ in run):.0f} s"
 
-    report("versus_trl", [f"{name}: {', '.join(map(outcome, runs))}" for name, runs in results.items()], results)
+    report(
+        "versus_trl", [f"{name}: {', '.join(map(outcome, runs))}" for name, runs in results.items()], results
+    )
 
 
 if __name__ == "__main__":

@@ -101,7 +101,9 @@ class Dispatcher:
             await self._producer.note_error("unscored", group.prompt_id, error)
         name = self._maker.spec.replace_on
         if name and not any(name in one.rewards for one in group.played):
-            self._warn(f"Some groups have no reward named trainer.replace_on = {name!r}, so their total counts")
+            self._warn(
+                f"Some groups have no reward named trainer.replace_on = {name!r}, so their total counts"
+            )
 
 
 def _preview(group: Group, chat: Chat) -> str:

@@ -20,4 +20,7 @@ def test_the_losses_that_the_manual_advises_learn_more_from_stale_samples_than_t
     """The study's sorting task at its middle rate, with a lag of 8 and two seeds."""
     losses = ("ppo", "dppo", "cispo", "token_truncate")
     final = {loss: fmean(rules.train(200, 2, "cpu", ("sort", loss, 8))["final"][1]) for loss in losses}
-    assert min(final["ppo"], final["dppo"]) > max(final["cispo"], final["token_truncate"], proxy.WARM_REWARD) + 0.1
+    assert (
+        min(final["ppo"], final["dppo"])
+        > max(final["cispo"], final["token_truncate"], proxy.WARM_REWARD) + 0.1
+    )

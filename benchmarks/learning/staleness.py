@@ -12,6 +12,7 @@ reward is that of the last weights, on held-out prompts.
 
 import argparse
 import math
+from bisect import bisect
 from functools import partial
 from itertools import accumulate
 from operator import itemgetter
@@ -83,8 +84,6 @@ def at_goal(run: Record, clock: list[float]) -> float:
 COLUMNS = {
     "Final reward": itemgetter("final"),
     "Mean over the run": lambda run: mean_of(run["steps"], "reward_mean"),
-    f"Steps to {GOAL}": lambda run: at_goal(run, [step["step"] for step in run["steps"]]),
-    f"Minutes to {GOAL}": lambda run: at_goal(run, minutes(run)),
     "Minutes": lambda run: minutes(run)[-1],
     "Staleness": lambda run: mean_of(run["steps"], "staleness_mean"),
     "Trainer's waiting": lambda run: (
@@ -122,7 +121,18 @@ def main() -> None:
             settings = task(options) | changes | {"run.seed": seed}
             path = options.dir / f"{name}-{seed}.json"
             runs[name].append(remembered(path, settings, partial(measure, settings)))
-    report("staleness", table(COLUMNS, runs), runs)
+    shortest = min(minutes(run)[-1] for arm in runs.values() for run in arm)
+    by_minute = {
+        f"Sampled reward at {shortest:.1f} minutes": lambda run: sampled_rewards(run)[
+            max(1, bisect(minutes(run), shortest)) - 1
+        ]
+    }
+    goals = [
+        f"{name}, to {GOAL}: steps {sorted(at_goal(run, [step['step'] for step in run['steps']]) for run in arm)}, "
+        f"minutes {sorted(round(at_goal(run, minutes(run)), 1) for run in arm)}"
+        for name, arm in runs.items()
+    ]
+    report("staleness", [*table(COLUMNS | by_minute, runs), *goals], runs)
     plot(runs, RESULTS / "staleness.png")
 
 

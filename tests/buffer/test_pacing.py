@@ -21,7 +21,8 @@ PACED = rules(batch_size=8, bound=8, pace=True)
 
 
 @pytest.mark.parametrize(
-    ("seconds", "groups"), [([], 8), ([5], 8), ([20], 24), ([5, 20], 20), ([10**9], 64), ([5] * 15 + [1000], 16)]
+    ("seconds", "groups"),
+    [([], 8), ([5], 8), ([20], 24), ([5, 20], 20), ([10**9], 64), ([5] * 15 + [1000], 16)],
 )
 def test_the_lead_covers_the_groups_that_are_under_way_at_once(seconds, groups):
     assert lead(seconds, 10, PACED) == groups
@@ -42,7 +43,9 @@ def step(monkeypatch):
     def step(seconds, group_seconds, replaced=0, evaluates=False):
         clock.step += 1
         group = replace(group_for(Lease("", prompt_at(0), "a", 0, 0)), seconds=group_seconds)
-        pacer.took_batch(Batch([group] * 8, [Skip(0, "", 0, "zero_variance")] * replaced, Position(clock.step)), 0.0)
+        pacer.took_batch(
+            Batch([group] * 8, [Skip(0, "", 0, "zero_variance")] * replaced, Position(clock.step)), 0.0
+        )
         clock.now += seconds
         if evaluates:
             pacer.evaluated()
@@ -82,6 +85,8 @@ async def test_a_generous_bound_is_used_only_while_episodes_are_slow(redis, tmp_
     assert quick.lead <= 2 * 4 and slow.lead >= 4 * 4
     assert "Pacing holds work back" in as_text(RUN, quick) and as_json(RUN, quick)["paced_lead"] == quick.lead
     # Even if the trainer were starved, the bound would be blamed only where it is what holds work back.
-    starved = replace(quick, waiting_s=1000.0, running=[], workers=[replace(w, running=0) for w in quick.workers])
+    starved = replace(
+        quick, waiting_s=1000.0, running=[], workers=[replace(w, running=0) for w in quick.workers]
+    )
     assert diagnose(starved).kind == "pacing" and "max_staleness_steps" not in diagnose(starved).sentence
     assert diagnose(replace(starved, lead=8 * 4)).kind != "pacing"

@@ -77,7 +77,9 @@ class Objective:
         weights = to_device(tree.per_token([sample.loss_weight for sample in tree.samples]), losses.device)
         losses, metrics = losses * weights, []
         if effects:
-            shares = to_device(tree.per_token([sample.metric_weight for sample in tree.samples]), losses.device)
+            shares = to_device(
+                tree.per_token([sample.metric_weight for sample in tree.samples]), losses.device
+            )
             metrics = [effect.metric * shares for effect in effects]
         rows = (inputs.logprobs - inputs.sampled_logprobs, clipped, losses, *metrics)
         return losses.sum(), torch.stack([row.detach().float().expand_as(weights) for row in rows])

@@ -130,7 +130,9 @@ def _keep_loss(dotted: dict[str, Any], stored: dict[str, Any]) -> None:
 def _refuse_contradictions(config: Config) -> None:
     engine, lora, teacher = config.engine, config.trainer.lora, config.teacher
     if config.trainer.epochs and config.run.from_:
-        raise ConfigError("A branch counts on from its parent's steps, so it cannot take trainer.epochs. Set trainer.steps.")
+        raise ConfigError(
+            "A branch counts on from its parent's steps, so it cannot take trainer.epochs. Set trainer.steps."
+        )
     if config.trainer.compute_dtype == "bfloat16" and config.model.dtype == "float32":
         raise ConfigError(
             "With trainer.compute_dtype = bfloat16 the trainer cannot check engines to float32's precision. "
