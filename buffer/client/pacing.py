@@ -23,7 +23,7 @@ class Pacer:
         self._published_at = 0.0
 
     def took_batch(self, batch: Batch, load_seconds: float) -> None:
-        """A group's time is that of its slot, which opens with a version and may first hold groups that are replaced."""
+        """A group's time is that of its slot, which opens with a version and may first hold replaced groups."""
         self._taken_at[batch.step] = time.monotonic()
         attempts = 1 + sum(skip.reason == "zero_variance" for skip in batch.skipped) / len(batch.groups)
         self._group_seconds.extend(load_seconds + attempts * group.seconds for group in batch.groups)
