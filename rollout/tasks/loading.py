@@ -38,8 +38,9 @@ def load_object(setting: str, name: str, workdir: str, *, watch_edits: bool = Tr
     except (Exception, SystemExit) as error:
         raise ConfigError(f"{setting}: cannot import {source}. {format_error(error)}") from None
     if not hasattr(module, attribute):
-        near = difflib.get_close_matches(attribute, dir(module), 1)
-        hint = f" Did you mean {near[0]}?" if near else ""
+        names = {other.lower(): other for other in dir(module)}
+        near = difflib.get_close_matches(attribute.lower(), names, 1)
+        hint = f" Did you mean {names[near[0]]}?" if near else ""
         raise ConfigError(f"{setting}: {source} defines no {attribute}.{hint}")
     return getattr(module, attribute)
 

@@ -82,6 +82,7 @@ def test_another_optimizer_resumes_exactly(model, tmp_path, name):
     ("settings", "ranks", "message"),
     [
         ({"optimizer": "SGD"}, 1, "module:attr"),
+        ({"optimizer": "torch.optim:Adamw"}, 1, "Did you mean AdamW"),
         (
             {"optimizer": "torch.optim:SGD", "adam_eps": 1e-6},
             1,
