@@ -23,7 +23,5 @@ def weigh_episodes(episodes: list[list[Sample]], config: Config) -> None:
             "constant": count * config.generator.max_new_tokens,
         }
         for sample in own:
-            sample.loss_weight, sample.metric_weight = (
-                1 / divisors[str(config.trainer.loss_average)],
-                1 / total,
-            )
+            sample.loss_weight = 1 / divisors[str(config.trainer.loss_average)]
+            sample.metric_weight = 1 / total

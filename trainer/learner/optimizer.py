@@ -33,9 +33,9 @@ def new_optimizer(weights: Iterable[tuple[str, Tensor]], settings: TrainerSettin
         return torch.optim.AdamW(groups, fused=True, **options)
 
     make = load_object("trainer.optimizer", settings.optimizer, os.getcwd(), watch_edits=False)
-    for name in getattr(make, "keywords", {}).keys() & {"weight_decay", *options}:
+    if twice := getattr(make, "keywords", {}).keys() & {"weight_decay", *options}:
         raise ConfigError(
-            f"trainer.optimizer = {settings.optimizer!r} sets {name}, and the run's own setting would replace that. "
+            f"trainer.optimizer = {settings.optimizer!r} sets {min(twice)}, and the run's setting would replace that. "
             "Set it under [trainer] alone."
         )
     try:
