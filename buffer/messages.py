@@ -7,12 +7,14 @@ An `Episode` leaves the tokens out, and is what evaluation counts and people rea
 import math
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 FORMAT = 2
@@ -117,6 +119,7 @@ class TokenSequence(Struct, frozen=True):
     spans: list[Span]
     arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens, ...]
     kept: Kept | None = None  # what `logprobs` are normalised over. None: the whole vocabulary
+    role: str = ""  # the name by which an agent called the model for these replies
 
     def sampled(self) -> NDArray[np.int64]:
         """The index in `tokens` of each sampled token."""
@@ -134,9 +137,18 @@ class Transition(Struct, frozen=True, array_like=True):
     start: int
     end: int
     reward: float = 0.0
+    cut_off: bool = False  # it ran out of tokens
 
 
 Finish = Literal["done", "max_turns", "length"]
+
+
+class Remark(Struct, frozen=True, omit_defaults=True):
+    """Something that happened in an episode and that its messages do not show, such as the limit that ended it."""
+
+    after: int  # how many of the episode's messages come before it
+    text: str
+    unseen: list[dict[str, Any]] = []  # messages that the model was never shown
 
 
 class Trajectory(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -158,6 +170,34 @@ class Trajectory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scored: bool = True  # whether `reward` is the task's
     preset: bool = False  # whether `reward` is `env.unfinished_reward`
     error: str = ""  # why the task failed on it
+    roles: dict[
+        str, float | None
+    ] = {}  # each role's own reward, if it has roles. One with None is not trained
+    replies: list[int] = []  # the index in `messages` of each turn's reply
+    notes: dict[str, str] = {}
+    remarks: list[Remark] = []
+
+    @property
+    def role_rewards(self) -> dict[str, float | None]:
+        """The reward of each role that made a call. In an episode with no `roles`, that is the episode's own."""
+        return {one.role: self.roles.get(one.role, self.reward) for one in self.sequences}
+
+    def of_role(self, role: str, reward: float) -> "Trajectory":
+        """The role's replies alone, as an episode whose only reward comes at its end."""
+        own = [index for index, sequence in enumerate(self.sequences) if sequence.role == role]
+        turns = [
+            replace(turn, sequence=own.index(turn.sequence), reward=0.0)
+            for turn in self.transitions
+            if turn.sequence in own
+        ]
+        return replace(
+            self,
+            sequences=[self.sequences[index] for index in own],
+            reward=reward,
+            transitions=turns,
+            turns=len(turns),
+            cut_turns=sum(turn.cut_off for turn in turns),
+        )
 
     @property
     def unfinished(self) -> bool:
@@ -197,6 +237,17 @@ class Group(Struct, frozen=True, kw_only=True):
     def sequences(self) -> list[TokenSequence]:
         return [sequence for trajectory in self.trajectories for sequence in trajectory.sequences]
 
+    def by_role(self) -> dict[str, list[Trajectory]]:
+        """What is trained on. Each list has a baseline of its own. A group with no roles has one list."""
+        if not any(one.roles for one in self.trajectories):
+            return {"": self.trajectories}
+        parts = defaultdict(list)
+        for one in self.trajectories:
+            for role, reward in one.role_rewards.items():
+                if reward is not None:
+                    parts[role].append(one.of_role(role, reward))
+        return parts
+
     @property
     def salt_text(self) -> str:
         return self.salt or "none"
@@ -224,6 +275,12 @@ class Episode(Struct, frozen=True, kw_only=True):
     preset: bool = False  # whether `reward` is `env.unfinished_reward`
     error: str = ""  # why the task failed on it
     truncated: bool = False  # whether it ran out of tokens
+    row: dict[str, Any] = {}
+    notes: dict[str, str] = {}  # text from the task, such as a test's log
+    remarks: list[Remark] = []
+    replies: list[int] = []  # the index in `messages` of each reply that the model sampled
+    reply_roles: list[str] = []  # the role of each of those, if the episode has several or gives them rewards
+    roles: dict[str, float | None] = {}  # each role's reward, or None if it was not trained
 
     @property
     def rank(self) -> float:
@@ -231,12 +288,13 @@ class Episode(Struct, frozen=True, kw_only=True):
         return -math.inf if self.reward is None else self.reward
 
 
-def episodes_of(group: Group, step: int = 0, task: str = "") -> list[Episode]:
+def episodes_of(group: Group) -> list[Episode]:
+    """They lack the step, the task and the row, which `in_run` adds."""
     return [
         Episode(
-            step=step,
+            step=0,
             prompt_id=group.prompt_id,
-            task=task,
+            task="",
             messages=trajectory.messages,
             reward=trajectory.reward if sample < len(group.trajectories) else None,
             rewards=trajectory.rewards,
@@ -248,9 +306,22 @@ def episodes_of(group: Group, step: int = 0, task: str = "") -> list[Episode]:
             preset=trajectory.preset,
             error=trajectory.error,
             truncated=trajectory.truncated,
+            notes=trajectory.notes,
+            remarks=trajectory.remarks,
+            replies=trajectory.replies,
+            reply_roles=[trajectory.sequences[turn.sequence].role for turn in trajectory.transitions]
+            if trajectory.roles or len(trajectory.role_rewards) > 1
+            else [],
+            roles=trajectory.roles,
         )
         for sample, trajectory in enumerate(group.played)
     ]
+
+
+def in_run(episodes: list[Episode], step: int, prompt: Prompt) -> list[Episode]:
+    """Adds what only the trainer knows, or what would be a waste to send it."""
+    row = msgspec.json.decode(prompt.row)
+    return [replace(episode, step=step, task=prompt.task, row=row) for episode in episodes]
 
 
 class Piece(Struct, frozen=True):

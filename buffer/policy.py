@@ -130,11 +130,13 @@ def _fit(cohorts: list[Cohort], step: int, rules: Rules) -> bool:
 def scored_alike(group: Group, name: str | None) -> bool:
     """Whether the group is one that `max_replacements` may skip: all equal in the reward `name`, or else in the total.
 
-    If none of its episodes has that reward, as in another task of a mix, the total decides. An episode that lacks it
-    differs from those that have it.
+    If none of its episodes has that reward, as in another task of a mix, the total decides, for each role by itself. An
+    episode that lacks it differs from those that have it.
     """
     named = {one.rewards.get(name) for one in group.trajectories} if name else {None}
-    return len(named if named != {None} else {one.reward for one in group.trajectories}) == 1
+    if named != {None}:
+        return len(named) == 1
+    return all(len({one.reward for one in rivals}) == 1 for rivals in group.by_role().values())
 
 
 def prompts_wanted(step: int, rules: Rules) -> int:

@@ -14,22 +14,40 @@ def settle(
     all scored 1, it gets 0. One that failed, or on which the task abstained, may have been good or bad, so it is
     not trained on.
     """
-    floor = min([0.0, *(one.reward for one in played if one.scored)])
+    scored = [one for one in played if one.scored]
+    floor = min([0.0, *(one.reward for one in scored)])
     rewarded, unscored = [], []
     for one in played:
         if one.scored:
             rewarded.append(one)
         elif not one.unfinished:
             unscored.append(one)
-        elif unfinished_reward is not None:
-            rewarded.append(replace(_with_reward(one, unfinished_reward), preset=True))
         else:
-            # Its reward so far is 0, unless some of several functions have scored it.
-            rewarded.append(_with_reward(one, min(floor, one.reward)))
+            # Its reward so far is 0, unless a part of it has been scored.
+            reward = min(floor, one.reward) if unfinished_reward is None else unfinished_reward
+            roles = _unfinished_roles(one, scored, unfinished_reward)
+            rewarded.append(
+                replace(_with_reward(one, reward), preset=unfinished_reward is not None, roles=roles)
+            )
     return rewarded, unscored
 
 
+def _unfinished_roles(
+    one: Trajectory, scored: list[Trajectory], preset: float | None
+) -> dict[str, float | None]:
+    """Each role gets its own floor. Any name may be a judge's, so it is trained only if a scored episode trains it."""
+    if len(one.role_rewards) <= 1 and not any(other.roles for other in scored):
+        return {}
+
+    def reward(role: str) -> float | None:
+        given = [value for other in scored if (value := other.role_rewards.get(role)) is not None]
+        return None if not given else min(0.0, *given) if preset is None else preset
+
+    return {role: reward(role) for role in one.role_rewards}
+
+
 def _with_reward(trajectory: Trajectory, reward: float) -> Trajectory:
-    """The last turn gets all of it. Only an environment rewards earlier turns, and its episodes never come here."""
+    """The last turn gets what the earlier ones have not."""
     *earlier, last = trajectory.transitions
-    return replace(trajectory, reward=reward, transitions=[*earlier, replace(last, reward=reward)])
+    last = replace(last, reward=reward - sum(turn.reward for turn in earlier))
+    return replace(trajectory, reward=reward, transitions=[*earlier, last])

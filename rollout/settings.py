@@ -18,7 +18,8 @@ MOST_KEPT, TOP_P_CAP = 1024, 512
 class EnvSettings(Settings, frozen=True, kw_only=True):
     name: Annotated[
         str | None,
-        "stock, gsm8k, none, module:attr, file.py:attr or skyrl:<id>. Unset: each row's env_class.",
+        "stock, gsm8k, none, module:attr, file.py:attr, openenv:<url>, verifiers:<id> or skyrl:<id>. "
+        "Unset: each row's env_class.",
     ] = None
     routes: Annotated[dict[str, str], "The task for each value of env_class."] = {}
     args: Annotated[dict[str, Any], "Keyword arguments for the task."] = {}
@@ -33,6 +34,10 @@ class EnvSettings(Settings, frozen=True, kw_only=True):
     unfinished_reward: Annotated[
         _Weight | None,
         "For an episode that a limit ended and the task did not score. Unset: its group's lowest, at most 0.",
+    ] = None
+    max_observation_tokens: Annotated[
+        Annotated[int, Meta(ge=64)] | None,
+        "A longer tool result or observation is cut in the middle, with a mark. Unset: none is cut.",
     ] = None
     processes: Annotated[
         Natural | None, "Most processes for a worker's task code. 0: threads in the worker. Unset: as needed."

@@ -32,7 +32,13 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 outages.FIRST_PAUSE = 0.01  # many tests have tasks that fail on purpose
 
-LOAD_A_MODEL = {"trainer.main", "trainer.evaluate", "rollout.worker", "tests.system.failures.mid_patch"}
+LOAD_A_MODEL = {
+    "trainer.main",
+    "trainer.evaluate",
+    "trainer.play",
+    "rollout.worker",
+    "tests.system.failures.mid_patch",
+}
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,10 +1,12 @@
 """How an episode is shown to people, by `trainer.episodes`, by the status command and by the report.
 
-An episode is shown as its messages. One trajectory of each step is also decoded token by token, which shows the
-chat template's markers and the place where the weights changed.
+An episode is shown as its row, its messages and its notes. One trajectory of each step is also decoded token by
+token, which shows the chat template's markers and the place where the weights changed.
 """
 
 import json
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,24 +23,35 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Turn:
-    """One message as a block of text."""
+    """One block of an episode's page: a message, or something about the episode, such as its row."""
 
     role: str
     text: str
     reward: float | None = None  # only a reply that the model sampled has one
+    is_remark: bool = False  # the text is ours
+
+
+@dataclass(frozen=True)
+class _Part:
+    message: Message
+    reward: float | None = None
+    caption: str = ""  # which reply it is, and whose, where the order of the messages does not tell
 
 
 def turns_of(episode: Episode) -> list[Turn]:
     """The episode for a page, with every field of each message."""
     turns = []
-    for message, reward in _with_rewards(episode):
-        role = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
+    for part in _parts(episode):
+        if isinstance(part, str):
+            turns.append(Turn("", part, is_remark=True))
+            continue
+        role = " ".join(str(part.message[key]) for key in ("role", "name") if part.message.get(key))
         fields = [
             _plain(value) if key == "content" else f"{key}: {_plain(value)}"
-            for key, value in message.items()
+            for key, value in part.message.items()
             if key not in ("role", "name") and value is not None
         ]
-        turns.append(Turn(role, "\n".join(fields), reward))
+        turns.append(Turn(part.caption or role, "\n".join(fields), part.reward))
     return turns
 
 
@@ -47,17 +60,30 @@ def episode_lines(episode: Episode) -> Iterator[str]:
     task = f", task {episode.task}" if episode.task else ""
     yield f"== Step {episode.step}, prompt {episode.prompt_id}, sample {episode.sample}{task}"
     yield _outcome(episode)
-    for message, reward in _with_rewards(episode):
+    for part in _parts(episode):
+        if isinstance(part, str):
+            yield f"{'':>{LABEL_WIDTH}} * {part}"
+            continue
+        message = part.message
         if reasoning := message.get("reasoning_content"):
             yield from _quoted("reasoning", _plain(reasoning))
         name = f"[{message['name']}] " if message.get("name") else ""
         yield from _quoted(str(message.get("role")), name + _plain(message.get("content") or ""))
         for call in message.get("tool_calls") or []:
             yield from _quoted("tool call", _plain(call))
-        if reward is not None and len(episode.turn_rewards) > 1:
-            yield f"{'':>{LABEL_WIDTH}} = reward {reward:g}"
+        has_own_reward = part.reward is not None and len(episode.turn_rewards) > 1 and not episode.roles
+        if footer := [
+            *filter(None, [part.caption]),
+            *([f"reward {part.reward:g}"] if has_own_reward else []),
+        ]:
+            yield f"{'':>{LABEL_WIDTH}} = {', '.join(footer)}"
     if episode.error:
         yield from _quoted("error", episode.error.rstrip("\n"))
+
+
+def print_episode(episode: Episode) -> None:
+    text, encoding = for_terminal(episode_lines(episode)), sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
 
 
 def trajectory_lines(sample: DecodedTrajectory) -> Iterator[str]:
@@ -118,15 +144,49 @@ def _pieces(sequence: TokenSequence, decode: Callable[[list[int]], str]) -> Iter
         done = span.end
 
 
-def _with_rewards(episode: Episode) -> list[tuple[Message, float | None]]:
-    """Each message, with its reward if the model sampled it.
+def _parts(episode: Episode) -> Iterator[_Part | str]:
+    """The row, the messages with our remarks between them, and the task's notes. A remark is given as its text."""
+    for name, value in episode.row.items():
+        if value is not None and not (name == "prompt" and _is_opening(value, episode.messages)):
+            yield _Part({"role": "row", "name": name, "content": _plain(value)})
+    replies, remarks = _replies(episode), defaultdict(list)
+    for remark in episode.remarks:
+        remarks[remark.after].append(remark)
+    for index in range(len(episode.messages) + 1):
+        for remark in remarks[index]:
+            yield remark.text + (". The model never saw this:" if remark.unseen else "")
+            yield from map(_Part, remark.unseen)
+        for message in episode.messages[index : index + 1]:
+            yield _Part(message, *replies.get(index, ()))
+    for name, note in episode.notes.items():
+        yield _Part({"role": "note", "name": name, "content": note})
 
-    The prompt may hold assistant messages as examples, so the rewards are matched from the end. With three
-    assistant messages and the rewards [0, 1], the messages get None, 0 and 1.
+
+def _is_opening(prompt: Any, messages: list[Message]) -> bool:
+    return bool(messages) and prompt in (
+        messages[0].get("content"),
+        messages[: len(prompt) if isinstance(prompt, list) else 0],
+    )
+
+
+def _replies(episode: Episode) -> dict[int, tuple[float, str]]:
+    """The reward and the caption of each message that the model sampled, by its index.
+
+    Earlier releases did not store which those are. The prompt may hold assistant messages as examples, so the last
+    ones are taken.
     """
-    replies = [index for index, message in enumerate(episode.messages) if message.get("role") == "assistant"]
-    rewards = dict(zip(reversed(replies), reversed(episode.turn_rewards), strict=False))
-    return [(message, rewards.get(index)) for index, message in enumerate(episode.messages)]
+    said = [index for index, message in enumerate(episode.messages) if message.get("role") == "assistant"]
+    indices = episode.replies or said[max(0, len(said) - len(episode.turn_rewards)) :]
+    captions = [
+        f"reply {number}" if len(indices) > 1 and episode.remarks else ""
+        for number in range(1, len(indices) + 1)
+    ]
+    for number, role in enumerate(episode.reply_roles):
+        captions[number] = f"reply {number + 1}, as {role}"
+        if episode.roles:
+            reward = episode.roles.get(role)
+            captions[number] += " (not trained)" if reward is None else f" (reward {reward:g})"
+    return dict(zip(indices, zip(episode.turn_rewards, captions, strict=False), strict=False))
 
 
 def _outcome(episode: Episode) -> str:

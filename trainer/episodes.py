@@ -7,7 +7,6 @@ import argparse
 import heapq
 import json
 import logging
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +16,7 @@ import msgspec
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Episode
 from rollout.cli import command_parser, run_command
-from trainer.episode_view import episode_lines, for_terminal
+from trainer.episode_view import print_episode
 from trainer.run_folder.episode_files import NotKept, kept_steps, read_episodes
 from trainer.run_folder.identity import existing_run
 
@@ -86,8 +85,7 @@ def _print(episode: Episode, *, as_json: bool) -> None:
         # json.dumps escapes all but printable ASCII, so the line holds nothing that a terminal would obey.
         print(json.dumps(msgspec.to_builtins(episode)), flush=True)
     else:
-        text, encoding = for_terminal(episode_lines(episode)), sys.stdout.encoding
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
+        print_episode(episode)
 
 
 def main() -> int:

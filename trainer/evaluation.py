@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from buffer.client.consumer import Consumer
 from buffer.client.evaluation import Score
 from buffer.errors import ConfigError, SaltstreamError
-from buffer.messages import Episode
+from buffer.messages import Episode, in_run
 from trainer.data.dataset import Dataset
 from trainer.figures import figures
 from trainer.settings import TrainerSettings
@@ -125,7 +125,7 @@ def _passes(episode: Episode, name: str | None, pass_reward: float) -> bool:
 
 
 def _with_episodes(score: Score, samples: int, step: int, dataset: Dataset) -> Score:
-    """Fill in the episodes' step and task. A prompt that no worker could play gets `samples` failed episodes."""
+    """Fill in the episodes' step, task and row. A prompt that no worker could play gets `samples` failed episodes."""
     prompt = dataset.prompt_at(score.ticket)
     lost = Episode(
         step=step,
@@ -141,7 +141,7 @@ def _with_episodes(score: Score, samples: int, step: int, dataset: Dataset) -> S
         error=score.error,
     )
     episodes = score.episodes or [replace(lost, sample=sample) for sample in range(samples)]
-    return replace(score, episodes=[replace(episode, step=step, task=prompt.task) for episode in episodes])
+    return replace(score, episodes=in_run(episodes, step, prompt))
 
 
 async def evaluate(

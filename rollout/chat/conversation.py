@@ -15,6 +15,7 @@ from buffer.messages import Finish, Kept, Span, TokenSequence, Trajectory, Trans
 from buffer.text import printable, shortened
 from rollout.chat.episode_log import EpisodeLog
 from rollout.chat.messages import Message
+from rollout.chat.observations import cut_to
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply
 from rollout.engines.base import Completion, Request
@@ -31,12 +32,14 @@ class Reply:
     tokens: list[int]
     text: str
     stopped: bool  # it ended with a stop token or string, and was not cut off
+    number: int = 0  # among its episode's replies, from 1
 
 
 class _GrowingSequence:
     """A `TokenSequence` to which later turns may still be added."""
 
-    def __init__(self) -> None:
+    def __init__(self, role: str) -> None:
+        self.role = role
         self.tokens, self.logprobs = array("i"), array("f")
         self.spans: list[Span] = []
         self.kept_ids, self.kept_counts = array("i"), array("i")
@@ -48,6 +51,7 @@ class _GrowingSequence:
             np.asarray(self.logprobs, np.float32),
             self.spans,
             kept=Kept(ids, counts) if len(counts) else None,
+            role=self.role,
         )
 
 
@@ -59,6 +63,8 @@ class Conversation:
         context a        reply B       sequence 1: a B
         context a B c    reply D       sequence 1: a B c D
         context a c e    reply F       sequence 2: a c e F      (an agent has dropped B from its history)
+
+    A sequence has the replies of one role. Another role's replies can be in its context, but are not trained on there.
     """
 
     def __init__(
@@ -75,6 +81,7 @@ class Conversation:
         self.finish: Finish = "done"
         self.reward: float | None = None  # the sum so far. None until the task gives any
         self.partly_scored = False  # a reward function that scores only finished episodes was left out
+        self.roles: dict[str, float | None] = {}
         self.error = ""
         self.env_seconds = 0.0  # the time during which no request was open
         self._generate = generate
@@ -82,10 +89,11 @@ class Conversation:
         self._temperature = temperature
         self._top_k = spec.generator.most_kept if temperature else 0  # greedy decoding needs no top-k
         self._limit = spec.max_context_tokens
+        self._observation_limit = spec.env.max_observation_tokens
         self._seed = seed
         self._sequences: list[_GrowingSequence] = []
         self._transitions: list[Transition] = []
-        self._turns = self._cut_turns = self._prompt_tokens = self._cached_tokens = 0
+        self._turns = self._prompt_tokens = self._cached_tokens = 0
         self._open_requests = 0
         self._answered_at = time.monotonic()
 
@@ -109,11 +117,29 @@ class Conversation:
     def scored(self) -> bool:
         return self.reward is not None and not self.partly_scored
 
-    def has_turns(self) -> bool:
-        return self._turns < self.max_turns
+    @property
+    def called_roles(self) -> list[str]:
+        return list(dict.fromkeys(sequence.role for sequence in self._sequences))
 
-    def has_room(self, context: "array[int]") -> bool:
-        return len(context) < self._limit
+    def observed(self, text: str) -> str:
+        """What the model is shown of a tool's result or an observation."""
+        return cut_to(text, self._observation_limit, self.chat) if self._observation_limit else text
+
+    def lacks_turns(self, unseen: list[Message]) -> bool:
+        """If so, this remarks on it, with the messages that the model was to see next."""
+        if lacks := self._turns >= self.max_turns:
+            self.log.remark(f"No more replies: generator.max_turns is {self.max_turns}", unseen)
+        return lacks
+
+    def lacks_room(self, context: "array[int]", unseen: list[Message]) -> bool:
+        """If so, this remarks on it, with the messages that did not fit."""
+        if lacks := len(context) >= self._limit:
+            self.log.remark(
+                f"No room for a reply: the context would have {len(context):,} tokens, and "
+                f"generator.max_context_tokens is {self._limit:,}",
+                unseen,
+            )
+        return lacks
 
     def add_score(
         self, reward: float | None, parts: Mapping[str, float], metrics: Mapping[str, float | None]
@@ -129,7 +155,7 @@ class Conversation:
     def fail(self, error: str) -> None:
         """Whatever the task has given the episode so far is void."""
         self.error = self.error or printable(shortened(error, ERROR_CHARS))
-        self.reward = None
+        self.reward, self.roles = None, {}
         self.log.forget_figures()
         self._transitions = [replace(turn, reward=0.0) for turn in self._transitions]
 
@@ -146,9 +172,14 @@ class Conversation:
         shown: list[Message],
         max_tokens: int | None = None,
         stop: tuple[str, ...] = (),
+        role: str = "",
+        introduce: Callable[[], None] = lambda: None,
     ) -> Reply:
-        """`shown` are the messages in `context` that no earlier turn had."""
-        if not self.has_room(context):
+        """`shown` are the messages in `context` that no earlier turn had.
+
+        Calls may overlap, and each is logged when it ends. `introduce` is called just before, to remark on this one.
+        """
+        if self.lacks_room(context, shown):
             raise EpisodeError(
                 f"The prompt has {len(context)} tokens, and generator.max_context_tokens is {self._limit}"
             )
@@ -172,12 +203,19 @@ class Conversation:
             completion = await self._generate(request)
         finally:
             self._open_requests, self._answered_at = self._open_requests - 1, time.monotonic()
-        self._record(context, completion)
         text = self.chat.reply_text(completion.tokens)
-        self.log.add_turn(shown, text)
         stopped = completion.tokens[-1] in request.stop_tokens or any(s in text for s in request.stop_strings)
-        self._cut_turns += not stopped
-        return Reply(context, completion.tokens, text, stopped)
+        self._record(context, completion, role, cut_off=not stopped)
+        introduce()
+        self.log.add_turn(shown, text)
+        if not stopped:
+            limits = {
+                self._settings.max_new_tokens: "generator.max_new_tokens",
+                room: "generator.max_context_tokens",
+            }
+            cause = limits.get(request.max_tokens, "the agent's own limit")
+            self.log.remark(f"The reply was cut off after {len(completion.tokens):,} tokens, by {cause}")
+        return Reply(context, completion.tokens, text, stopped, len(self._transitions))
 
     def trajectory(self) -> Trajectory:
         return Trajectory(
@@ -187,7 +225,7 @@ class Conversation:
             error=self.error,
             finish=self.finish if self._sequences else "done",
             turns=self._turns,
-            cut_turns=self._cut_turns,
+            cut_turns=sum(turn.cut_off for turn in self._transitions),
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             transitions=self._transitions,
@@ -195,6 +233,10 @@ class Conversation:
             rewards=self.log.rewards,
             metrics=self.log.metrics,
             env_seconds=self.env_seconds,
+            roles=self.roles,
+            replies=self.log.replies,
+            notes=self.log.notes,
+            remarks=self.log.remarks,
         )
 
     async def _parse(self, reply: Reply, text: str, tools: list[dict[str, Any]] | None) -> ParsedReply:
@@ -213,7 +255,7 @@ class Conversation:
                 named[index] = {"name": call.name} | named[index]
         return named
 
-    def _record(self, context: "array[int]", reply: Completion) -> None:
+    def _record(self, context: "array[int]", reply: Completion, role: str, *, cut_off: bool) -> None:
         spans, end = [], len(context)
         for text, count in reply.versions:
             version = WeightVersion.parse(text)
@@ -221,14 +263,17 @@ class Conversation:
             spans.append(Span(end, end := end + count, version.number))
 
         raw = context.tobytes()
-        sequence = next((s for s in reversed(self._sequences) if raw.startswith(s.tokens.tobytes())), None)
+        own = (sequence for sequence in reversed(self._sequences) if sequence.role == role)
+        sequence = next((s for s in own if raw.startswith(s.tokens.tobytes())), None)
         if sequence is None:
-            self._sequences.append(sequence := _GrowingSequence())
+            self._sequences.append(sequence := _GrowingSequence(role))
         sequence.tokens = context + array("i", reply.tokens)
         sequence.logprobs.extend(reply.logprobs)
         sequence.spans += spans
         sequence.kept_ids.extend(chain.from_iterable(reply.kept))
         sequence.kept_counts.extend(map(len, reply.kept))
-        self._transitions.append(Transition(self._sequences.index(sequence), len(context), end))
+        self._transitions.append(
+            Transition(self._sequences.index(sequence), len(context), end, cut_off=cut_off)
+        )
         self._prompt_tokens += len(context)
         self._cached_tokens += reply.cached_tokens

@@ -18,7 +18,9 @@ def code_files(name: str, workdir: str) -> list[Path]:
     The user's modules are those beside that file or in its package, in the working directory, or on $PYTHONPATH.
     Nothing is run: imports are read from the source, so those inside functions count too.
     """
-    source = name.rpartition(":")[0]
+    source, _, attribute = name.rpartition(":")
+    if source == "verifiers":  # the user's code is the task set's module
+        source = attribute.replace("-", "_").lower()
     folders = [Path(folder) for folder in (workdir, ".", *os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     folders = [folder.absolute() for folder in folders]
     # If the task is in an installed package, this maps that package's name to the folder that holds it.

@@ -38,6 +38,7 @@ class LocalPlayer:
     tasks: Tasks
     warn: Callable[[str], None]
     new_caller: Callable[[float, str], Caller] = Caller
+    in_turn: bool = False  # play a group's episodes one after another, for someone who watches or debugs them
 
     async def play(
         self, job: Job, worker: Callbacks, elsewhere: ScoreElsewhere | None = None
@@ -68,7 +69,10 @@ class _GroupPlay:
         try:
             async with anyio.create_task_group() as playing:
                 for episode in episodes:
-                    playing.start_soon(self._play, episode)
+                    if self._player.in_turn:
+                        await self._play(episode)
+                    else:
+                        playing.start_soon(self._play, episode)
         except ExceptionGroup as errors:
             raise first_error(errors) from None
         if self._task.scores_groups:
@@ -136,6 +140,7 @@ class _GroupPlay:
             )
         for episode, verdict in zip(episodes, verdicts, strict=True):
             with _failing([episode]):
+                episode.conversation.log.add_notes(verdict.notes)
                 if verdict.error:
                     raise EpisodeError(verdict.error)
                 episode.conversation.add_score(verdict.reward, verdict.parts, verdict.metrics)

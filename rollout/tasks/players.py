@@ -43,11 +43,12 @@ async def play_all(player: Player, job: Job, worker: Callbacks) -> list[Trajecto
         return [Trajectory(sequences=[], reward=0.0, scored=False, error=text, turns=0)] * job.episodes
 
 
+async def no_outage(_error: str) -> bool:
+    """For a job that waits out no outage."""
+    return False
+
+
 async def trial(player: Player, job: Job, engines: Sequence[Sampler]) -> list[Trajectory]:
     """Plays the job once to see whether its task works. Each episode has its replies from one of `engines`."""
-
-    async def no_outage(_error: str) -> bool:
-        return False
-
     worker = Callbacks(lambda episode, request: engines[episode].generate(request), no_outage)
     return await play_all(player, replace(job, episodes=len(engines), is_trial=True), worker)

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from functools import partial
 from typing import Any
 
 from buffer.errors import ConfigError
@@ -12,17 +13,24 @@ from rollout.tasks.adapters import skyrl
 from rollout.tasks.adapters.agent import AgentEnvironment
 from rollout.tasks.adapters.classes import ClassEnvironment
 from rollout.tasks.adapters.functions import FunctionsEnvironment
+from rollout.tasks.adapters.openenv import openenv_task
+from rollout.tasks.adapters.tool_sets import ToolsEnvironment
+from rollout.tasks.adapters.verifiers_tasks import verifiers_task
 from rollout.tasks.loading import load_object
-from rollout.tasks.reward_forms import is_trl, takes_reasoning
-from rollout.tasks.rewards import Reward, named_rewards
+from rollout.tasks.reward_forms import TRANSCRIPT, is_trl, takes_messages, takes_reasoning
+from rollout.tasks.rewards import Reward, named_rewards, own_reward
 from rollout.tasks.task import Task
-from rollout.tasks.tools import Tools
+from rollout.tasks.tools.declared import Tools, class_of
 
 BUILT_IN = {
     "stock": "rollout.tasks.builtin.stock:Stock",
     "gsm8k": "rollout.tasks.builtin.gsm8k:Gsm8k",
     "none": "rollout.tasks.builtin.none:no_reward",
 }
+FORMS = (
+    "a reward function such as reward(completion, row), a list of those, an agent(row, base_url), a class with a step "
+    "method, a class in the form of TRL's environment_factory, or rollout.Tools"
+)
 
 
 def load_task(
@@ -32,11 +40,16 @@ def load_task(
     if ":" not in name and name not in BUILT_IN:
         near = difflib.get_close_matches(name, BUILT_IN, 1)
         raise ConfigError(
-            f"A task's name must be {', '.join(BUILT_IN)}, module:attr, file.py:attr or skyrl:<id>, not {name!r}."
-            + (f" Did you mean {near[0]}?" if near else "")
+            f"A task's name must be {', '.join(BUILT_IN)}, module:attr, file.py:attr, openenv:<url>, "
+            f"verifiers:<id> or skyrl:<id>, not {name!r}." + (f" Did you mean {near[0]}?" if near else "")
         )
-    if name.startswith("skyrl:"):
-        return Task(name, skyrl.registered(name.removeprefix("skyrl:")), args, skyrl.SkyrlEnvironment)
+    match name.partition(":"):
+        case "skyrl", _, env_id:
+            return Task(name, skyrl.registered(env_id), args, skyrl.SkyrlEnvironment)
+        case "openenv", _, url:
+            return openenv_task(name, url, args)
+        case "verifiers", _, taskset:
+            return verifiers_task(name, taskset, args, workdir)
     target = load_object("env.name", BUILT_IN.get(name, name), workdir)
 
     if skyrl.is_skyrl_class(target):
@@ -49,25 +62,70 @@ def load_task(
             name, target, args, ClassEnvironment, parses_replies=parses, opens_itself=hasattr(target, "reset")
         )
 
-    if isinstance(target, Tools):
-        if not (functions := _functions(target.reward)):
+    if class_of(target):
+        _check_call(name, target, [], args)
+        try:
+            toolset = Tools([partial(target, **args)])
+        except (TypeError, ValueError, NameError) as error:
             raise ConfigError(
-                f"{name} must give Tools a reward function or a list of them, not {target.reward!r:.80}."
-            )
-        # Unless asked otherwise, a reward runs on its episode's thread, where it can read what the tools left.
-        rewards = named_rewards(functions, weights, name, groups=bool(groups))
-        return Task(name, target, args, FunctionsEnvironment, rewards, target.schemas, parses_replies=True)
+                f"{name} has no step method, and its methods cannot be tools: {error}. Give {FORMS}."
+            ) from None
+        return _tools_task(name, target, args, toolset, weights, groups)
 
-    if inspect.isclass(target) or not (functions := _functions(target)):
-        raise ConfigError(f"{name} must be a class with a step method, a reward function, an agent or Tools.")
+    if isinstance(target, Tools):
+        return _tools_task(name, target, args, target, weights, groups)
+
+    if not (functions := _functions(target)):
+        raise ConfigError(f"{name} must be {FORMS}.")
 
     if callable(target) and _is_agent(target):
         _check_call(name, target, ["row", "base_url"], args)
         return Task(name, target, args, AgentEnvironment, parses_replies=True, opens_itself=True)
 
+    if any(map(_takes_no_reply, functions)):
+        raise ConfigError(
+            f"{name} takes neither a completion nor a base_url, and its first parameter would get the reply. "
+            f"It must be {FORMS}."
+        )
+
     rewards = named_rewards(functions, weights, name, groups=groups is not False)
-    parses = any(is_trl(function) or takes_reasoning(function) for function in functions)
+    parses = any(takes_messages(function) or takes_reasoning(function) for function in functions)
     return Task(name, target, args, FunctionsEnvironment, rewards, parses_replies=parses)
+
+
+def _tools_task(
+    name: str, target: Any, args: dict[str, Any], toolset: Tools, weights: RewardWeights, groups: bool | None
+) -> Task:
+    own, functions = toolset.tool_class, _functions(toolset.reward)
+    if not functions and not (own and own.get_reward and toolset.reward is None):
+        raise ConfigError(
+            f"{name} must give Tools a reward function or a list of them, not {toolset.reward!r:.80}."
+            if isinstance(target, Tools)
+            else f"{name} has neither step nor get_reward. Add one, or name rollout.Tools([the class], a reward)."
+        )
+    # Unless asked otherwise, a reward runs on its episode's thread, where it can read what the tools left.
+    rewards = named_rewards(functions, weights, name, groups=bool(groups))
+    if own and own.get_reward:
+        rewards.append(own_reward(own.kind.__name__, own.get_reward, weights))
+    return Task(
+        name,
+        target,
+        args,
+        ToolsEnvironment,
+        rewards,
+        toolset.schemas or None,
+        parses_replies=True,
+        opens_itself=bool(own and own.has_reset),
+        toolset=toolset,
+    )
+
+
+def _takes_no_reply(function: Any) -> bool:
+    """A reward function's first parameter gets the reply, unless another is named for it. These two ask for more."""
+    names = list(inspect.signature(function).parameters)
+    return names[:1] in (["row"], [TRANSCRIPT]) and not (
+        {"completion", "solution_str"} & {*names} or is_trl(function)
+    )
 
 
 def _functions(target: Any) -> list[Any]:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from rollout.chat.messages import Row
 from rollout.tasks.submission import Submission
 
 REASONING = "reasoning_content"  # a parameter of this name gets a reply's reasoning, apart from its answer
+TRANSCRIPT = "transcript"  # and one of this name gets all the episode's messages
 _DICT = re.compile(r"'?([\w.]+\.)?(dict|Dict|Mapping)\b")  # an annotation, which may be in quotes
 
 Logged = list[tuple[str, Any]]
@@ -35,6 +37,10 @@ def takes_reasoning(function: Callable[..., Any]) -> bool:
     return REASONING in inspect.signature(function).parameters
 
 
+def takes_messages(function: Callable[..., Any]) -> bool:
+    return is_trl(function) or TRANSCRIPT in inspect.signature(function).parameters
+
+
 def ground_truth(row: Row) -> Any:
     for column in ("reward_spec", "reward_model"):
         if isinstance(row.get(column), dict) and row[column].get("ground_truth") is not None:
@@ -54,16 +60,30 @@ def bind(
     # One of `env.args` with that name takes the parameter first. In TRL's form, so does a column.
     apart = REASONING in parameters and not (REASONING in args or (REASONING in row and is_trl(function)))
     text, reasoning = (shown[0].content, {REASONING: shown[0].reasoning}) if apart else (shown[0].text, {})
+    # These two go only to a function that names them, and only if no column has the name.
+    extras: dict[str, Callable[[Submission], Any]] = {
+        TRANSCRIPT: lambda one: deepcopy([*one.prompt, *one.messages]),
+        "environment": attrgetter("environment"),
+    }
+    asked_for = {
+        name: list(map(get, shown)) for name, get in extras.items() if name in parameters.keys() - row.keys()
+    }
+    if not (has_instance := shown[0].environment is not None):
+        asked_for.pop("environment", None)
+    named = reasoning | {name: values[0] for name, values in asked_for.items()}
     positional: list[Any] = []
     if is_trl(function):
-        offered = _in_trl_form(row, shown, logs, apart=apart)
+        offered = _in_trl_form(row, shown, logs, apart=apart) | asked_for
+        if has_instance:
+            offered["environments"] = [one.environment for one in shown]
+            offered["prompts"] = [deepcopy(one.prompt) for one in shown]
     elif "solution_str" in parameters:
         offered = {name: row.get(name) for name in ("data_source", "extra_info")}
-        offered |= {"solution_str": text, "ground_truth": ground_truth(row)} | reasoning
+        offered |= {"solution_str": text, "ground_truth": ground_truth(row)} | named
     else:
-        taken = {*args, *reasoning, *getattr(function, "keywords", ())}  # the last are a partial's
+        taken = {*args, *named, *getattr(function, "keywords", ())}  # the last are a partial's
         positional, offered = _in_our_form(list(parameters.values()), text, row, taken)
-        offered |= reasoning
+        offered |= named
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
     signature.bind(*positional, **offered | args)
@@ -113,7 +133,7 @@ def _in_trl_form(row: Row, shown: list[Submission], logs: list[Logged], *, apart
             logged.append((column, value))
 
     def completion(one: Submission) -> Any:
-        if isinstance(row.get("prompt"), str):
+        if isinstance(row.get("prompt"), str) and one.environment is None:
             return one.content if apart else one.plain_text
         *earlier, last = deepcopy(one.messages) or [{}]
         return [*earlier, last | {"content": one.content} if apart else last]

@@ -14,9 +14,9 @@ from rollout.chat.messages import Row
 from rollout.errors import EpisodeError
 from rollout.limits import as_metric, as_metrics, as_reward
 from rollout.settings import RewardWeights
-from rollout.tasks.calls import Caller
-from rollout.tasks.reward_forms import Logged, bind, is_trl
-from rollout.tasks.step import score_and_metrics
+from rollout.tasks.calls import Caller, is_async
+from rollout.tasks.reward_forms import Logged, bind, is_trl, takes_messages
+from rollout.tasks.step import apart_from_notes, score_and_metrics
 from rollout.tasks.submission import Submission
 
 
@@ -27,6 +27,7 @@ class Reward:
     weight: float
     in_trl_form: bool
     sees_group: bool  # it is called once, with all of a group's episodes
+    takes_messages: bool
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     reward: float | None = None  # the weighted sum. None: all of them abstained
     parts: dict[str, float] = {}  # each function's own score, by its name
     metrics: dict[str, float | None] = {}
+    notes: dict[str, str] = {}
     partial: bool = False  # one of them was not called, because it scores only finished episodes
     error: str = ""  # one of them gave this episode something that is no score
 
@@ -54,10 +56,26 @@ def named_rewards(functions: list[Any], weights: RewardWeights, task: str, *, gr
                 f"({', '.join(by_name)}). Give one for each, or a table by name."
             )
         weights = dict(zip(by_name, weights, strict=True))
-    return [
-        Reward(name, function, (weights or {}).get(name, 1.0), is_trl(function), groups and is_trl(function))
-        for name, function in by_name.items()
-    ]
+    return [_reward(name, function, weights, groups=groups) for name, function in by_name.items()]
+
+
+def own_reward(name: str, get_reward: Callable[..., Any], weights: RewardWeights) -> Reward:
+    """A class's `get_reward()`. As in TRL, it also scores unfinished episodes, and a list of weights leaves it out."""
+
+    def plain(completions: list[Any], environments: list[Any], **_: Any) -> list[Any]:
+        return [one.get_reward() for one in environments]
+
+    async def awaited(completions: list[Any], environments: list[Any], **_: Any) -> list[Any]:
+        return [await one.get_reward() for one in environments]
+
+    return _reward(name, awaited if is_async(get_reward) else plain, weights, groups=False)
+
+
+def _reward(name: str, function: Callable[..., Any], weights: RewardWeights, *, groups: bool) -> Reward:
+    weight = weights.get(name, 1.0) if isinstance(weights, dict) else 1.0
+    return Reward(
+        name, function, weight, is_trl(function), groups and is_trl(function), takes_messages(function)
+    )
 
 
 async def score(
@@ -101,11 +119,13 @@ class _Tally:
 
     def verdict(self, rewards: list[Reward]) -> Verdict:
         total = sum(reward.weight * self.parts.get(reward.name, 0.0) for reward in rewards)
+        metrics, notes = apart_from_notes(self.logged)
         try:
             return Verdict(
                 reward=as_reward(total) if self.parts else None,
                 parts=self.parts,
-                metrics=as_metrics(_means(self.logged), "What the reward functions logged"),
+                metrics=as_metrics(_means(metrics), "What the reward functions logged"),
+                notes=notes,
                 partial=self.partial,
                 error=self.error,
             )

@@ -1,5 +1,7 @@
 """What reward functions are shown of an episode."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from rollout.chat.conversation import Reply
@@ -16,7 +18,11 @@ class Submission(Struct, kw_only=True):
     reasoning: str = ""
     finished: bool = True  # False if a limit ended the episode
 
-    # Only functions in TRL's form get the rest.
+    # An instance of the task's class. An episode that has one is scored in its own process, so this never travels.
+    environment: Any = None
+
+    # The rest is filled in only for functions in TRL's form, and for those that take the transcript.
+    prompt: list[Message] = []  # with any text that the instance's reset() added
     plain_text: str = ""  # the last reply without special tokens
     messages: list[Message] = []  # all that follow the prompt
     tokens: list[int] = []  # likewise

@@ -9,10 +9,12 @@ from buffer.errors import first_error
 from buffer.messages import Lease, Prompt
 from rollout.engines.base import Completion
 from rollout.groups import GroupMaker
+from rollout.scores import settle
+from rollout.tasks.boundary import Callbacks, Job
 from rollout.tasks.play import LocalPlayer
-from rollout.tasks.players import open_player
+from rollout.tasks.players import no_outage, open_player, play_all
 from rollout.tasks.registry import Tasks
-from tests.support.rig import worker_spec
+from tests.support.rig import group_for, worker_spec
 
 
 class Dictated:
@@ -51,3 +53,24 @@ async def play_one(*args, **options):
 
 def sampled_text(chat, sequence):
     return chat.decode(sequence.tokens[sequence.sampled()].tolist())
+
+
+async def play_each(folder, chat, name, scripts, row=None, env=None, **generator):
+    """A group with an episode for each script, which has its replies in order. It may all have failed."""
+    spec = worker_spec(folder, {"name": name} | (env or {}), **{"context": 10**5} | generator)
+    engines = [Dictated(chat, [f"{reply}<|im_end|>" for reply in script]) for script in scripts]
+    job = Job(group="id", row=json.dumps(row or {"prompt": "Hello?"}), episodes=len(scripts), temperature=1.0)
+    async with open_player(spec, chat, print) as player:
+        worker = Callbacks(lambda episode, request: engines[episode].generate(request), no_outage)
+        rewarded, unscored = settle(await play_all(player, job, worker), spec.env.unfinished_reward)
+    lease = Lease("id", Prompt(0, "0", 0, job.row), "a", 0, 0)
+    return replace(group_for(lease), trajectories=rewarded, unscored=unscored)
+
+
+def calling(name, **arguments):
+    """A tool call as Qwen 2.5 writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def results(trajectory):
+    return [message["content"] for message in trajectory.messages if message["role"] == "tool"]

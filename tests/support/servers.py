@@ -33,6 +33,11 @@ def alive(pids):
     return [p.pid for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]
 
 
+def running(text):
+    """The live processes with `text` in their command line. They need not be our children, since orphans count most."""
+    return [p.pid for p in psutil.process_iter(["cmdline"]) if text in " ".join(p.info["cmdline"] or ())]
+
+
 def wait_until(condition, seconds=90, what="a condition"):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

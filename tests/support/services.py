@@ -1,14 +1,39 @@
 """The programs that `make setup-services` installs. A missing one is a failure, never a skip."""
 
 import json
+import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import s3fs
 
 from tests.support.servers import ROOT, Process, free_port, wait_until
 
 PROGRAMS = ROOT / ".venv-services" / "bin"
+# The pins of these two conflict with each other's, and with ours.
+OPENENV_PYTHON = ROOT / ".venv-services/openenv/bin/python"
+VERIFIERS = ROOT / ".venv-services/verifiers"
+
+
+def listening(port, server):
+    def answers():
+        assert server.running, server.output
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_until(answers, what="a server")
+
+
+@contextmanager
+def openenv_server(script, folder, *arguments):
+    """Gives its URL and its process."""
+    port = free_port()
+    server = Process([OPENENV_PYTHON, script, port, *arguments], folder / f"openenv-{port}.log")
+    try:
+        listening(port, server)
+        yield f"http://127.0.0.1:{port}", server
+    finally:
+        server.kill()
 
 
 class S3Server:

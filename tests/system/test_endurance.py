@@ -147,7 +147,7 @@ async def test_a_process_that_has_grown_is_replaced(redis, tmp_path):
 
 
 def logs_junk(completion, row):
-    return {"score": 1.0} | {f"junk {row['n']} {n}": "text" for n in range(200)}
+    return {"score": 1.0} | {f"junk {row['n']} {n}": [n] for n in range(200)}
 
 
 async def test_warnings_about_metrics_are_bounded(redis, tmp_path):

@@ -45,9 +45,9 @@ class Annotator:
     def from_rewards(self, groups: list[Group]) -> list[Sample]:
         """The samples that can have a gradient, with their advantages and their weights in the loss."""
         episodes = []
-        for group in groups:
-            trajectories = group.trajectories
-            by_trajectory = [[Sample.of(s, group.start_version) for s in t.sequences] for t in trajectories]
+        rivals = [(group.start_version, own) for group in groups for own in group.by_role().values()]
+        for start_version, trajectories in rivals:
+            by_trajectory = [[Sample.of(s, start_version) for s in t.sequences] for t in trajectories]
             CREDIT[self._settings.credit](trajectories, by_trajectory, self._advantage)
             # A masked episode is left out only now, so that it has counted in its group's baseline.
             for trajectory, own in zip(trajectories, by_trajectory, strict=True):

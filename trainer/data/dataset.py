@@ -67,10 +67,6 @@ class Dataset:
     def evaluation_prompt(self, index: int) -> Prompt:
         return self.prompt_at(-1 - index)
 
-    def task_of(self, ticket: int) -> str:
-        """The name that metrics and episodes give to the task of a training or evaluation ticket."""
-        return self._locate(ticket)[1].task
-
     def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""
         for rows in self._sources:

@@ -55,10 +55,8 @@ def evaluate_model(given: Config) -> dict[str, Any]:
     """Returns a line of eval.jsonl, with what was evaluated and how."""
     find_server(otherwise="since an evaluation starts its own")
     _refuse_gpus_in_use(given)
-    model = find_model(given.model.name, given.trainer.lora)
-    if model.lora.start_from:
-        model = SavedModel(model.base, with_initial_adapter(given).trainer.lora)
-    config = _without_training(given, model)
+    model = model_to_serve(given)
+    config = without_training(given, model)
     tasks = Tasks(routed_env(config), os.getcwd())
     rows = _unseen_rows(Data(config, tasks), given, model)
     run = anyio.run(partial(prepare, config, tasks, rows, rows, None, training=False))
@@ -107,7 +105,14 @@ def _unseen_rows(data: Data, config: Config, model: SavedModel) -> Dataset:
     return rows
 
 
-def _without_training(config: Config, model: SavedModel) -> Config:
+def model_to_serve(config: Config) -> SavedModel:
+    model = find_model(config.model.name, config.trainer.lora)
+    return (
+        SavedModel(model.base, with_initial_adapter(config).trainer.lora) if model.lora.start_from else model
+    )
+
+
+def without_training(config: Config, model: SavedModel) -> Config:
     """The settings of the job. It is a run in a new folder, with no steps left to take."""
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     trainer = TrainerSettings(

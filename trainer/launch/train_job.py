@@ -102,7 +102,7 @@ class TrainJob:
             meter,
             run.chat.decode,
             writer.open_episodes(),
-            run.dataset.task_of,
+            run.dataset.prompt_at,
             StallWatch(config),
             config.engine.probe_tolerance,
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from buffer.client.consumer import Overview
 from buffer.messages import Batch, Episode
-from buffer.policy import staleness, trained_version
+from buffer.policy import scored_alike, staleness, trained_version
 from rollout.sync.probe import coarsest, tolerance
 from trainer.figures import figures
 from trainer.learner.learner import ForwardStats
@@ -46,7 +46,7 @@ def _batch_metrics(batch: Batch) -> Metrics:
     cached_tokens = sum(t.cached_tokens for t in trajectories)
     return {
         "reward_std": float(rewards.std()),
-        "zero_variance_fraction": fmean(len({t.reward for t in g.trajectories}) == 1 for g in batch.groups),
+        "zero_variance_fraction": fmean(scored_alike(group, None) for group in batch.groups),
         "entropy": -float(logprobs.mean(dtype=np.float64)),
         "reply_tokens_mean": len(logprobs) / sum(t.turns for t in trajectories),
         "staleness_max": max(ages),

@@ -7,7 +7,7 @@ from functools import partial
 from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
-from buffer.messages import Batch, DecodedTrajectory, Episode, episodes_of
+from buffer.messages import Batch, DecodedTrajectory, Episode, Prompt, episodes_of, in_run
 from trainer.episode_view import decode_one
 from trainer.monitoring.metrics import Metrics, WorkerMeter, named_metrics, warn_of_mismatch
 from trainer.monitoring.progress import Progress
@@ -26,8 +26,7 @@ class RunLog:
     workers: WorkerMeter
     decode: Callable[[list[int]], str]
     episodes: EpisodeWriter
-    # This gives the task of a prompt's ticket.
-    task_of: Callable[[int], str]
+    prompt_at: Callable[[int], Prompt]
     stall: StallWatch
     # The setting engine.probe_tolerance.
     tolerance: float | None = None
@@ -51,7 +50,9 @@ class RunLog:
         if self._pending is None:
             return None
         batch, metrics = self._pending
-        episodes = [e for g in batch.groups for e in episodes_of(g, batch.step, self.task_of(g.ticket))]
+        episodes = [
+            e for g in batch.groups for e in in_run(episodes_of(g), batch.step, self.prompt_at(g.ticket))
+        ]
         self.episodes.write(batch.step, episodes)
         metrics |= named_metrics(episodes)
         self.records.append(batch, metrics, sample := decode_one(batch, self.decode))

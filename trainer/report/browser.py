@@ -24,7 +24,7 @@ EPISODE_MESSAGES, EPISODE_CHARACTERS = 60, 20_000
 
 @dataclass(frozen=True)
 class Shown:
-    episode: Episode  # its messages are removed, and are in `turns`
+    episode: Episode  # its texts are removed, and are in `turns`
     turns: list[Turn]
     shortened: bool
 
@@ -103,7 +103,9 @@ def _shown(episode: Episode) -> Shown:
     while sum(min(len(turn.text), most) for turn in turns) > EPISODE_CHARACTERS:
         most = most * 9 // 10
     turns = [replace(turn, text=_cut(turn.text, most)) for turn in turns]
-    return Shown(msgspec.structs.replace(episode, messages=[]), turns, turns != whole)
+    return Shown(
+        msgspec.structs.replace(episode, messages=[], row={}, notes={}, remarks=[]), turns, turns != whole
+    )
 
 
 def _cut(text: str, most: int) -> str:

@@ -1,6 +1,7 @@
 """What an agent has been told so far, so that a later call can be recognised as carrying on from it."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from rollout.chat.conversation import Reply
 from rollout.chat.messages import Message, as_messages
@@ -67,6 +68,22 @@ class AgentHistory:
             if turns:
                 return max(turns, key=closeness) if turns[1:] else turns[0]
         return None
+
+    def describe_new(self, messages: list[Message]) -> str:
+        """For people: how `messages`, which carry on from no turn, compare with the turn that is most like them."""
+
+        def shared(turn: Turn) -> int:
+            return len(list(takewhile(bool, map(_is_unchanged, turn.messages, messages))))
+
+        closest = max(reversed(self.turns.values()), key=shared, default=None)
+        if closest is None or not (kept := shared(closest)):
+            return (
+                "A new context begins, with none of the earlier messages, as for a sub-agent or another role"
+            )
+        count, number = len(closest.messages), closest.reply.number
+        if kept == count:
+            return f"A new context begins, with the messages up to reply {number} and other tools"
+        return f"History dropped: of the {count} messages up to reply {number}, only the first {kept} are as they were"
 
     def _checked(self, given: list[Message]) -> list[Message]:
         """Checks and normalises messages. Those that the last call also began with are not checked again."""

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,10 @@ class ClassEnvironment(Environment):
             step = await self._call("step", reply.text)
         if not isinstance(step, Step):
             raise EpisodeError(f"step() must return a rollout.Step, not {step!r:.80}")
-        observations = as_messages(step.observations or [], "Step.observations")
+        if not isinstance(notes := step.notes or {}, Mapping):
+            raise EpisodeError(f"Step.notes must be a dict from names to text, not {notes!r:.80}")
+        self.conversation.log.add_notes(notes)
+        observations = self._observations(step.observations, "Step.observations")
         reward, metrics = as_reward(step.reward), as_metrics(step.metrics or {}, "Step.metrics")
         parts = {
             name: as_reward(part) for name, part in as_metrics(step.rewards or {}, "Step.rewards").items()
@@ -47,6 +50,12 @@ class ClassEnvironment(Environment):
                 await self._call("close")
             except SaltstreamError as error:
                 log.warning(f"An environment failed to close: {error}")
+
+    def _observations(self, given: Any, what: str) -> list[Message]:
+        observed = self.conversation.observed
+        return [
+            message | {"content": observed(message["content"])} for message in as_messages(given or [], what)
+        ]
 
     async def _create(self, construct: Callable[[], Any]) -> None:
         self._instance = await self.caller.call("__init__()", construct)

@@ -60,7 +60,7 @@ class SkyrlEnvironment(ClassEnvironment):
         step = await self._call("step", reply.text)
         if not isinstance(step, dict) or not {"reward", "done"} <= step.keys():
             raise EpisodeError(f"A SkyRL step must give `reward` and `done`, not {step!r:.80}")
-        observations = as_messages(step.get("observations") or [], "The step's observations")
+        observations = self._observations(step.get("observations"), "The step's observations")
         has_metrics = step["done"] and hasattr(self._instance, "get_metrics")
         metrics = as_metrics(
             (has_metrics and await self._call("get_metrics")) or {}, "What get_metrics() returns"

@@ -67,7 +67,6 @@ class Exchange:
 class _Episode:
     inbox: MemoryObjectSendStream[Exchange]
     exchanges: dict[int, Exchange] = field(default_factory=dict)  # by a hash of the request
-    model: str = ""  # the name in its first call
     earlier: Earlier = field(default_factory=dict)
 
 
@@ -142,13 +141,6 @@ class _Server:
         exchange = Exchange(ROUTES[route].read(fields), only_count=route in COUNTING_ROUTES)
         for name in (*fields.unread(), *_options_outside_the_body(http)):
             self._unused.note(name)
-        episode.model = episode.model or exchange.call.model
-        if exchange.call.model != episode.model:
-            raise ApiError(
-                f"This episode has called the model {episode.model!r:.80}, and now calls {exchange.call.model!r:.80}. "
-                "Every call here goes to the model in training, and is trained on. Give a judge an address of its "
-                "own, and use one name for the rest."
-            )
         episode.exchanges[digest] = exchange
         episode.inbox.send_nowait(exchange)
         return exchange

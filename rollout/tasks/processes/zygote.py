@@ -154,6 +154,12 @@ def _why_not_forkable(files_before: set[int]) -> str:
     return "importing it opens a connection or a file" if _open_files() - files_before else ""
 
 
+def _no_debugger(*_: object, **__: object) -> NoReturn:
+    from bdb import BdbQuit
+
+    raise BdbQuit("breakpoint() has no terminal in a run. It works under python -m trainer.play")
+
+
 def _zygote(control: socket.socket, status: socket.socket) -> NoReturn:
     import anyio
     import msgspec
@@ -176,6 +182,7 @@ def _zygote(control: socket.socket, status: socket.socket) -> NoReturn:
     del line, setup
     files_before = _open_files()
     notice_alarms()
+    sys.breakpointhook = _no_debugger
     try:
         tasks = Tasks(spec.env, spec.workdir)
     except ConfigError as error:

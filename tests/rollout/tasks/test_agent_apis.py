@@ -422,20 +422,6 @@ async def test_each_field_that_is_not_acted_on_is_named_once(run, route):
     assert {request.temperature for request in run.engine.requests} == {1.0}
 
 
-async def test_a_call_that_is_meant_for_another_model_is_refused_and_not_trained_on(run):
-    async def send(clients):
-        await clients.openai.chat.completions.create(
-            model="policy", messages=[{"role": "user", "content": "?"}]
-        )
-        with pytest.raises(openai.BadRequestError, match="now calls 'a-judge'"):
-            await clients.openai.chat.completions.create(
-                model="a-judge", messages=[{"role": "user", "content": "?"}]
-            )
-
-    await run(send)
-    assert len(run.engine.requests) == 1
-
-
 async def test_options_outside_the_body_are_named_and_made_up_names_cannot_flood_the_log(run):
     async def send(clients):
         await ask_anthropic(clients, extra_query={"mode": "fast"}, extra_headers={"anthropic-beta": "novel"})

@@ -104,7 +104,8 @@ async def test_each_function_is_logged_unweighted_with_its_metrics(tmp_path, wei
     assert played.reward == total and [turn.reward for turn in played.transitions] == [total]
     assert played.rewards == {"constant": 1, "logs": 2, "compute_score": 3, "constant_2": 10}
     assert played.metrics == {"tries": 2.5, "length": 3, "acc": 1}
-    assert sorted(warning.split("'")[1] for warning in warnings) == ["pred", "ratio"]
+    assert [warning.split("'")[1] for warning in warnings] == ["ratio"]
+    assert played.notes == {"pred": "forty-two"}
     assert said(played) == [("user", "Hello?"), ("assistant", "abc")]
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from buffer.client.evaluation import Score
 from buffer.errors import ConfigError, SaltstreamError
-from buffer.messages import Lease, Prompt, episodes_of
+from buffer.messages import Lease, Prompt, episodes_of, in_run
 from rollout import Step, Tools
 from rollout.errors import EpisodeError
 from rollout.settings import EnvSettings
@@ -164,7 +164,8 @@ async def test_each_of_several_rewards_has_its_own_pass_at_k(tmp_path):
 async def test_a_source_that_fails_whole_stays_in_every_figure(tmp_path):
     groups = [await play(tmp_path, "SEVERAL", [reply], ticket=-1) for reply in ("1", "raises")]
     scores = [
-        Score(-1, episodes=episodes_of(group, task=task)) for group, task in zip(groups, "ab", strict=True)
+        Score(-1, episodes=in_run(episodes_of(group), 0, Prompt(-1, "", 0, "{}", task)))
+        for group, task in zip(groups, "ab", strict=True)
     ]
     found = summary(scores, 1.0)
     assert found["pass@1/as_told"] == found["reward/as_told"] == 0.5 and "pass@1" not in found

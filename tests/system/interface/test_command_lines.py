@@ -19,6 +19,7 @@ from trainer.monitoring.progress import Progress
         "trainer.main",
         "trainer.audit",
         "trainer.evaluate",
+        "trainer.play",
         "trainer.report",
         "rollout.worker",
         "rollout.vllm_server",

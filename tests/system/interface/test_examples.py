@@ -13,9 +13,10 @@ import pytest
 
 from buffer.messages import unpack_groups
 from tests.support import tiny
-from tests.support.runs import Recorded, assert_accounted, lines, on_vllm, run_here
-from tests.support.scripted import Dictated, play_one
-from tests.support.servers import ROOT
+from tests.support.runs import ASYNC, Recorded, as_arguments, assert_accounted, lines, on_vllm, run_here
+from tests.support.scripted import Dictated, calling, play_one, results
+from tests.support.servers import ROOT, running
+from tests.support.services import VERIFIERS, openenv_server
 from tests.support.templates import chat_for, tokenizer_for
 from trainer.audit import audit
 from trainer.config.parse import _flatten
@@ -113,6 +114,84 @@ async def test_an_agent_on_an_sdk_calls_its_tool_and_trains(example, tool_model,
     assert {len(trajectory.sequences) for trajectory in trajectories} == {1}
     assert multiplied(tool_model, trajectories)
     assert "done" in {trajectory.finish for trajectory in trajectories}
+
+
+def model_that_calls(folder, *calls):
+    """As `tool_model`, on the examples' own template."""
+    tokenizer = tokenizer_for("qwen2_5")
+    tokenizer.add_tokens([f"{calls[n % len(calls)]}{' ' * n}" for n in range(40)])
+    tiny.save_model(folder)
+    tokenizer.save_pretrained(folder)
+    return {"model.name": str(folder), "generator.max_new_tokens": 8, "trainer.steps": 2}
+
+
+@pytest.mark.slow
+async def test_a_class_in_tools_brings_its_rows(example, tmp_path):
+    changes = model_that_calls(tmp_path / "m", calling("count", thing="keys")) | {"data.eval_fraction": 0}
+    assert any(
+        text.isdigit() for one in await example("lookup", rows=180, **changes) for text in results(one)
+    )
+
+
+@pytest.mark.slow
+async def test_a_class_written_for_trl(example, tmp_path):
+    trajectories = await example("dial", rows=9, **model_that_calls(tmp_path / "m", calling("turn", steps=2)))
+    assert any(results(one)[:1] == ["2"] for one in trajectories)
+    assert all(one.scored and one.rewards.keys() == {"Dial"} for one in trajectories)
+
+
+@pytest.mark.slow
+async def test_an_mcp_server_over_stdio(example, tmp_path):
+    changes = model_that_calls(tmp_path / "m", calling("multiply", a=6, b=7)) | {"trainer.batch_size": 1}
+    assert any("42" in results(one) for one in await example("mcp", rows=4, **changes))
+    assert not running("examples/mcp_server.py")
+
+
+@pytest.mark.slow
+async def test_an_agent_that_summarises_is_trained_in_every_context(example):
+    trajectories = await example("summarise", rows=3, **{"generator.max_new_tokens": 4, "trainer.steps": 2})
+    assert all(one.finish == "done" and len(one.sequences) >= 3 for one in trajectories)
+
+
+@pytest.mark.services
+@pytest.mark.xdist_group("sandbox")
+async def test_a_coding_agents_failing_test_can_be_read(example, tmp_path, start):
+    wrong = calling("write", path="solution.py", text="double = last = evens = lambda n: 4")
+    await example("coding", rows=3, **model_that_calls(tmp_path / "m", wrong))
+    printed = start("trainer.episodes", tmp_path / "run", "--worst", 99).wait()
+    assert "FAILED double(-3): expected -6, got 4" in printed and "NameError" in printed
+    assert 'row | [tests] [{"call": "double(2)", "prints": "4"}' in printed
+
+
+@pytest.mark.services
+async def test_self_play(example, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / ".venv-services/python")
+    changes = model_that_calls(tmp_path / "m", *(f"[{cell}]" for cell in range(9)))
+    trajectories = await example("tictactoe", rows=1, **changes)
+    assert any(one.role_rewards.keys() == {"first", "second"} for one in trajectories)
+    for line in lines({"run.dir": tmp_path / "run"}, "metrics"):
+        assert line["reward/first"] == -line["reward/second"]
+
+
+@pytest.mark.services
+async def test_an_openenv_server(example, tmp_path):
+    with openenv_server(ROOT / "examples/openenv_server.py", tmp_path) as (url, _):
+        changes = model_that_calls(tmp_path / "m", *(f" {n}" for n in range(1, 10)))
+        changes |= {"env.name": f"openenv:{url}", "generator.max_new_tokens": 1}
+        trajectories = await example("openenv", rows=1000, **changes)
+    assert {"Higher.", "Lower."} & {message["content"] for one in trajectories for message in one.messages}
+
+
+@pytest.mark.services
+def test_a_verifiers_task_set(model, tmp_path, start):
+    settings = {"model.name": model, "run.dir": str(tmp_path / "run"), "generator.n_samples_per_prompt": 2}
+    path = f"{VERIFIERS}:{ROOT}/examples:{ROOT}"
+    arguments = [ROOT / "examples/verifiers.toml", *as_arguments(settings)]
+    start("trainer.main", *arguments, cold=True, PYTHONPATH=path, HOME=str(tmp_path)).wait()
+    assert_accounted(
+        settings | {"trainer.steps": 3, "trainer.batch_size": 2, f"{ASYNC}.max_staleness_steps": 1}, 10
+    )
+    assert all(line["metric/right"] == line["reward_mean"] for line in lines(settings, "metrics"))
 
 
 SEND_SAMPLING_SETTINGS = """

@@ -96,7 +96,7 @@ def test_one_source_has_the_order_and_fingerprint_of_the_first_release(tmp_path,
 @pytest.mark.parametrize("weights", [[1, 3], [0.25, 0.75], {"hard": 6, "easy": 2}])
 def test_each_source_has_epochs_of_its_own(weights):
     rows, _ = load(weights=weights)
-    assert Counter(map(rows.task_of, range(80))) == {"easy": 20, "hard": 60}
+    assert Counter(rows.prompt_at(ticket).task for ticket in range(80)) == {"easy": 20, "hard": 60}
     issued = Counter((prompt.epoch, prompt.prompt_id) for prompt in map(rows.prompt_at, range(80)))
     assert issued == Counter(
         [(0, f"easy/{n}") for n in range(20)]
@@ -130,7 +130,7 @@ def test_whatever_changes_a_tickets_row_or_task_changes_the_fingerprint():
 
 def test_the_hold_out_is_a_share_of_each_source_and_the_same_under_any_seed(caplog):
     train, held = load(eval_fraction=0.2)
-    assert Counter(held.task_of(-1 - index) for index in range(len(held))) == {"easy": 4, "hard": 2}
+    assert Counter(held.evaluation_prompt(index).task for index in range(len(held))) == {"easy": 4, "hard": 2}
     assert ids(train) == ids(load()[0]) - ids(held)
     assert ids(load(eval_fraction=0.2, system_prompt="Hi", weights=[1, 1])[1]) == ids(held)
     settings = {"env.name": "gsm8k", "data.train": ["easy.jsonl", "hard.jsonl"], "data.eval_fraction": 0.2}

@@ -1,0 +1,22 @@
+"""Cuts a long tool result or observation in the middle, where a log or a listing says least."""
+
+from rollout.chat.template import Chat
+
+MARK = "\n[... {:,} characters cut ...]\n"
+LONGEST_TOKEN = 64  # in characters. It only keeps us from tokenising the whole of a huge text
+
+
+def cut_to(text: str, most_tokens: int, chat: Chat) -> str:
+    """The text, or its two ends with a mark between them, in at most `most_tokens`."""
+
+    def ends(kept: int) -> str:
+        head, tail = text[: kept - kept // 2], text[len(text) - kept // 2 :]
+        return head + MARK.format(len(text) - kept) + tail
+
+    kept, candidate = min(len(text), most_tokens * LONGEST_TOKEN), text
+    if kept < len(text):
+        candidate = ends(kept)
+    while kept and (tokens := len(chat.encode(candidate))) > most_tokens:
+        kept = kept * most_tokens // (tokens + 1)
+        candidate = ends(kept)
+    return candidate
