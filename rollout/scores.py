@@ -47,7 +47,9 @@ def _unfinished_roles(
 
 
 def _with_reward(trajectory: Trajectory, reward: float) -> Trajectory:
-    """The last turn gets what the earlier ones have not."""
+    """The last turn gets what the earlier ones have not. It is never rewarded with a refund of their penalties."""
     *earlier, last = trajectory.transitions
+    if reward > trajectory.reward:
+        earlier = [replace(turn, reward=0.0) for turn in earlier]
     last = replace(last, reward=reward - sum(turn.reward for turn in earlier))
     return replace(trajectory, reward=reward, transitions=[*earlier, last])

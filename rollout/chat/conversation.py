@@ -80,7 +80,8 @@ class Conversation:
         self.log = EpisodeLog()
         self.finish: Finish = "done"
         self.reward: float | None = None  # the sum so far. None until the task gives any
-        self.partly_scored = False  # a reward function that scores only finished episodes was left out
+        # Whether `reward` lacks a part, such as that of a reward function which scores only finished episodes.
+        self.partly_scored = False
         self.roles: dict[str, float | None] = {}
         self.error = ""
         self.env_seconds = 0.0  # the time during which no request was open

@@ -1,5 +1,6 @@
 """Checks and normalises the messages and rewards that come from rows and from users' code."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rollout.errors import EpisodeError
@@ -16,11 +17,15 @@ _MEDIA = ("image", "images", "video", "videos", "audio")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
 
-def as_messages(value: object, what: str) -> list[Message]:
-    """Text is one user message. Null fields, which Parquet adds, are dropped."""
+def as_messages(value: object, what: str, cut: Callable[[str], str] | None = None) -> list[Message]:
+    """Text is one user message. Null fields, which Parquet adds, are dropped.
+
+    `cut` shortens each message's content, and the limit on size then holds for what is left.
+    """
     if isinstance(value, str):
         value = [{"role": "user", "content": value}]
-    check_size(value, what)
+    if not cut:
+        check_size(value, what)
     if not isinstance(value, list | tuple) or not all(isinstance(message, dict) for message in value):
         raise _not_messages(value, what)
     messages = [{key: item for key, item in message.items() if item is not None} for message in value]
@@ -33,7 +38,9 @@ def as_messages(value: object, what: str) -> list[Message]:
         if not isinstance(message.get("role"), str) or not isinstance(content, str):
             raise _not_messages(value, what)
         role = message["role"].strip().lower()
-        message["role"], message["content"] = _ROLES.get(role, role), content
+        message["role"], message["content"] = _ROLES.get(role, role), cut(content) if cut else content
+    if cut:
+        check_size(messages, what)
     return messages
 
 

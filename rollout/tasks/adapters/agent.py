@@ -57,7 +57,9 @@ class AgentEnvironment(Environment):
         except ExceptionGroup as errors:
             # An engine's failure ends the episode, whatever the agent catches.
             raise first_error(errors) from None
-        self.conversation.finish = self._limit if self._limit and self._stuck else "done"
+        # A role that is not trained, such as a judge, may hit a limit without making the players' episode unfinished.
+        is_stuck = any(self.conversation.roles.get(role, 0) is not None for role in self._stuck)
+        self.conversation.finish = self._limit if self._limit and is_stuck else "done"
 
     async def _run_agent(self, base_url: str) -> None:
         agent = partial(self.task.target, self.row, base_url, **self.task.args)
@@ -65,7 +67,7 @@ class AgentEnvironment(Environment):
             result = await self.caller.call("The agent", agent)
         except TaskRaised as error:
             # If we refused a call at a limit and the agent let that error through, the episode is merely unfinished.
-            if self._history.turns and self._limit:
+            if self._history.turns and self._stuck:
                 self._stuck.update(self.conversation.called_roles)
                 self.conversation.log.remark(f"The agent raised {str(error).splitlines()[0]}")
                 return

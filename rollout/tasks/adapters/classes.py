@@ -52,10 +52,7 @@ class ClassEnvironment(Environment):
                 log.warning(f"An environment failed to close: {error}")
 
     def _observations(self, given: Any, what: str) -> list[Message]:
-        observed = self.conversation.observed
-        return [
-            message | {"content": observed(message["content"])} for message in as_messages(given or [], what)
-        ]
+        return as_messages(given or [], what, cut=self.conversation.observed)
 
     async def _create(self, construct: Callable[[], Any]) -> None:
         self._instance = await self.caller.call("__init__()", construct)

@@ -24,11 +24,6 @@ from rollout.tasks.task import Task
 from rollout.tasks.tools.mcp_server import result_text
 
 SEEDS = 1000  # rows, if the run brings none
-_TOOL_ACTIONS = (
-    "Action",
-    "CallToolAction",
-    "ListToolsAction",
-)  # the types for which a server takes MCP calls
 _SERVER_FAULTS = ("transport_error", "timeout")
 
 
@@ -65,14 +60,13 @@ class OpenEnvEnvironment(FunctionsEnvironment):
             await super().play()
         # A bad action costs nothing, since the server never sees it. If the sum so far were the score, a model that is
         # about to lose would do better to run out of turns.
-        if self._wasted_a_turn and not self._done:
-            self.conversation.reward = None
+        self.conversation.partly_scored = self._wasted_a_turn and not self._done
 
     async def reset(self) -> list[Message]:
         if self._first.done:
             raise EpisodeError(f"{self.task.target.name} ended the episode at its reset")
         schema, parts = await self._session.action_schema(), [self._shown(self._first.observation)]
-        if schema.get("title") in _TOOL_ACTIONS:
+        if _takes_tool_calls(schema):
             listed = (await self._session.step({"type": "list_tools"})).observation.get("tools")
             tools = msgspec.convert(listed, list[_ListedTool])
             self.tools = [tool_schema(tool.name, tool.description, tool.input_schema) for tool in tools]
@@ -132,6 +126,12 @@ class OpenEnvEnvironment(FunctionsEnvironment):
         )
 
 
+def _takes_tool_calls(schema: Json) -> bool:
+    """A server takes MCP calls if its action is one of OpenEnv's own two for that, or the base class with no fields."""
+    has_fields = schema.get("properties", {}).keys() - {"metadata"}
+    return schema.get("title") in (("CallToolAction", "ListToolsAction") if has_fields else ("Action",))
+
+
 def _reset_arguments(row: Row, args: dict[str, Any]) -> Json:
     """The server takes those that its `reset` names. A group's episodes must start alike, so there is always a seed."""
     columns = {
@@ -139,7 +139,7 @@ def _reset_arguments(row: Row, args: dict[str, Any]) -> Json:
         for name, value in row.items()
         if name not in ("prompt", "env_class") and value is not None
     }
-    return {"seed": zlib.crc32(msgspec.json.encode(row)) >> 1} | args | columns
+    return {"seed": zlib.crc32(msgspec.json.encode(row)) >> 1} | columns | args
 
 
 class _Actions:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 Shown = tuple[type[Exception], ...]
 _FROM_FUNCTIONS: Shown = (ValueError, ArithmeticError, LookupError)  # what bad arguments usually cause
 _FROM_METHODS: Shown = (Exception,)  # classes that were written for TRL rely on this
-_NEVER_SHOWN = (ConnectionError, SaltstreamError, BdbQuit)  # these are not of the model's making
+_NEVER_SHOWN = (ConnectionError, SaltstreamError, BdbQuit)
 
 
 class ToolsEnvironment(FunctionsEnvironment):
@@ -107,16 +107,24 @@ def as_text(result: Any) -> str:
 def _called(function: Callable[[], Any], shown: Shown) -> str:
     try:
         return as_text(function())
-    except _NEVER_SHOWN:
-        raise
     except shown as error:
-        return f"Error: {error}"
+        return _for_the_model(error)
 
 
 async def _awaited(function: Callable[[], Any], shown: Shown) -> str:
     try:
         return as_text(await function())
-    except _NEVER_SHOWN:
-        raise
     except shown as error:
-        return f"Error: {error}"
+        return _for_the_model(error)
+
+
+def _for_the_model(error: Exception) -> str:
+    """Raises an error that is not of the model's making. HTTP clients raise their own class from a ConnectionError."""
+    causes: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ if cause.__suppress_context__ else cause.__context__
+    if any(isinstance(cause, _NEVER_SHOWN) for cause in causes):
+        raise error
+    return f"Error: {error}"

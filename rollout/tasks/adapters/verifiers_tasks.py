@@ -56,6 +56,8 @@ class _Agent:
         given = copy.deepcopy(args)
         self._count = given.pop("rows", None)
         given["taskset"] = given.get("taskset", {}) | {"id": taskset}
+        if "retries" in given:
+            raise ConfigError("env.args.retries would have no effect. Remove it, and see env.retries.")
         # The names of the roles, and the author's choices for them, are known only once the config is resolved.
         config, self._roles = vf.resolve_env_config(copy.deepcopy(given)), []
         for role, harness in config.agent_harnesses().items():

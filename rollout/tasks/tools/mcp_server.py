@@ -52,6 +52,7 @@ class MCP:
             raise ValueError("rollout.MCP takes `env` only with a command, and `headers` only with a URL")
         self._words, self._env, self._headers = words, dict(env or {}), dict(headers or {})
         self._starting = nullcontext() if self._url else asyncio.Semaphore(STARTS_AT_ONCE)
+        self._hung_starts = 0
         # Further arguments, or a URL's query, may hold a key.
         self.name = f"The MCP server {without_password(self._url).partition('?')[0] or shlex.join(words[:2])}"
 
@@ -65,7 +66,7 @@ class MCP:
             with anyio.CancelScope() as clock:
                 session = Session(self.name, clock, timeout_s)
                 async with AsyncExitStack() as stack:
-                    async with self._starting:
+                    async with self._turn_to_start():
                         with session.waiting("start a session"):
                             await session.open(await stack.enter_async_context(self._client(stack, session)))
                     try:
@@ -79,7 +80,19 @@ class MCP:
             if not finished:  # a server that fails as we leave has done the episode no harm
                 raise EpisodeError(f"{self.name} failed{session.doing()}: {error!r:.500}") from None
         if clock.cancelled_caught and not finished:
+            self._hung_starts += not session.schemas
             raise TimedOut(f"{self.name} took longer than env.timeout_s = {timeout_s:g}{session.doing()}")
+
+    @asynccontextmanager
+    async def _turn_to_start(self) -> AsyncIterator[None]:
+        """If a start hangs, those that wait behind it fail too, instead of taking turns to hang."""
+        hung_starts = self._hung_starts
+        async with self._starting:
+            if self._hung_starts > hung_starts:
+                raise TimedOut(
+                    f"{self.name} took longer than env.timeout_s to start, for an episode before this one"
+                )
+            yield
 
     def _client(self, stack: AsyncExitStack, session: "Session") -> Any:
         import httpx2

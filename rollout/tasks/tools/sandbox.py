@@ -18,8 +18,12 @@ from rollout.errors import EpisodeError
 
 LOOK_SECONDS = 0.2  # between looks at what a running program has used
 MOST_PROCESSES = 32
-_FOLDER = "/tmp"  # the only place where it can write
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+_FOLDER = "/tmp"  # its working folder
+_SHARED_BYTES = 2**24  # in /dev/shm, which multiprocessing needs
+# The programs and libraries. Other folders in /usr may hold the user's project, as /usr/src/app often does.
+_SYSTEM = (
+    "/bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/share/zoneinfo /etc/ld.so.cache /etc/alternatives"
+)
 
 
 @dataclass(frozen=True)
@@ -97,17 +101,21 @@ class Sandbox:
 
     def _command(self, files: dict[PurePosixPath, int], status: int) -> list[str]:
         python = Path(sys.executable).resolve()
-        readable = [*_SYSTEM, str(python), str(Path(sys.base_prefix, sys.platlibdir).resolve())]
+        readable = [*_SYSTEM.split(), str(python), str(Path(sys.base_prefix, sys.platlibdir).resolve())]
+        # Installed packages may hold a task's answers, so they are covered with empty folders.
+        packages = [found for path in readable for found in Path(path).glob("python3*/*-packages")]
         options = [
             "--unshare-all --die-with-parent --new-session --cap-drop ALL --proc /proc --dev /dev",
             "--setenv MALLOC_ARENA_MAX 1",  # or each thread would reserve 64 MB of the limit
             f"--json-status-fd {status} --size {self._memory} --tmpfs {_FOLDER} --chdir {_FOLDER}",
+            f"--size {_SHARED_BYTES} --tmpfs /dev/shm",
         ]
         return [
             self._bwrap,
             *" ".join(options).split(),
             *(word for path in readable for word in ("--ro-bind-try", path, path)),
             *(word for path, descriptor in files.items() for word in ("--file", str(descriptor), str(path))),
+            *(word for path in map(str, packages) for word in ("--tmpfs", path, "--remount-ro", path)),
             *("--remount-ro", "/dev", "--remount-ro", "/proc", "--remount-ro", "/"),
             *("/usr/bin/prlimit", f"--as={self._memory}", "--core=0"),
             *(str(python), "-E", "-s", "-B", "-u", "-X", "utf8", "main.py"),
@@ -154,9 +162,12 @@ def _usage(pid: int) -> tuple[int, int, float, bool]:
     """Of the processes below `pid`: their number, memory and CPU seconds, and whether all are asleep."""
     count, memory, computed, asleep = 0, 0, 0.0, True
     for process in psutil.Process(pid).children(recursive=True):
-        with suppress(psutil.Error), process.oneshot():
-            used, times = process.memory_info(), process.cpu_times()
-            count, memory = count + 1, memory + used.rss - used.shared
+        with suppress(psutil.Error, OSError), process.oneshot():
+            # PSS divides each shared page among the processes that have it.
+            count, memory = count + 1, memory + process.memory_full_info().pss
+            times = process.cpu_times()
             computed += times.user + times.system + times.children_user + times.children_system
-            asleep &= process.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            # In a thread's stat file the state follows its name, and is R if it could run, or D if it waits for a disk.
+            threads = Path(f"/proc/{process.pid}/task").glob("*/stat")
+            asleep &= all(stat.read_bytes().rpartition(b") ")[2][:1] not in b"RD" for stat in threads)
     return count, memory, computed, asleep and count > 0

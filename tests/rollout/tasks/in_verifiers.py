@@ -75,6 +75,7 @@ async def test_several_runs_of_one_role_do_not_share_a_reward(tmp_path):
             {"taskset": {"task": {"judges": [{"id": "reference", "api_key_var": "K"}]}}},
             "a hosted",
         ),
+        ("verifiers_sums", {"retries": {"max_retries": 1}}, "would have no effect"),
         ("verifiers_sums", {"agnet": {}}, "agnet"),
     ],
 )

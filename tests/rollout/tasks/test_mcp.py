@@ -59,6 +59,13 @@ async def test_a_server_that_misbehaves_costs_only_its_episode_and_is_not_left_r
 
 
 @pytest.mark.slow
+async def test_episodes_do_not_take_turns_to_wait_for_a_command_that_never_starts(tmp_path):
+    group = await play(tmp_path, repr("sleep 98765"), *[[]] * 12, timeout_s=1)
+    assert all("sleep 98765 took longer" in one.error for one in group.unscored) and not group.trajectories
+    assert sum("before this one" in one.error for one in group.unscored) >= 8 and not running("sleep 98765")
+
+
+@pytest.mark.slow
 async def test_a_server_over_http(tmp_path):
     port = free_port()
     server, url = (

@@ -51,6 +51,14 @@ async def test_rewards_and_failures(tmp_path):
             [move("go", 1), move("raise")],
             [move("hang")],
         )
+        env = {"unfinished_reward": 0}
+        scripts = [[move("go", -5), "stall"]]
+        [preset] = (
+            await play_each(tmp_path, CHAT, f"openenv:{url}", scripts, env=env, max_turns=2)
+        ).trajectories
+        assert [turn.reward for turn in preset.transitions] == [0, 0]
+        [lost] = (await play([move("go", -5), move("go", -5), "stall"])).trajectories
+        assert [turn.reward for turn in lost.transitions] == [-5, -5, 0] and not lost.scored
         slow = Dictated(CHAT, [move("end", 1) + "<|im_end|>"], seconds=2)  # which outlasts the server's pings
         assert (await play_one(tmp_path, CHAT, slow, f"openenv:{url}")).reward == 1
         deaths = [(await play([move("die")])).unscored[0].error for _ in range(2)]

@@ -130,6 +130,8 @@ async def delegates(row, base_url):
         await ask(base_url, "policy", [*history, user("flood " * 100)])
     if row["summarise"]:
         await ask(base_url, "policy", [history[0], user("In short.")])
+    if row.get("fail"):
+        raise RuntimeError("A bug")
     return {"score": 1, "why": "it ended"}
 
 
@@ -158,3 +160,17 @@ async def test_an_agent_that_gets_round_a_full_context_is_done_and_its_episode_s
     ]
     gave_up = await play_each(tmp_path, CHAT, name, ["abc"], {"summarise": False}, context=400)
     assert gave_up.trajectories[0].finish == "length"
+    failed = await play_each(tmp_path, CHAT, name, ["abcd"], {"summarise": True, "fail": True}, context=400)
+    assert not failed.trajectories and "A bug" in failed.unscored[0].error
+
+
+async def judged_at_length(row, base_url):
+    history = await ask(base_url, "player", [user("Go.")])
+    with suppress(openai.BadRequestError):
+        await ask(base_url, "judge", [user("flood " * 100)])
+    return {"score": 0, "roles": {"player": int(history[-1]["content"]), "judge": None}}
+
+
+async def test_a_judge_that_has_no_room_masks_no_player(tmp_path):
+    group = await play_each(tmp_path, CHAT, f"{__name__}:judged_at_length", ["1", "0"], context=400)
+    assert advantages(group, **{"trainer.mask_truncated": True}) == {"1": {0.5}, "0": {-0.5}}

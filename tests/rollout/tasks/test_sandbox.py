@@ -48,7 +48,8 @@ def test_a_program_has_its_files_and_nothing_of_ours(sandbox, tmp_path, monkeypa
             f"open({str(tmp_path / 'secret')!r})": "FileNotFoundError",
             "import os; os.environ['A_SECRET']": "KeyError",
             "open('/new', 'w')": "Read-only",
-            "open('/dev/shm/new', 'w')": "Read-only",
+            "open('/dev/new', 'w')": "Read-only",
+            "import os; os.listdir('/usr/src')": "FileNotFoundError",
             f"import socket; socket.create_connection({listener.getsockname()})": "ConnectionRefusedError",
         }.items():
             outcome = sandbox.run(code)
@@ -58,6 +59,12 @@ def test_a_program_has_its_files_and_nothing_of_ours(sandbox, tmp_path, monkeypa
     with pytest.raises(ValueError, match="is a file"):
         sandbox.run("", {"a": "", "a/b": ""})
     assert sandbox.run("import threading; threading.Thread(target=print).start(); exit()").ok
+    assert sandbox.run("import glob; print(glob.glob('/usr/lib/python3*/*-packages/*'))").output == "[]\n"
+
+
+def test_processes_may_share_memory_and_it_counts_once():
+    pool = "import multiprocessing as m, time; x = b'x' * 2**25; print(m.Pool(4).map(time.sleep, [0.5] * 4))"
+    assert Sandbox(seconds=3, memory_mb=140).run(pool).output == "[None, None, None, None]\n"
 
 
 FORK = "import os, time\nfor _ in range({}):\n    if not os.fork():\n        {}\n        time.sleep(60)\ntime.sleep(60)"
@@ -72,6 +79,12 @@ FORK = "import os, time\nfor _ in range({}):\n    if not os.fork():\n        {}\
         ("x = bytearray(2**30)", "MemoryError"),
         ("import mmap; mmap.mmap(-1, 2**30)", "Cannot allocate"),
         (FORK.format(3, "x = b'x' * 2**26"), "used more than 128 MB"),
+        (
+            FORK.format(
+                3, "import mmap; x = mmap.mmap(-1, 2**26); [x.write(bytes(2**20)) for _ in range(64)]"
+            ),
+            "used more than",
+        ),
         (FORK.format(40, "pass"), "started more than 32 processes"),
         ("f = open('big', 'wb')\nfor _ in range(200): f.write(bytes(2**20))", "No space left"),
     ],
@@ -83,7 +96,8 @@ def test_each_limit_ends_the_program_and_all_that_it_started(sandbox, code, said
 
 
 def test_a_right_answer_does_not_run_out_of_time_on_a_busy_machine(sandbox):
-    code = "import time\nwhile time.process_time() < 0.4: pass"
+    code = "import threading, time\ndef main():\n    while time.process_time() < 0.4: pass\n"
+    code += "threading.Thread(target=main).start()"
     with ThreadPoolExecutor(16) as pool:
         assert all(outcome.ok for outcome in pool.map(sandbox.run, [code] * 16))
 

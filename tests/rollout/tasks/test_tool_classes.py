@@ -4,6 +4,7 @@ import sqlite3
 from functools import partial
 
 import pytest
+import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from rollout import Step, Tools
 from rollout.chat.observations import cut_to
 from rollout.tasks.registry import load_task
 from tests.support.scripted import calling, play_each, results
+from tests.support.servers import free_port
 from tests.support.templates import chat_for, tokenizer_for
 from trainer.episode_view import episode_lines, turns_of
 
@@ -138,8 +140,21 @@ class Floods:
 
     def step(self, action):
         return Step(
-            [{"role": "user", "content": "start " + "x" * 5000 + " end"}], notes={"log": action, "n": 1}
+            [{"role": "user", "content": "start " + "x" * 2**21 + " end"}], notes={"log": action, "n": 1}
         )
+
+
+class Backend:
+    def fetch(self, port: int):
+        return requests.get(f"http://127.0.0.1:{port}", proxies={"http": ""}).text
+
+    def get_reward(self):
+        return 0
+
+
+async def test_a_backend_that_is_down_is_not_scored_as_the_models_mistake(tmp_path):
+    group = await play(tmp_path, "Backend", [calling("fetch", port=free_port()), "Done"])
+    assert not group.trajectories and "ConnectionError" in group.unscored[0].error
 
 
 async def test_long_results_and_observations_are_cut_with_a_mark_that_the_model_sees(tmp_path):
