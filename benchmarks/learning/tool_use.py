@@ -57,7 +57,7 @@ def warm_up(folder: Path, steps: int, seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--warm-up", type=int, default=4, help="conversations, with one update each")
+    parser.add_argument("--warm-up", type=int, default=2, help="conversations, with one update each")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="float32", help="bfloat16 is faster on a GPU, or a CPU with AMX")
     options = parser.parse_args()
