@@ -71,7 +71,8 @@ def episode_lines(episode: Episode) -> Iterator[str]:
         yield from _quoted(str(message.get("role")), name + _plain(message.get("content") or ""))
         for call in message.get("tool_calls") or []:
             yield from _quoted("tool call", _plain(call))
-        has_own_reward = part.reward is not None and len(episode.turn_rewards) > 1 and not episode.roles
+        has_own_reward = part.reward is not None and len(episode.turn_rewards) > 1
+        has_own_reward &= not (episode.roles or episode.error)
         if footer := [
             *filter(None, [part.caption]),
             *([f"reward {part.reward:g}"] if has_own_reward else []),
@@ -196,10 +197,11 @@ def _outcome(episode: Episode) -> str:
     if episode.reward is not None:
         score = f"Reward {episode.reward:g}"
     else:
-        score = "No score" if episode.error else "No score, since the task gave None"
+        score = f"No score, since the task {'failed' if episode.error else 'gave None'}"
     parts = f" ({listed(episode.rewards)})" if episode.rewards else ""
     metrics = f". Metrics: {listed(episode.metrics)}" if episode.metrics else ""
-    return f"{score}{parts}. Finish: {episode.finish}{metrics}"
+    finish = "" if episode.error else f". Finish: {episode.finish}"
+    return f"{score}{parts}{finish}{metrics}"
 
 
 def _quoted(label: str, text: str) -> Iterator[str]:

@@ -19,6 +19,7 @@ class RecentGroup(Struct, frozen=True):
     seconds: float
     prompt_tokens: int
     cached_tokens: int
+    age_s: float = 0.0
     env_seconds: float = 0.0  # the longest time that one of its episodes spent in the task
 
 

@@ -21,8 +21,10 @@ def code_files(name: str, workdir: str) -> list[Path]:
     source, _, attribute = name.rpartition(":")
     if source == "verifiers":  # the user's code is the task set's module
         source = attribute.replace("-", "_").lower()
-    folders = [Path(folder) for folder in (workdir, ".", *os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    folders = [folder.absolute() for folder in folders]
+    on_path = map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    # A folder into which pip has installed packages holds libraries, which would take minutes to read.
+    own = [folder for folder in on_path if not any(folder.glob("*.dist-info"))]
+    folders = [folder.absolute() for folder in (Path(workdir), Path(), *own)]
     # If the task is in an installed package, this maps that package's name to the folder that holds it.
     packages: dict[str, Path] = {}
     if source.endswith(".py"):

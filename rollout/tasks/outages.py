@@ -76,8 +76,8 @@ class OutageWatch:
             if self._down_since == math.inf:
                 self._down_since = time.monotonic()
                 await self._tell(
-                    f"Waiting up to env.outage_s = {self._seconds:g} for the task, which now fails even on replies "
-                    f"that it has scored: {error}"
+                    f"Waiting up to env.outage_s = {self._seconds:g} for the task, which since {time.strftime('%X')} "
+                    f"fails even on replies that it has scored: {error}"
                 )
             if time.monotonic() - self._down_since > self._seconds:
                 log.warning("The task is still down after env.outage_s, so its failures now count")

@@ -129,7 +129,7 @@ def _sections(runs: Sequence[RunSummary], draw: Callable[[Plot], list[Chart]]) -
     sections = []
     for title, plots in {
         "Learning": LEARNING,
-        "Reward functions, unweighted": each("reward/.*"),
+        "Rewards by name, unweighted": each("reward/.*"),
         "Reward by task": each("task/.*/reward_mean"),
         "Evaluation's pass@k": [Plot(key, "", {"": f"eval/{key}"}, "percent") for key in passes],
         "Metrics from tasks": each("metric/.*"),

@@ -1,5 +1,6 @@
 """What limits a run right now, and which setting would help. It is a pure function of a snapshot."""
 
+import math
 from statistics import fmean, median
 from typing import Literal
 
@@ -46,6 +47,9 @@ def diagnose(run: Snapshot) -> Bottleneck:
         return Bottleneck("generation", "No worker is alive; start one, or set generator.workers.")
     if workers and all(worker.version is None for worker in workers):
         return Bottleneck("starting", "The workers are loading their engines.")
+    last_group_s = min((group.age_s for group in run.recent_groups), default=math.inf)
+    if any(error.kind == "outage" and error.age_s < last_group_s for error in run.errors):
+        return Bottleneck("environment", "The task is down, and the run waits for it; see the recent errors.")
     if run.evaluating:
         rarer = "" if run.version in (0, run.steps) else ", or raise trainer.eval_every"
         return Bottleneck(

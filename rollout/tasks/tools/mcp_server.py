@@ -19,6 +19,8 @@ from rollout.errors import EpisodeError, TimedOut
 from rollout.tasks.agent_apis.forms import Json, tool_schema
 
 STARTS_AT_ONCE = 2  # of one command in one process. Hundreds that start together would time each other out
+# The client starts a command as the leader of a new process group, and leaves the group alone if the leader exits.
+_THEN_END_ITS_CHILDREN = '"$@" || echo "The MCP server $1 exited with the code $?" >&2; kill -KILL -$$'
 
 
 class MCP:
@@ -78,7 +80,8 @@ class MCP:
             if isinstance(error := first_error(errors), SaltstreamError):
                 raise error from None
             if not finished:  # a server that fails as we leave has done the episode no harm
-                raise EpisodeError(f"{self.name} failed{session.doing()}: {error!r:.500}") from None
+                log = "" if self._url else ". Its own output is in the worker's log"
+                raise EpisodeError(f"{self.name} failed{session.doing()}: {error!r:.500}{log}") from None
         if clock.cancelled_caught and not finished:
             self._hung_starts += not session.schemas
             raise TimedOut(f"{self.name} took longer than env.timeout_s = {timeout_s:g}{session.doing()}")
@@ -105,8 +108,8 @@ class MCP:
             stack.push_async_callback(http.aclose)
             transport = streamable_http_client(self._url, http_client=http)
         else:
-            command, *arguments = self._words
-            parameters = StdioServerParameters(command=command, args=arguments, env=self._env)
+            arguments = ["-c", _THEN_END_ITS_CHILDREN, "sh", *self._words]
+            parameters = StdioServerParameters(command="/bin/sh", args=arguments, env=self._env)
             transport = stdio_client(parameters, sys.__stderr__ or sys.stderr)
         return Client(transport, message_handler=session.notice)
 

@@ -49,13 +49,15 @@ async def test_each_episode_has_a_server_of_its_own_and_the_model_sees_its_mista
 @pytest.mark.slow
 async def test_a_server_that_misbehaves_costs_only_its_episode_and_is_not_left_running(tmp_path):
     scripts = [[calling("act", how=how)] for how in ("die", "hang", "babble", "picture")]
-    group = await play(tmp_path, STDIO, [calling("add", n=1)], *scripts, timeout_s=12)
-    assert [results(one) for one in group.trajectories] == [["1"]]
+    group = await play(
+        tmp_path, STDIO, [calling("add", n=1), calling("act", how="spawn")], *scripts, timeout_s=12
+    )
+    assert [results(one)[0] for one in group.trajectories] == ["1"]
     died, hung, babbled, picture = (one.error for one in group.unscored)
     assert "unruly_mcp.py failed when asked to run act" in died and "closed" in died
     assert "took longer than env.timeout_s = 12 when asked to run act" in hung
     assert "not MCP" in babbled and "'image'" in picture
-    assert not running("unruly_mcp.py")
+    assert not running("unruly_mcp.py") and not running("sleep 87654")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A real MCP server with state, whose tools can misbehave. With a port as its argument, it serves HTTP."""
 
 import os
+import subprocess
 import sys
 
 import anyio
@@ -21,6 +22,8 @@ def add(n: int) -> int:
 async def act(how: str):
     if how == "refuse":
         raise ToolError("not now")
+    if how == "spawn":
+        return subprocess.Popen(["sleep", "87654"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).pid
     if how == "picture":
         return Image(data=b"x", format="png")
     if how == "secret":

@@ -37,9 +37,15 @@ def shell(script, settings, folder):
     return Process([*script, "sh", *command], folder / "shell.log")
 
 
-def test_a_tasks_code_is_its_file_and_the_users_modules_that_it_imports(tmp_path):
+def test_a_tasks_code_is_its_file_and_the_users_modules_that_it_imports(
+    tmp_path, tmp_path_factory, monkeypatch
+):
+    installed = tmp_path_factory.mktemp("installed")
+    (installed / "library-1.0.dist-info").mkdir()
+    (installed / "library.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(installed))
     files = {
-        "walked.py": "import json, torch, rollout, near\ndef task():\n    from tools.deep import far",
+        "walked.py": "import json, torch, rollout, library, near\ndef task():\n    from tools.deep import far",
         "near.py": "import walked",
         "tools/deep/far.py": "from ..other import x\nfrom . import beside",
         "tools/deep/beside.py": "",

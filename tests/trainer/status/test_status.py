@@ -149,3 +149,12 @@ async def test_the_command_lists_errors_writes_nothing_and_watches_until_the_end
     assert redis.client.info("persistence")["rdb_changes_since_last_save"] == changes
     redis.stop()
     assert "Cannot reach Redis" in (text := status().wait(code=2)) and "Traceback" not in text
+
+
+async def test_a_task_that_is_down_is_not_blamed_on_the_engine(redis, tmp_path):
+    async with watched(redis, tmp_path, 0, 0.01, slow_ticket=4) as (rig, snapshot):
+        await eventually(lambda: rig.batches)
+        await anyio.sleep(0.5)
+        await rig.producer.note_error("outage", "", "Waiting for the task")
+        await anyio.sleep(0.01)
+        assert "The task is down" in as_text(RUN, await snapshot())
