@@ -137,9 +137,12 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
     assert opened.count() == 2  # the first opens by itself
     worst = min((e for e in read_episodes(run, 1) if e.task == NAME), key=lambda e: e.reward)
     first, second = (f"{reward:.4g}" for reward in worst.turn_rewards)
-    roles = ["user", f"assistant reward {first}", "user", f"assistant reward {second}"]
-    assert opened.last.locator(".turn > span").all_text_contents() == roles
-    question, reply, *_ = opened.last.locator("pre").all_inner_texts()
+    roles = ["user", f"reply 1 reward {first}", "user", f"reply 2 reward {second}"]
+    turns = opened.last.locator(".turn:not(.remark)")
+    assert turns.locator("span").all_text_contents() == ["row id", "row env_class", *roles]
+    assert "was cut off" in opened.last.locator(".remark").first.inner_text()
+    shown_id, _, question, reply, *_ = turns.locator("pre").all_inner_texts()
+    assert shown_id == '"><b id="injected">'
     assert question == r"\x1b]0;title\x07<i>Hello</i><!--" and reply.startswith(SCRIPT)
     names = [f"reward/{SHOWN_NAME}", "turn rewards", f"metric/{SHOWN_NAME}"]
     assert opened.last.locator("dt").all_inner_texts() == names

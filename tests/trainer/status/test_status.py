@@ -155,6 +155,7 @@ async def test_a_task_that_is_down_is_not_blamed_on_the_engine(redis, tmp_path):
     async with watched(redis, tmp_path, 0, 0.01, slow_ticket=4) as (rig, snapshot):
         await eventually(lambda: rig.batches)
         await anyio.sleep(0.5)
-        await rig.producer.note_error("outage", "", "Waiting for the task")
+        producer, _ = await rig.add_worker(FakeEngine(), "other")
+        await producer.note_error("outage", "", "Waiting for the task")
         await anyio.sleep(0.01)
         assert "The task is down" in as_text(RUN, await snapshot())
