@@ -51,6 +51,7 @@ class Match:
     bfloat16: bool = False  # on a GPU if there is one
     bound: int = 0  # Saltstream's. TRL is always synchronous
     goal: float = math.inf  # TRL stops at this reward
+    image_kwargs: dict | None = None  # if this is set, each row has the path of an `image`
 
     def steps_to_goal(self, history: list[tuple[float, float]]) -> int | None:
         rewards = [reward for _, reward in history]
@@ -66,8 +67,8 @@ def run_trl(
 ) -> list[tuple[float, float]]:
     keep_freed_memory()
     import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
+    from datasets import Dataset, Image
+    from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     history: list[tuple[float, float]] = []
@@ -103,7 +104,22 @@ def run_trl(
     )
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     dataset = Dataset.from_list([{"prompt": row["prompt"], "answer": row["answer"]} for row in rows])
-    GRPOTrainer(match.model, match.reward, config, train_dataset=dataset, callbacks=[Clock()]).train()
+    processor = None
+    if match.image_kwargs is not None:
+        dataset = dataset.add_column("image", [row["image"] for row in rows]).cast_column("image", Image())
+        processor = AutoProcessor.from_pretrained(match.model, padding_side="left", **match.image_kwargs)
+    trainer = GRPOTrainer(
+        match.model,
+        match.reward,
+        config,
+        train_dataset=dataset,
+        processing_class=processor,
+        callbacks=[Clock()],
+    )
+    if processor:  # its tower is frozen, as ours is
+        trainer.model.base_model.requires_grad_(False)
+        trainer.model.get_decoder().requires_grad_(True)
+    trainer.train()
     return history
 
 
@@ -128,7 +144,7 @@ def run_ours(
         "trainer.lr": match.lr,
         "trainer.fully_async.max_staleness_steps": match.bound,
         "trainer.compute_dtype": "bfloat16" if match.bfloat16 else "float32",
-    }
+    } | {f"generator.image_kwargs.{name}": value for name, value in (match.image_kwargs or {}).items()}
     Process.module(
         "trainer.main",
         *as_arguments(settings),

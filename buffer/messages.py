@@ -44,6 +44,8 @@ class Prompt(Struct, frozen=True):
     epoch: int
     row: str  # JSON
     task: str = ""  # the name of its source or route. Redis does not pass it on to workers
+    # The files of the row's images, by name. Redis keeps those apart, so in a script's call they are empty.
+    images: dict[str, bytes] = {}
 
     @property
     def is_evaluation(self) -> bool:
@@ -87,6 +89,14 @@ class Span(Struct, frozen=True, array_like=True):
     version: int
 
 
+class ImageSpan(Struct, frozen=True, array_like=True):
+    """`tokens[start:end]` stand for an image. Its name is a hash of its file."""
+
+    name: str
+    start: int
+    end: int
+
+
 class Kept(Struct, frozen=True):
     """The tokens that top-k and top-p left the sampler to choose from, at each sampled token.
 
@@ -120,6 +130,7 @@ class TokenSequence(Struct, frozen=True):
     arrays: dict[str, NDArray[Any]] = {}  # further values by name, each [sampled tokens, ...]
     kept: Kept | None = None  # what `logprobs` are normalised over. None: the whole vocabulary
     role: str = ""  # the name by which an agent called the model for these replies
+    images: list[ImageSpan] = []
 
     def sampled(self) -> NDArray[np.int64]:
         """The index in `tokens` of each sampled token."""
@@ -228,6 +239,8 @@ class Group(Struct, frozen=True, kw_only=True):
     cache_proved: bool = False
     # Episodes that failed, or on which the task abstained. Their `reward` means nothing, and they are not trained on.
     unscored: list[Trajectory] = []
+    # The files of its sequences' images, by name. Redis keeps those apart, so there they are empty.
+    images: dict[str, bytes] = {}
 
     @property
     def played(self) -> list[Trajectory]:
@@ -281,6 +294,7 @@ class Episode(Struct, frozen=True, kw_only=True):
     replies: list[int] = []  # the index in `messages` of each reply that the model sampled
     reply_roles: list[str] = []  # the role of each of those, if the episode has several or gives them rewards
     roles: dict[str, float | None] = {}  # each role's reward, or None if it was not trained
+    images: dict[str, bytes] = {}  # a small JPEG of each image that its messages name
 
     @property
     def rank(self) -> float:
@@ -322,6 +336,15 @@ def in_run(episodes: list[Episode], step: int, prompt: Prompt) -> list[Episode]:
     """Adds what only the trainer knows, or what would be a waste to send it."""
     row = msgspec.json.decode(prompt.row)
     return [replace(episode, step=step, task=prompt.task, row=row) for episode in episodes]
+
+
+def names_only(images: dict[str, bytes]) -> dict[str, bytes]:
+    return dict.fromkeys(images, b"")
+
+
+def image_keys(images: dict[str, bytes]) -> dict[str, bytes]:
+    """The files by their keys in Redis, after the run's prefix."""
+    return {f"image:{name}": file for name, file in images.items()}
 
 
 class Piece(Struct, frozen=True):

@@ -61,7 +61,9 @@ class Dispatcher:
         producer, syncer, round_begun = self._producer, self._syncer, self._void_rounds
         try:
             with while_leased, producer.activity.generating():
-                group = await self._maker.make(lease, producer.report.name, syncer.dtype)
+                if (whole := await producer.with_images(lease)) is None:
+                    raise Interrupted("Redis has lost an image of the prompt")
+                group = await self._maker.make(whole, producer.report.name, syncer.dtype)
                 newest = WeightVersion(self._maker.run_id, lease.lineage, group.end_version)
                 # Commit nothing until the engine has passed its checks on the newest weights that sampled the group.
                 await self._changed.until(lambda: syncer.verified and syncer.verified.continues(newest))

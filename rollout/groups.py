@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
+from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from buffer.messages import Group, Lease, Prompt, Trajectory
+from rollout.chat.image_files import preview
 from rollout.engines.base import Completion, Request, Sampler
 from rollout.engines.dictated import Dictated
 from rollout.errors import BadSample, EpisodeError
@@ -56,12 +58,18 @@ class GroupMaker:
         async def wait_out_outage(error: str) -> bool:
             return await watch.wait_out(partial(self._replay, lease), error)
 
-        played = await self._play(lease, salt, wait_out_outage)
+        files: dict[str, bytes] = {}
+        played = await self._play(lease, salt, wait_out_outage, files)
         rewarded, unscored = settle(played, self.spec.env.unfinished_reward)
         if (_failure(played) or not rewarded) and not prompt.is_evaluation:
             if lease.attempt < self.spec.env.retries:
                 await pause(lease.attempt)
             raise EpisodeError(_failure(played) or NO_SCORE)
+        images = {span.name: files[span.name] for one in played for s in one.sequences for span in s.images}
+        if (
+            prompt.is_evaluation and images
+        ):  # they are only for people, and the trainer holds them all until its end
+            images = await run_sync(lambda: {name: preview(file) for name, file in images.items()})
         group = Group(
             ticket=prompt.ticket,
             prompt_id=prompt.prompt_id,
@@ -72,6 +80,7 @@ class GroupMaker:
             worker=worker,
             trajectories=rewarded,
             unscored=unscored,
+            images=images,
             dtype=dtype,
             started_at=started_at,
             seconds=time.time() - started_at,
@@ -80,14 +89,22 @@ class GroupMaker:
         return group
 
     async def _play(
-        self, lease: Lease, salt: str | None, wait_out_outage: Callable[[str], Awaitable[bool]]
+        self,
+        lease: Lease,
+        salt: str | None,
+        wait_out_outage: Callable[[str], Awaitable[bool]],
+        files: dict[str, bytes],
     ) -> list[Trajectory]:
-        """If the whole group fails because its task is down, it is played again once the task is back."""
+        """If the whole group fails because its task is down, it is played again once the task is back.
+
+        The file of each image that the model is shown is added to `files`.
+        """
         job, start = self._job(lease, lease.prompt), self._start(lease)
         engines: list[Sampler] = [self.engine] * job.episodes
         played: list[Trajectory] = []
 
         async def generate(episode: int, request: Request) -> Completion:
+            files.update(request.images.files if request.images else {})
             completion = await engines[episode].generate(replace(request, salt=salt))
             _check(request, completion, start)
             return completion
@@ -121,6 +138,7 @@ class GroupMaker:
         return Job(
             group=lease.id,
             row=prompt.row,
+            images=prompt.images,
             episodes=samples,
             temperature=temperature,
             seed=(spec.seed, prompt.ticket, lease.attempt),

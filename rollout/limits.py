@@ -14,6 +14,8 @@ LARGEST_REWARD = 1e15  # so that an advantage and its square fit in float32
 LARGEST_METRIC = 1e100  # so that no sum of metrics, or of their squares, overflows
 MOST_NAMES = 256  # of metrics and named rewards in one episode
 NAME_CHARS = 100  # in each of those names
+IMAGE_BYTES = 2**25  # of an image's file
+IMAGE_PIXELS = 2**26  # a phone's largest photos have 50 million
 NOTE_CHARS = 2**16  # of each note. The rest is cut from its middle
 ERROR_CHARS = 3000  # of an error's text. The rest is cut from its middle
 

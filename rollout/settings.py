@@ -113,6 +113,10 @@ class GeneratorSettings(Settings, frozen=True, kw_only=True):
     chat_template_kwargs: Annotated[
         dict[str, Any], "Arguments for the chat template, such as enable_thinking."
     ] = {}
+    image_kwargs: Annotated[
+        dict[str, Any] | None,
+        "Arguments for the image processor. Unset: images are taken only if rows have some.",
+    ] = None
     eval_samples: Annotated[
         Positive | None, "Trajectories for each evaluation prompt. Unset: as in a group, or 1 if greedy."
     ] = None

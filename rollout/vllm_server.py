@@ -16,7 +16,7 @@ from pathlib import Path
 
 from buffer.errors import ConfigError
 from rollout.cli import run_command, version
-from rollout.engines.vllm.api import SCHEDULER
+from rollout.engines.vllm.api import ENTRY, SCHEDULER
 from rollout.engines.vllm.top_logprobs import logprobs_for
 from rollout.settings import MOST_KEPT
 from rollout.variables import python_path
@@ -29,7 +29,6 @@ INSTALL = 'In the Saltstream checkout, run: pip install -c constraints-vllm.txt 
 # We call vLLM's internals, so a version is listed only if tests/rollout/test_vllm_versions.py passes on its source.
 VERSIONS = ("0.32.0", "0.33.0")
 
-ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 # vLLM adds any middleware of the user's to this one.
 MIDDLEWARE = ["--middleware", "rollout.engines.vllm.control.Routes"]
 
@@ -48,8 +47,6 @@ FLAGS = [
     # With priorities, the requests that check a sync need not wait behind those of episodes.
     *("--scheduling-policy", "priority"),
     *("--scheduler-cls", SCHEDULER),
-    # Episodes are text, so a vision tower would only take memory.
-    "--language-model-only",
     "--disable-uvicorn-access-log",
 ]
 ENVIRONMENT = {
@@ -89,7 +86,7 @@ _IGNORED = (
     "--dp-supervisor-probe-failure-threshold",
 )
 # What we do depends on these flags, so we have to recognise them.
-_READ_BY_US = (*_IGNORED, *_SIZE_THE_CACHE, "--dtype", "--enable-lora")
+_READ_BY_US = (*_IGNORED, *_SIZE_THE_CACHE, "--dtype", "--enable-lora", "--mm-processor-kwargs")
 # vLLM's help gives the first two as other names for a flag, and its log suggests the third.
 _OTHER_NAMES = {
     "-asc": "--api-server-count",
@@ -169,6 +166,10 @@ def vllm_command(
     given = _users_flags(flags)
     defaults = _parse(FLAGS + (CPU_FLAGS if cpu else []))
     environment = ENVIRONMENT | (CPU_ENVIRONMENT if cpu else {})
+    # Without images, a vision tower would only take memory. With them, the processor must normalise the pixels. vLLM
+    # would do that itself, and skips it if the processor's config leaves the settings at their defaults.
+    takes_images = "--mm-processor-kwargs" in given
+    defaults["--no-mm-device-do-normalize" if takes_images else "--language-model-only"] = True
     if not cpu and given.keys().isdisjoint(_SIZE_THE_CACHE):
         defaults |= _parse(GPU_MEMORY)
     if not cpu and given.get("--dtype") in ("float32", "float"):
@@ -186,7 +187,8 @@ def vllm_command(
             "weights without an API key. Training does not need it."
         )
 
-    command = [sys.executable, "-m", ENTRY, "--model", model, *MIDDLEWARE]
+    entry = "rollout.engines.vllm.with_pillow" if takes_images else ENTRY
+    command = [sys.executable, "-m", entry, "--model", model, *MIDDLEWARE]
     for name, value in defaults.items():
         # vLLM prefers the command line to a --config file, so our default must not be there if the user has a value.
         if name not in given:

@@ -64,6 +64,7 @@ async def _work(arguments: argparse.Namespace, producer: Producer) -> None:
             chat.decode,
             kernels=spec.engine.kernels,
             memory_share=arguments.memory_share,
+            processor=chat.processor,
         )
 
     async def warm_up() -> None:

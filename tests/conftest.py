@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+from functools import cache
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import tests.support.reference_kernels  # noqa: F401
 from rollout.tasks import outages
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.fork_server import ForkServer
 from tests.support.servers import Process, RedisServer, VllmServer, child_environment
 
@@ -72,6 +73,12 @@ def model(tmp_path_factory):
         '{"eos_token_id": 2, "top_k": 3, "top_p": 0.5, "temperature": 0.3, "repetition_penalty": 1.5}'
     )
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a tiny vision-language model of a family."""
+    return cache(lambda family="idefics3": tiny_vision.save_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,11 @@ the engines or the prefix trees, so it cannot share their mistakes.
 """
 
 import json
+import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +18,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buffer.errors import ConfigError
-from buffer.messages import Group, TokenSequence
+from buffer.messages import Group, ImageSpan, TokenSequence
 from buffer.waiting import Reminder
+from rollout.chat.template import Chat
 from rollout.cli import command_parser, run_command
 from rollout.model.allocator import keep_freed_memory
-from rollout.model.weights.files import is_adapter
+from rollout.model.weights.files import ADAPTER_CONFIG, is_adapter
 from rollout.sync.probe import coarsest, tolerance
 from trainer.run_folder.config_files import read_config
 from trainer.run_folder.identity import existing_run
-from trainer.run_folder.layout import AUDIT, CONFIG
+from trainer.run_folder.layout import AUDIT, CONFIG, VERSIONS
 from trainer.run_folder.records import audited_groups
 from trainer.run_folder.versions import version_path
 
@@ -70,10 +74,12 @@ def audit(run_dir: Path) -> dict[str, Any]:
     by_step = {step: {kind: Gaps() for kind in KINDS} for step in steps}
     total = sum(len(s.logprobs) for groups in steps.values() for g in groups for s in g.sequences)
     remind = Reminder()
+    files = {name: file for groups in steps.values() for g in groups for name, file in g.images.items()}
+    images = _Images(run_dir, files) if files else None
     for (lineage, version), sequences in sorted(wanted.items()):
-        model = _load(version_path(run_dir, lineage, version))
+        model = _load(version_path(run_dir, lineage, version), with_tower=bool(images))
         for step, kind, sequence in sequences:
-            gaps = _gaps(model, sequence, version, temperature)
+            gaps = _gaps(model, sequence, version, temperature, images)
             totals[kind].add(gaps)
             by_step[step][kind].add(gaps)
             remind(f"Checked {sum(done.tokens for done in totals.values())} of {total} sampled tokens")
@@ -112,31 +118,91 @@ def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
     return temperature, chosen_tolerance, steps
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, *, with_tower: bool) -> Any:
     import torch
     import transformers
 
+    from rollout.model.models import class_for
+
     transformers.utils.logging.disable_progress_bar()
     try:
-        loader: Any = transformers.AutoModelForCausalLM
+        name = str(path.resolve(strict=True))
         if is_adapter(path):
-            from peft import AutoPeftModelForCausalLM
-
-            loader = AutoPeftModelForCausalLM
-        model = loader.from_pretrained(str(path.resolve(strict=True)), dtype=torch.float32)
+            name = json.loads((path / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        loader: Any = transformers.AutoModelForImageTextToText
+        if not with_tower:
+            loader = class_for(transformers.AutoConfig.from_pretrained(name))
+        model = loader.from_pretrained(name, dtype=torch.float32)
+        if is_adapter(path):
+            model = _with_adapter(model, name, path, with_tower)
     except Exception as error:
         raise ConfigError(f"The weights in {path} are missing or damaged ({error}). Restore them.") from None
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval().requires_grad_(False)
 
 
-def _gaps(model: Any, sequence: TokenSequence, version: int, temperature: float) -> NDArray[np.float32]:
+def _with_adapter(model: Any, base: str, path: Path, with_tower: bool) -> Any:
+    """An adapter that was trained on a language model alone needs other names in the class that has the tower."""
+    from peft import PeftModel
+
+    from trainer.model_files.export import name_for_both_classes
+    from trainer.model_files.lora import layer_prefixes
+
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(path, copy, dirs_exist_ok=True)
+        if with_tower and (prefixes := layer_prefixes(base)):
+            name_for_both_classes(Path(copy), *prefixes)
+        return PeftModel.from_pretrained(model, copy).get_base_model()
+
+
+class _Images:
+    """Gives the model its images as pixels, so that it finds their tokens and their positions by itself."""
+
+    def __init__(self, run_dir: Path, files: dict[str, bytes]) -> None:
+        processor = Chat.load(run_dir / VERSIONS / "chat").processor
+        assert processor is not None
+        self._processor, self._files = processor, files
+
+    @contextmanager
+    def shown(
+        self, model: Any, tokens: NDArray[np.int64], spans: list[ImageSpan]
+    ) -> Iterator[tuple[Any, Any]]:
+        """The ids and the further arguments for a forward pass within this block."""
+        import torch
+
+        inputs = self._processor.inputs([self._files[span.name] for span in spans])
+        inside = np.concatenate([np.arange(span.start, span.end) for span in spans])
+        shape = inputs.pop("input_ids").shape
+        for name in [name for name, values in inputs.items() if values.shape == shape]:
+            whole = inputs[name].new_zeros(1, len(tokens))
+            whole[:, inside] = inputs[name]
+            inputs[name] = whole
+        # The model would take a placeholder that it has sampled for part of an image. So it is given another id
+        # there, and only its embedding layer gets the real one.
+        ids = np.where(tokens == self._processor.placeholder, 0, tokens)
+        ids[inside] = tokens[inside]
+        real = torch.from_numpy(tokens).to(model.device)[None]
+        with model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, given: real if given[0].shape == real.shape else None
+        ):
+            yield ids, {name: values.to(model.device) for name, values in inputs.items()}
+
+
+def _gaps(
+    model: Any, sequence: TokenSequence, version: int, temperature: float, images: _Images | None = None
+) -> NDArray[np.float32]:
     from trainer.prefix_tree.head import plain_logprobs
 
     own = sequence.versions() == version
     at, tokens = sequence.sampled()[own], sequence.tokens.astype(np.int64)
-    logprobs = plain_logprobs(
-        model, tokens[: at[-1]], at - 1, tokens[at], temperature, sequence.kept and sequence.kept.of(own)
-    )
+    context, kept = tokens[: at[-1]], sequence.kept and sequence.kept.of(own)
+    spans = [span for span in sequence.images if span.start < len(context)]
+    with (
+        images.shown(model, context, spans) if images and spans else nullcontext((context, None)) as (
+            ids,
+            pixels,
+        )
+    ):
+        logprobs = plain_logprobs(model, ids, at - 1, tokens[at], temperature, kept, pixels)
     return np.asarray(np.abs(logprobs.cpu().numpy() - sequence.logprobs[own]))
 
 

@@ -11,8 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from buffer.messages import Batch, DecodedTrajectory, Episode, Piece, TokenSequence, Trajectory
 from buffer.text import printable, shortened
+from rollout.chat.image_files import preview
+from rollout.chat.images import MARK
 
 PIECE_CHARS = 2000
 MOST_PIECES = 60
@@ -29,6 +33,7 @@ class Turn:
     text: str
     reward: float | None = None  # only a reply that the model sampled has one
     is_remark: bool = False  # the text is ours
+    images: tuple[str, ...] = ()  # the names of those in the text of which the episode has a preview
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,18 @@ class _Part:
     message: Message
     reward: float | None = None
     caption: str = ""  # which reply it is, and whose, where the order of the messages does not tell
+
+
+def with_previews(episodes: list[Episode], files: dict[str, bytes]) -> list[Episode]:
+    """Gives each of one prompt's episodes a small copy of the images that it names."""
+    if not files:
+        return episodes
+    small = {name: preview(file) for name, file in files.items()}
+    named = (MARK.findall(json.dumps([episode.row, episode.messages])) for episode in episodes)
+    return [
+        replace(episode, images={name: small[name] for name in names if name in small})
+        for episode, names in zip(episodes, named, strict=True)
+    ]
 
 
 def turns_of(episode: Episode) -> list[Turn]:
@@ -51,7 +68,9 @@ def turns_of(episode: Episode) -> list[Turn]:
             for key, value in part.message.items()
             if key not in ("role", "name") and value is not None
         ]
-        turns.append(Turn(part.caption or role, "\n".join(fields), part.reward))
+        text = "\n".join(fields)
+        images = tuple(name for name in MARK.findall(text) if name in episode.images)
+        turns.append(Turn(part.caption or role, text, part.reward, images=images))
     return turns
 
 

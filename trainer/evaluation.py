@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from buffer.client.consumer import Consumer
@@ -15,6 +16,7 @@ from buffer.client.evaluation import Score
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Episode, in_run
 from trainer.data.dataset import Dataset
+from trainer.episode_view import with_previews
 from trainer.figures import figures
 from trainer.settings import TrainerSettings
 
@@ -141,7 +143,8 @@ def _with_episodes(score: Score, samples: int, step: int, dataset: Dataset) -> S
         error=score.error,
     )
     episodes = score.episodes or [replace(lost, sample=sample) for sample in range(samples)]
-    return replace(score, episodes=in_run(episodes, step, prompt))
+    episodes = with_previews(in_run(episodes, step, prompt), prompt.images | score.images)
+    return replace(score, episodes=episodes, images={})
 
 
 async def evaluate(
@@ -151,7 +154,7 @@ async def evaluate(
     began = time.monotonic()
     scores = await consumer.evaluate(map(dataset.evaluation_prompt, range(len(dataset))))
     samples = max(1, *(len(score.episodes) for score in scores))
-    scores = [_with_episodes(score, samples, step, dataset) for score in scores]
+    scores = await run_sync(lambda: [_with_episodes(score, samples, step, dataset) for score in scores])
     episodes = [episode for score in scores for episode in score.episodes]
     result = {
         "step": step,

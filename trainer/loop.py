@@ -129,10 +129,12 @@ class Trainer:
         if self.consumer.taken >= self.settings.steps:
             return None
         batch, count = await self.consumer.next_batch(), self.settings.updates_per_batch
+        files = {name: file for group in batch.groups for name, file in group.images.items()}
         updates = []
         for number in range(count):
             samples = await self.annotator.annotate(batch.groups[number::count])
-            updates.append(await run_sync(pack_for_ranks, samples, self.learners.limits))
+            shares = await run_sync(pack_for_ranks, samples, self.learners.limits)
+            updates.append([share.with_images(files) for share in shares])
         return batch, updates
 
     async def _update(

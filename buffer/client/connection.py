@@ -7,7 +7,7 @@ and raises `RedisUnavailable` if it fails. The caller knows what is safe to do n
 import hashlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib import resources
 from typing import Any
@@ -184,6 +184,11 @@ class RedisConnection:
         if None in values:
             self._reconnect()
         return values
+
+    async def fetch_images(self, names: Collection[str]) -> dict[str, bytes] | None:
+        """None if Redis has lost one."""
+        files = await self.fetch([f"{self.prefix}image:{name}" for name in names]) if names else []
+        return {name: file for name, file in zip(names, files, strict=True) if file} if all(files) else None
 
     async def runs(self) -> list[str]:
         """The names of all runs in this Redis."""

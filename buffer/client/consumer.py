@@ -179,7 +179,7 @@ class Consumer:
         await self.connection.close()
 
     async def _do(self, op: str, **args: object) -> None:
-        await self._session.do(lambda: self._session.call(op, _Reply, **args))
+        await self._session.do(lambda: self._session.call(op, _Reply, (), **args))
 
     def _current(self) -> dict[str, object]:
         assert self._weights is not None
@@ -222,8 +222,8 @@ class Consumer:
         }
         prompts = [self._prompt_at(ticket) for ticket in sorted(self._open)]
         lineages = self._history if self.keep_groups else {}
-        args = {"run": run, "prompts": prompts, "lineages": lineages, **self._current()}
-        reply = await self._session.call("restore", _Reply, **args)
+        args = {"run": run, "lineages": lineages, **self._current()}
+        reply = await self._session.call("restore", _Reply, prompts, **args)
         self.keep_groups = True
         # The errors that Redis has from before this trainer started are not printed again.
         self._errors_after = self._errors_after or reply.last_error
@@ -251,6 +251,11 @@ class Consumer:
         groups = [group for blob in blobs if blob for group in unpack_groups(blob)]
         if len(groups) != self._rules.batch_size:
             raise RedisOutOfSync("Redis has lost the tokens of a buffered group.")
+        files = await self.connection.fetch_images({name for group in groups for name in group.images})
+        if files is None:
+            raise RedisOutOfSync("Redis has lost an image of a buffered group.")
+        for group in groups:
+            group.images.update({name: files[name] for name in group.images})
         groups.sort(key=lambda group: group.ticket)
         self.taken = step
         self._open -= {group.ticket for group in groups}

@@ -23,6 +23,7 @@ class Score(Struct, frozen=True):
     end_version: int = 0
     error: str = ""
     episodes: list[Episode] = []  # the trainer fills in their step and task
+    images: dict[str, bytes] = {}  # small copies of those images that the prompt does not have
 
 
 _decode_score = msgspec.json.Decoder(Score).decode

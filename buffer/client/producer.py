@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import anyio
@@ -13,7 +14,17 @@ from buffer.client.activity import Activity
 from buffer.client.connection import RedisConnection, check_format
 from buffer.client.evaluation import Score
 from buffer.errors import GroupTooLarge, SaltstreamError
-from buffer.messages import FORMAT, Group, Lease, Weights, WorkerReport, episodes_of, pack_groups
+from buffer.messages import (
+    FORMAT,
+    Group,
+    Lease,
+    Weights,
+    WorkerReport,
+    episodes_of,
+    image_keys,
+    names_only,
+    pack_groups,
+)
 from buffer.policy import scored_alike
 from buffer.settings import RedisSettings
 from buffer.text import printable, shortened
@@ -56,8 +67,7 @@ class Claim(Struct, frozen=True):
 
 
 class _Commit(Struct, eq=False):
-    key: str
-    tokens: bytes
+    blobs: dict[str, bytes]  # by key
     args: dict[str, Any]
     accepted: bool | None = None
 
@@ -128,6 +138,12 @@ class Producer:
             self.held |= {lease.id: anyio.CancelScope() for lease in claim.leases}
         return claim
 
+    async def with_images(self, lease: Lease) -> Lease | None:
+        """The lease with the files of its prompt's images. None if Redis has lost one since the claim."""
+        fetch = partial(self.connection.fetch_images, lease.prompt.images)
+        files = await keep_trying(fetch, self.view.timeout_s)
+        return None if files is None else replace(lease, prompt=replace(lease.prompt, images=files))
+
     async def commit(
         self, lease: Lease, group: Group, preview: str = "", replace_on: str | None = None
     ) -> bool:
@@ -137,10 +153,13 @@ class Producer:
             await self.beat()
         rewards = [trajectory.reward for trajectory in group.trajectories]
         names: dict[str, Any] = {"ticket": lease.prompt.ticket, "lease": lease.id}
+        new_images = {name: file for name, file in group.images.items() if name not in lease.prompt.images}
         if lease.prompt.is_evaluation:
             score = Score(lease.prompt.ticket, rewards, group.start_version, group.end_version)
             names["summary"] = msgspec.json.encode(score).decode()
-            whole = msgspec.json.encode(replace(score, episodes=episodes_of(group))).decode()
+            whole = msgspec.json.encode(
+                replace(score, episodes=episodes_of(group), images=new_images)
+            ).decode()
             await self._check_size(len(msgspec.json.encode(names | {"score": whole})))
             async with self._writers:
                 accepted = await self._call("score", bool, score=whole, **names)
@@ -148,11 +167,14 @@ class Producer:
             args = names | {
                 "lineage": lease.lineage,
                 "end_version": group.end_version,
+                "images": " ".join(group.images),
                 "flat": scored_alike(group, replace_on),
                 "fields": [str(part) for field in _entry(group, preview).items() for part in field],
             }
-            await self._check_size(len(tokens := pack_groups([group])))
-            accepted = await self._deliver(_Commit(f"tokens:{lease.id}", tokens, args))
+            tokens = pack_groups([replace(group, images=names_only(group.images))])
+            blobs = {f"tokens:{lease.id}": tokens} | image_keys(new_images)
+            await self._check_size(max(map(len, blobs.values())))
+            accepted = await self._deliver(_Commit(blobs, args))
         self.held.pop(lease.id, None)
         return accepted
 
@@ -173,7 +195,7 @@ class Producer:
             async with self._delivering:
                 while commit.accepted is None:
                     commits = [other for other in self._outbox if other.accepted is None][:COMMITS_AT_ONCE]
-                    blobs = {other.key: other.tokens for other in commits}
+                    blobs = {key: blob for other in commits for key, blob in other.blobs.items()}
                     verdicts = await self._call("commit", list[bool], blobs, groups=[p.args for p in commits])
                     for other, accepted in zip(commits, verdicts, strict=True):
                         other.accepted = accepted

@@ -5,17 +5,18 @@ forgotten one.
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import anyio
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from buffer.client.connection import RedisConnection, check_format
 from buffer.errors import ConfigError, RedisUnavailable, Replaced, SaltstreamError
-from buffer.messages import FORMAT
+from buffer.messages import FORMAT, Prompt, image_keys, names_only
 from buffer.settings import RedisSettings
 from buffer.waiting import Reminder, keep_trying
 
@@ -115,10 +116,13 @@ class Session:
 
         return await keep_trying(attempt, self._settings.timeout_s)
 
-    async def call(self, op: str, reply: type[T], **args: Any) -> T:
+    async def call(self, op: str, reply: type[T], prompts: Sequence[Prompt] = (), **args: Any) -> T:
+        """The images of `prompts` are written first, each under a key of its own."""
+        blobs = {key: file for prompt in prompts for key, file in image_keys(prompt.images).items()}
+        args["prompts"] = [replace(prompt, images=names_only(prompt.images)) for prompt in prompts]
         self._serial += 1
         order = {"term": self._term, "serial": self._serial, "confirmed": self._confirmed}
-        raw = await self._connection.call(op, order | args)
+        raw = await self._connection.call(op, order | args, blobs)
         verdict = msgspec.json.decode(raw, type=_Verdict)
         if verdict.fault == "replaced":
             raise Replaced

@@ -3,22 +3,23 @@
 import hashlib
 import time
 from array import array
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
+from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
-from buffer.messages import Finish, Kept, Span, TokenSequence, Trajectory, Transition
+from buffer.messages import Finish, ImageSpan, Kept, Span, TokenSequence, Trajectory, Transition
 from buffer.text import printable, shortened
 from rollout.chat.episode_log import EpisodeLog
-from rollout.chat.messages import Message
-from rollout.chat.observations import cut_to
+from rollout.chat.messages import Message, as_messages
+from rollout.chat.observations import cut_around_images
 from rollout.chat.template import Chat
 from rollout.chat.tool_calls import ParsedReply
-from rollout.engines.base import Completion, Request
+from rollout.engines.base import Completion, Images, Request
 from rollout.errors import EpisodeError
 from rollout.limits import ERROR_CHARS, as_reward
 from rollout.salt import WeightVersion
@@ -27,8 +28,19 @@ from rollout.threads import on_main_thread
 
 
 @dataclass(frozen=True)
+class Context:
+    """What the model reads before a reply. Different images have the same tokens, so `images` tells them apart."""
+
+    tokens: "array[int]"
+    images: tuple[ImageSpan, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
 class Reply:
-    context: "array[int]"
+    context: Context
     tokens: list[int]
     text: str
     stopped: bool  # it ended with a stop token or string, and was not cut off
@@ -42,6 +54,7 @@ class _GrowingSequence:
         self.role = role
         self.tokens, self.logprobs = array("i"), array("f")
         self.spans: list[Span] = []
+        self.images: tuple[ImageSpan, ...] = ()
         self.kept_ids, self.kept_counts = array("i"), array("i")
 
     def finished(self) -> TokenSequence:
@@ -52,7 +65,12 @@ class _GrowingSequence:
             self.spans,
             kept=Kept(ids, counts) if len(counts) else None,
             role=self.role,
+            images=list(self.images),
         )
+
+    def leads_to(self, context: Context) -> bool:
+        same_images = self.images == tuple(span for span in context.images if span.start < len(self.tokens))
+        return same_images and context.tokens[: len(self.tokens)].tobytes() == self.tokens.tobytes()
 
 
 class Conversation:
@@ -74,8 +92,10 @@ class Conversation:
         spec: WorkerSpec,
         temperature: float,
         seed: tuple[int, ...],
+        images: Mapping[str, bytes] | None = None,
     ) -> None:
         self.chat = chat
+        self.album = chat.album(dict(images or {}))
         self.max_turns = spec.generator.max_turns
         self.log = EpisodeLog()
         self.finish: Finish = "done"
@@ -98,12 +118,19 @@ class Conversation:
         self._open_requests = 0
         self._answered_at = time.monotonic()
 
-    def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> "array[int]":
-        return array("i", self.chat.opening(messages, tools))
+    def as_messages(self, value: object, what: str, *, cut: bool = False) -> list[Message]:
+        """What the task hands over, with its images kept for this episode. With `cut` it is an observation."""
+        return as_messages(value, what, self.album, self.observed if cut else None)
 
-    async def after(self, reply: Reply, observations: list[Message]) -> "array[int]":
-        named = await self._with_tool_names(reply, observations)
-        return reply.context + array("i", self.chat.continuation(reply.tokens, named))
+    async def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Context:
+        return await self._extended(Context(array("i")), self.chat.opening(messages, tools), messages)
+
+    async def after(self, reply: Reply, observations: list[Message]) -> Context:
+        tokens = self.chat.continuation(reply.tokens, await self._with_tool_names(reply, observations))
+        # The reply is kept apart, since a placeholder that the model has sampled stands for no image.
+        kept = len(reply.tokens) - (tokens[: len(reply.tokens)] != reply.tokens)
+        so_far = Context(reply.context.tokens + array("i", tokens[:kept]), reply.context.images)
+        return await self._extended(so_far, tokens[kept:], observations)
 
     async def read(
         self, reply: Reply, tools: list[dict[str, Any]] | None, stop: tuple[str, ...] = ()
@@ -124,7 +151,8 @@ class Conversation:
 
     def observed(self, text: str) -> str:
         """What the model is shown of a tool's result or an observation."""
-        return cut_to(text, self._observation_limit, self.chat) if self._observation_limit else text
+        limit = self._observation_limit
+        return cut_around_images(text, limit, self.chat, self.album.files) if limit else text
 
     def lacks_turns(self, unseen: list[Message]) -> bool:
         """If so, this remarks on it, with the messages that the model was to see next."""
@@ -132,7 +160,7 @@ class Conversation:
             self.log.remark(f"No more replies: generator.max_turns is {self.max_turns}", unseen)
         return lacks
 
-    def lacks_room(self, context: "array[int]", unseen: list[Message]) -> bool:
+    def lacks_room(self, context: Context, unseen: list[Message]) -> bool:
         """If so, this remarks on it, with the messages that did not fit."""
         if lacks := len(context) >= self._limit:
             self.log.remark(
@@ -169,7 +197,7 @@ class Conversation:
 
     async def ask(
         self,
-        context: "array[int]",
+        context: Context,
         shown: list[Message],
         max_tokens: int | None = None,
         stop: tuple[str, ...] = (),
@@ -188,7 +216,8 @@ class Conversation:
         seed = hashlib.blake2b(repr((*self._seed, self._turns)).encode(), digest_size=7).digest()
         room = self._limit - len(context)
         request = Request(
-            tokens=context,
+            tokens=context.tokens,
+            images=self._images_of(context),
             max_tokens=min(self._settings.max_new_tokens, max_tokens or self._limit, room),
             temperature=self._temperature,
             stop_tokens=self.chat.stop_tokens,
@@ -240,10 +269,23 @@ class Conversation:
             remarks=self.log.remarks,
         )
 
+    async def _extended(self, context: Context, tokens: Sequence[int], messages: list[Message]) -> Context:
+        """`tokens` are what the chat template made of `messages`."""
+        spans: list[ImageSpan] = []
+        if names := self.chat.names_in(messages):
+            tokens, spans = await run_sync(self.chat.expanded, tokens, names, self.album.files, len(context))
+        return Context(context.tokens + array("i", tokens), (*context.images, *spans))
+
+    def _images_of(self, context: Context) -> Images | None:
+        if not (context.images and self.chat.processor):
+            return None
+        files = {span.name: self.album.files[span.name] for span in context.images}
+        return Images(list(context.images), files, self.chat.processor.placeholder)
+
     async def _parse(self, reply: Reply, text: str, tools: list[dict[str, Any]] | None) -> ParsedReply:
         """The parser's time limit works only on the main thread."""
         return await on_main_thread(
-            self.chat.read, reply.context, reply.tokens, text, tools, cut_off=not reply.stopped
+            self.chat.read, reply.context.tokens, reply.tokens, text, tools, cut_off=not reply.stopped
         )
 
     async def _with_tool_names(self, reply: Reply, observations: list[Message]) -> list[Message]:
@@ -256,19 +298,18 @@ class Conversation:
                 named[index] = {"name": call.name} | named[index]
         return named
 
-    def _record(self, context: "array[int]", reply: Completion, role: str, *, cut_off: bool) -> None:
+    def _record(self, context: Context, reply: Completion, role: str, *, cut_off: bool) -> None:
         spans, end = [], len(context)
         for text, count in reply.versions:
             version = WeightVersion.parse(text)
             assert version is not None  # the worker has checked the reply
             spans.append(Span(end, end := end + count, version.number))
 
-        raw = context.tobytes()
         own = (sequence for sequence in reversed(self._sequences) if sequence.role == role)
-        sequence = next((s for s in own if raw.startswith(s.tokens.tobytes())), None)
+        sequence = next((s for s in own if s.leads_to(context)), None)
         if sequence is None:
             self._sequences.append(sequence := _GrowingSequence(role))
-        sequence.tokens = context + array("i", reply.tokens)
+        sequence.tokens, sequence.images = context.tokens + array("i", reply.tokens), context.images
         sequence.logprobs.extend(reply.logprobs)
         sequence.spans += spans
         sequence.kept_ids.extend(chain.from_iterable(reply.kept))

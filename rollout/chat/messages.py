@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from rollout.chat.image_files import is_pillow
+from rollout.chat.images import Album, is_image
 from rollout.errors import EpisodeError
 from rollout.limits import check_size
 
@@ -17,13 +19,18 @@ _MEDIA = ("image", "images", "video", "videos", "audio")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
 
-def as_messages(value: object, what: str, cut: Callable[[str], str] | None = None) -> list[Message]:
-    """Text is one user message. Null fields, which Parquet adds, are dropped.
+def as_messages(
+    value: object, what: str, album: Album | None = None, cut: Callable[[str], str] | None = None
+) -> list[Message]:
+    """Text, or an image, is one user message. Null fields, which Parquet adds, are dropped.
 
-    `cut` shortens each message's content, and the limit on size then holds for what is left.
+    Images go into the `album`, and leave their marks. `cut` shortens each message's content, and the limit on size
+    then holds for what is left.
     """
-    if isinstance(value, str):
+    if isinstance(value, str) or is_pillow(value):
         value = [{"role": "user", "content": value}]
+    if album and isinstance(value, list | tuple):
+        value = [_with_marks(message, album) for message in value]
     if not cut:
         check_size(value, what)
     if not isinstance(value, list | tuple) or not all(isinstance(message, dict) for message in value):
@@ -34,7 +41,9 @@ def as_messages(value: object, what: str, cut: Callable[[str], str] | None = Non
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "".join(_text_of(part, what) for part in content)
         if media := media_in(message):
-            raise EpisodeError(f"{what} has a message with {media!r}, and only text is supported. Remove it")
+            raise EpisodeError(
+                f"{what} has a message with {media!r}. Its content may hold text and images, as parts"
+            )
         if not isinstance(message.get("role"), str) or not isinstance(content, str):
             raise _not_messages(value, what)
         role = message["role"].strip().lower()
@@ -42,6 +51,15 @@ def as_messages(value: object, what: str, cut: Callable[[str], str] | None = Non
     if cut:
         check_size(messages, what)
     return messages
+
+
+def _with_marks(message: Any, album: Album) -> Any:
+    content = message.get("content") if isinstance(message, dict) else None
+    parts = content if isinstance(content, list) else [content]
+    if not any(map(is_image, parts)):
+        return message
+    texts = [album.add(part) if is_image(part) else part for part in parts]
+    return message | {"content": [{"text": part} if isinstance(part, str) else part for part in texts]}
 
 
 def media_in(fields: dict[str, Any]) -> str | None:
@@ -53,7 +71,7 @@ def _text_of(part: dict[str, Any], what: str) -> str:
     kind = media_in(part) or part.get("type") or "text"
     if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
         raise EpisodeError(
-            f"{what} has a part of the type {kind!r:.40}, and only parts with text are supported. Remove it"
+            f"{what} has a part of the type {kind!r:.40}, and only text and images are supported. Remove it"
         )
     return str(part["text"])
 

@@ -10,6 +10,7 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
+from rollout.chat.images import as_parts
 from rollout.chat.messages import REASONING_KEYS, Message, ToolSchemas
 from rollout.chat.tool_calls import call_id
 from rollout.errors import EpisodeError
@@ -46,7 +47,15 @@ def _compile(template: str) -> jinja2.Template:
 
 
 class Renderer:
-    def __init__(self, template: str, variables: dict[str, Any], tool_template: str | None = None) -> None:
+    def __init__(
+        self,
+        template: str,
+        variables: dict[str, Any],
+        tool_template: str | None = None,
+        *,
+        images: bool = False,
+    ) -> None:
+        self._images = images
         self._template = _compile(template)
         self._tool_template = _compile(tool_template) if tool_template else self._template
         self._variables = {"documents": None} | variables
@@ -144,6 +153,8 @@ class Renderer:
 
     def _render(self, messages: list[Message], tools: ToolSchemas = None, next_reply: bool = True) -> str:
         template = self._tool_template if tools or _has_calls(messages) else self._template
+        if self._images:
+            messages = [message | {"content": as_parts(message["content"] or "")} for message in messages]
         try:
             return template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=next_reply

@@ -4,7 +4,7 @@ Only the opening of an episode is rendered whole. Each later turn appends the to
 template puts between a reply and the next one, so nothing that was sampled is tokenised again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -16,6 +16,8 @@ import msgspec
 from msgspec import Struct
 from tokenizers import Tokenizer
 
+from buffer.messages import ImageSpan
+from rollout.chat.images import MARK, NOT_ASKED_FOR, Album
 from rollout.chat.messages import Message, ToolSchemas
 from rollout.chat.rendering import QUESTION, REPLY, RESULT, THOUGHT, Renderer, calling
 from rollout.chat.replies import ReplyFormat, ReplyReader, ReplyText, parse_message
@@ -23,6 +25,7 @@ from rollout.chat.response_templates import Template
 from rollout.chat.round_trip import NO_TOOLS, choose_format, results_of
 from rollout.chat.tool_calls import ParsedReply
 from rollout.errors import EpisodeError, WeightsUnreadable
+from rollout.model.processor import Processor
 
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}\n{% endfor %}"
 AS_WRITTEN = (
@@ -39,6 +42,10 @@ class ChatFormat(Struct, frozen=True):
     replies: ReplyFormat | None = None  # None: not chosen yet
     response_template: Template | None = None  # the tokenizer's own
     tool_template: str | None = None  # takes the place of `template` where there are tools
+    processor: dict[
+        str, str
+    ] = {}  # the configs of the model's processor by file name, if the run takes images
+    no_images: str = NOT_ASKED_FOR  # if it does not, why
 
 
 class Chat:
@@ -56,7 +63,9 @@ class Chat:
         added = tokenizer.get_added_tokens_decoder()
         self._added = {number for number, token in added.items() if token.content.strip()}
         self._special = {number: token.content for number, token in added.items() if token.special}
-        self._renderer = Renderer(form.template, form.variables, form.tool_template)
+        self._renderer = Renderer(
+            form.template, form.variables, form.tool_template, images=bool(form.processor)
+        )
         self._encode = lru_cache(64)(self.encode)  # the episodes of a group have the same opening
         self.stop_tokens = self._find_stop_tokens(form.eos_tokens)
         self._stops = [self.decode([token]) for token in self.stop_tokens]
@@ -65,6 +74,7 @@ class Chat:
             form, replies=replies, response_template=models_own or form.response_template
         )
         self._replies = replies
+        self.no_images = "" if form.processor else form.no_images
         self._reader: ReplyReader | None = None
         self._call_stops = self._find_call_stops()
 
@@ -95,6 +105,46 @@ class Chat:
         for name, content in self.files().items():
             (folder / name).write_bytes(content)
 
+    @cached_property
+    def processor(self) -> Processor | None:
+        files = self._form.processor
+        return Processor(files | {"tokenizer.json": self._tokenizer.to_str()}) if files else None
+
+    def album(self, files: dict[str, bytes]) -> Album:
+        return Album(files, self.no_images)
+
+    def names_in(self, messages: list[Message]) -> list[str]:
+        """The messages' images, in order. In a run that takes none, a mark is only text."""
+        return [name for one in messages for name in MARK.findall(one["content"])] if self.processor else []
+
+    def expanded(
+        self, tokens: Sequence[int], names: list[str], files: Mapping[str, bytes], offset: int = 0
+    ) -> tuple[list[int], list[ImageSpan]]:
+        """`tokens` with each placeholder replaced by its image's tokens, and their places, counted from `offset`."""
+        assert self.processor is not None
+        placeholder = self.processor.placeholder
+        if (found := tokens.count(placeholder)) != len(names):
+            cause = (
+                f"their text holds {self.decode([placeholder])}"
+                if found > len(names)
+                else "it leaves some out"
+            )
+            raise EpisodeError(
+                f"The chat template shows {found} images for messages with {len(names)}, so {cause}"
+            )
+        if unknown := [name for name in names if name not in files]:
+            raise EpisodeError(f"A message names [image:{unknown[0]}], which this episode does not have")
+        result: list[int] = []
+        spans: list[ImageSpan] = []
+        for token in tokens:
+            if token != placeholder:
+                result.append(token)
+                continue
+            name, start = names[len(spans)], offset + len(result)
+            result += self.processor.tokens(files[name])
+            spans.append(ImageSpan(name, start, offset + len(result)))
+        return result, spans
+
     def load_parser(self) -> ReplyReader:
         """The first call takes about a second."""
         self._reader = self._reader or ReplyReader(self._replies)
@@ -116,8 +166,17 @@ class Chat:
         """The tokens up to the first reply."""
         return self._encode(self._opening_text(messages, tools))
 
-    def overflow(self, messages: list[Message], tools: ToolSchemas, limit: int) -> int | None:
-        """The opening's length in tokens if it reaches `limit`, else None."""
+    def overflow(
+        self,
+        messages: list[Message],
+        tools: ToolSchemas,
+        limit: int,
+        files: Mapping[str, bytes] | None = None,
+    ) -> int | None:
+        """The opening's length in tokens if it reaches `limit`, else None. `files` are those of its images."""
+        if names := self.names_in(messages):
+            length = len(self.expanded(self.opening(messages, tools), names, files or {})[0])
+            return length if length >= limit else None
         text = self._opening_text(messages, tools)
         # Tokenising every prompt would be slow, and no ASCII character takes more than two tokens.
         length = 0 if text.isascii() and 2 * len(text) < limit else len(self.encode(text))

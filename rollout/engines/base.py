@@ -9,7 +9,16 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
+from buffer.messages import ImageSpan
 from rollout.salt import WeightVersion
+
+
+class Images(Struct, frozen=True):
+    """The images among a request's tokens."""
+
+    spans: list[ImageSpan]
+    files: dict[str, bytes]  # by name
+    placeholder: int  # the one token that a chat template writes for a whole span
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -30,6 +39,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # An urgent request is served first, and displaces another if the engine is full. The checks after a sync are
     # urgent, because no group is committed until they end.
     urgent: bool = False
+    images: Images | None = None
 
 
 class Completion(Struct, frozen=True, kw_only=True):

@@ -60,13 +60,8 @@ def load_model(path: str, dtype: Dtype | None, *, packed: bool) -> Any:
     A `dtype` of None keeps that of the files, which are then mapped into memory instead of read.
     A `packed` model runs only through `hidden_states`. `why_not_packed` says whether that gives its own results.
     """
-    with _LOADING:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            path, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"it has no weights for {missing[0]}")
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    model = _without_tower(_load(class_for(config), path, dtype))
     if dtype is None and model.dtype != torch.float32:
         _restore_constants(model)
     if packed:
@@ -76,9 +71,49 @@ def load_model(path: str, dtype: Dtype | None, *, packed: bool) -> Any:
     return model.eval()
 
 
+def load_with_tower(path: str) -> Any:
+    """A whole vision-language model, with its weights mapped into memory."""
+    return _load(transformers.AutoModelForImageTextToText, path, None).eval()
+
+
 def model_without_weights(config: Any) -> Any:
     with _LOADING, torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(deepcopy(config))
+        return _without_tower(class_for(config).from_config(deepcopy(config)))
+
+
+def tower_weights(config: Any) -> int:
+    """How many weights a vision-language model has outside its language model."""
+    with _LOADING, torch.device("meta"):
+        model: Any = transformers.AutoModelForImageTextToText.from_config(deepcopy(config))
+    return int(model.base_model.num_parameters() - model.get_decoder().num_parameters())
+
+
+def class_for(config: Any) -> Any:
+    """Some vision-language models have no class for text alone."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if takes_images and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _load(auto_class: Any, path: str, dtype: Dtype | None) -> Any:
+    with _LOADING:
+        model, report = auto_class.from_pretrained(
+            path, dtype=dtype or "auto", output_loading_info=True, trust_remote_code=False
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it has no weights for {missing[0]}")
+    return model
+
+
+def _without_tower(model: Any) -> Any:
+    """Only the language model is trained and synced. `rollout.model.tower` loads the rest, if the run has images."""
+    if class_for(model.config) is transformers.AutoModelForImageTextToText:
+        decoder = model.get_decoder()
+        for name, part in list(model.base_model.named_children()):
+            if decoder not in part.modules():
+                setattr(model.base_model, name, None)
+    return model
 
 
 def _restore_constants(model: Any) -> None:
@@ -87,7 +122,7 @@ def _restore_constants(model: Any) -> None:
 
     config = deepcopy(model.config)
     with _LOADING, init_empty_weights(include_buffers=False):
-        exact: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        exact = _without_tower(class_for(config).from_config(config, dtype=torch.float32))
     stored = model.state_dict().keys()
     for name, constant in exact.named_buffers():
         if name not in stored:
@@ -101,15 +136,16 @@ def hidden_states(
     positions: Tensor,
     backend: AttentionBackend,
     recurrence: Recurrence | None = None,
+    with_images: dict[str, Any] | None = None,
     **inputs: Tensor,
 ) -> Tensor:
     """[tokens] -> [tokens, hidden size]. A model with recurrent layers needs a `recurrence`.
 
-    `inputs` are further arguments for the model's forward pass, each [tokens, ...].
+    `inputs` are further arguments for the model's forward pass, each [tokens, ...]. `with_images` is from
+    `tower.lay_in`, and takes the place of the tokens and their positions.
     """
-    output = model.base_model(
-        input_ids=tokens[None],
-        position_ids=positions[None],
+    output = (model.get_decoder() if with_images else model.base_model)(
+        **with_images or {"input_ids": tokens[None], "position_ids": positions[None]},
         use_cache=False,
         backend=_Pass(backend),
         recurrence=recurrence,

@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, kw_only=True):
     # A trial only finds out whether the task works. Nothing in it is tried again, and it has a single episode unless a
     # reward function needs the whole group.
     is_trial: bool = False
+    images: dict[str, bytes] = {}  # the files of the row's images, by name
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import msgspec
 from buffer.errors import first_error
 from buffer.messages import Trajectory
 from rollout.chat.conversation import Conversation
+from rollout.chat.messages import Row
 from rollout.chat.template import Chat
 from rollout.errors import EpisodeError, TaskRaised, as_own_error
 from rollout.limits import LARGEST_METRIC
@@ -45,12 +46,15 @@ class LocalPlayer:
     ) -> list[Trajectory]:
         return await _GroupPlay(self, job, worker, elsewhere).run()
 
-    async def score(self, row: str, shown: list[Submission], together: bool, caller: Caller) -> list[Verdict]:
+    def opened(self, row: str, images: dict[str, bytes]) -> Row:
+        """A new copy of the row, which the task may change."""
+        return self.chat.album(images).opened(msgspec.json.decode(row))
+
+    async def score(self, row: Row, shown: list[Submission], together: bool, caller: Caller) -> list[Verdict]:
         """Call the reward functions that see the whole group if `together`, and else the others."""
-        columns = msgspec.json.decode(row)
-        task = self.tasks.of(columns)
+        task = self.tasks.of(row)
         rewards = [reward for reward in task.rewards if reward.sees_group == together]
-        return await score(rewards, task.args, columns, shown, caller)
+        return await score(rewards, task.args, row, shown, caller)
 
 
 class _GroupPlay:
@@ -86,10 +90,10 @@ class _GroupPlay:
     def _new_episode(self, number: int) -> Environment:
         player, job = self._player, self._job
         generate = partial(self._worker.generate, number)
-        conversation = Conversation(generate, player.chat, player.spec, job.temperature, (*job.seed, number))
-        # Each episode has its own copy of the row, which the task may change.
+        seed = (*job.seed, number)
+        conversation = Conversation(generate, player.chat, player.spec, job.temperature, seed, job.images)
         return self._task.environment(
-            self._task, msgspec.json.decode(job.row), self._new_caller(), conversation
+            self._task, player.opened(job.row, job.images), self._new_caller(), conversation
         )
 
     def _new_caller(self) -> Caller:
@@ -130,7 +134,8 @@ class _GroupPlay:
         async def attempt() -> list[Verdict]:
             if can_move and self._elsewhere and (verdicts := await self._elsewhere(shown, together)):
                 return verdicts
-            return await self._player.score(self._job.row, shown, together, caller)
+            row = self._player.opened(self._job.row, self._job.images)
+            return await self._player.score(row, shown, together, caller)
 
         if self._job.is_trial:
             verdicts = await attempt()

@@ -34,7 +34,7 @@ def reply_as_in_trl(chat: Chat, reply: Reply, parsed: ParsedReply, tools: ToolSc
     """TRL splits a reply only if the tokenizer has a response template, or if there are tools."""
     said = {"role": "assistant"}
     if parsed.calls is not None:
-        if message := chat.read_as_its_tokenizer_would(reply.context, reply.tokens, tools):
+        if message := chat.read_as_its_tokenizer_would(reply.context.tokens, reply.tokens, tools):
             return said | message
         if tools:
             calls = [

@@ -94,7 +94,7 @@ class Environment:
     async def play(self) -> None:
         conversation = self.conversation
         shown = await self.reset()
-        context = conversation.opening(shown, self.tools)
+        context = await conversation.opening(shown, self.tools)
         while True:
             reply = await conversation.ask(context, shown)
             observations = await self.step(reply)

@@ -25,6 +25,7 @@ async def test_room_that_comes_free_during_a_claim_is_filled_with_no_further_wak
     producer = SimpleNamespace(
         held=held,
         claim=claim,
+        with_images=lambda _: anyio.sleep_forever(),
         activity=SimpleNamespace(generating=nullcontext),
         report=SimpleNamespace(name="w"),
     )

@@ -69,7 +69,13 @@ class Recorded(EmbeddedEngine):
     """The real embedded engine, with a list of what it was asked."""
 
     def __init__(self, spec, _view, chat):
-        super().__init__(spec.dtype, spec.max_context_tokens, spec.engine.cache_tokens, chat.decode)
+        super().__init__(
+            spec.dtype,
+            spec.max_context_tokens,
+            spec.engine.cache_tokens,
+            chat.decode,
+            processor=chat.processor,
+        )
         self.requests, self.syncs, self.proved = [], [], []
 
     async def generate(self, request):

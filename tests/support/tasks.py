@@ -34,6 +34,26 @@ class Chatter:
         )
 
 
+class Looker(Chatter):
+    """Its prompts differ only in their pictures. After the first reply it shows one more, the same to all episodes."""
+
+    @staticmethod
+    def prompts(**_):
+        return [{"prompt": "What is it?", "image": _picture(n)} for n in range(ROWS)]
+
+    async def step(self, action):
+        step = await super().step(action)
+        if self.turns == 1:
+            step.observations[0]["content"] = ["And this?", self.row["image"].rotate(90, expand=True)]
+        return step
+
+
+def _picture(seed):
+    from PIL import Image
+
+    return Image.frombytes("RGB", (24, 16), random.Random(seed).randbytes(24 * 16 * 3))
+
+
 class Broken(Chatter):
     async def step(self, action):
         return self.row["no such column"]
@@ -66,3 +86,7 @@ class Unruly(Chatter):
         end = time.thread_time() + {"compute": 0.3, "spin": 600}.get(kind, 0)
         while time.thread_time() < end:
             pass
+
+
+class UnrulyLooker(Unruly, Looker):
+    pass

@@ -75,8 +75,10 @@ async def test_an_outage_that_outlasts_every_retry_costs_no_prompt(redis, tmp_pa
     judge.refuses, engine = lambda call: 8 < call < 120, FakeEngine()
     rig = await train(redis, tmp_path, name, engine=engine, args={"judge": judge.url})
     assert judge.calls >= 120 and not rig.skipped and not any(group.unscored for group in rig.groups)
-    (told,) = redis.entries("rig", "errors")
-    assert told["kind"] == "outage" and "429" in told["error"]
+    told = redis.entries(
+        "rig", "errors"
+    )  # a check that was under way at either end of it may tell of it again
+    assert 1 <= len(told) <= 3 and all(one["kind"] == "outage" and "429" in one["error"] for one in told)
     assert len({request.seed for request in engine.requests}) == 20  # no reply was drawn afresh
 
 

@@ -53,10 +53,13 @@ class Objective:
         self._loss = loss_function(settings)
 
     @property
+    def models(self) -> list[ShardedModel]:
+        return [self._policy, *(term.model for term in self.terms if term.model)]
+
+    @property
     def shares_prefixes(self) -> bool:
         """Whether every model can run a tree that has branches."""
-        models = [self._policy, *(term.model for term in self.terms if term.model)]
-        return all(model.shares_prefixes for model in models)
+        return all(model.shares_prefixes for model in self.models)
 
     def loss(self, tree: Tree) -> tuple[Tensor, Tensor]:
         """The tree's part of the batch's loss, and figures for the metrics.

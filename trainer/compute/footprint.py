@@ -50,8 +50,11 @@ class Footprint:
         return (FEW_LOGITS if recomputed_layers else MANY_LOGITS) * LOGIT_BYTES
 
 
-def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Footprint:
-    """`config` has its dtypes resolved. The activations are those of uncompiled layers, so they err high."""
+def footprint(model: Any, config: Config, ranks: int, teacher: Any = None, tower: int = 0) -> Footprint:
+    """`config` has its dtypes resolved. The activations are those of uncompiled layers, so they err high.
+
+    `tower` is the number of weights in the vision tower, which every rank and engine holds whole.
+    """
     settings, shape = config.trainer, model.config.get_text_config()
     computed, served = (getattr(torch, str(d)).itemsize for d in (settings.compute_dtype, config.model.dtype))
     weights = sum(weight.numel() for weight in model.parameters())
@@ -82,12 +85,12 @@ def footprint(model: Any, config: Config, ranks: int, teacher: Any = None) -> Fo
     # Norms keep float32 copies, and branches repeat their prefix's keys and values.
     norms, gathered = (2 * hidden + queries + keys) * (4 + 2 * computed), 2 * STORED_KEYS * keys
     return Footprint(
-        trainer=held,
+        trainer=held + tower * computed,
         gradients=4 * trained // ranks,
         layers=layers,
         layer_token=norms + (queries + gathered + 4 * inner) * computed,
         input_token=hidden * computed,
-        engine_weights=weights * served,
+        engine_weights=(weights + tower) * served,
         engine_workspace=workspace_bytes(hidden, shape.vocab_size),
         largest_layer=largest * served,
         kv_token=2 * layers * keys * served,

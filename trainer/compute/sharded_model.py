@@ -21,6 +21,7 @@ from rollout.model.models import ATTENTION, AttentionSurvey, head_logits, hidden
 from rollout.model.packed_check import why_not_packed
 from rollout.model.recurrent import accept_recurrence, recurrent_layers
 from trainer.compute.compiled import Compiler
+from trainer.compute.images import StepImages
 from trainer.compute.working_copy import WorkingCopy
 from trainer.distributed.ranks import Ranks
 from trainer.model_files.lora import adapter_off
@@ -56,6 +57,7 @@ class ShardedModel:
         """Weights that train become float32 masters. Frozen ones are kept in the compute dtype."""
         self.shares_prefixes = model.config._attn_implementation == ATTENTION
         self.recomputes = settings.activation_checkpointing or False  # all layers, or a number of them
+        self.images: StepImages | None = None  # the learner sets this, if the run has images
         self._ranks = ranks
         self._dtype = getattr(torch, settings.compute_dtype or "float32")
         self._placed: set[nn.Module] = set()
@@ -107,12 +109,13 @@ class ShardedModel:
         inputs = {name: to_device(array, device) for name, array in tree.model_inputs().items()}
         if not self.shares_prefixes:
             return plain_logprobs(
-                model, tree.tokens, tree.predictors, tree.targets, temperature, kept, **inputs
+                model, tree.tokens, tree.predictors, tree.targets, temperature, kept, None, **inputs
             )
         backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
         tokens, positions = to_device(tree.tokens, device), to_device(tree.positions, device)
         recurrence = TreeRecurrence(tree, model.config, device) if self._recurrent else None
-        hidden = hidden_states(model, tokens, positions, backend, recurrence, **inputs)
+        laid = self.images.laid_into(model, tree, tokens) if self.images else None
+        hidden = hidden_states(model, tokens, positions, backend, recurrence, laid, **inputs)
         head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
         return chunked_logprobs(
             model,
@@ -137,7 +140,9 @@ class ShardedModel:
         if self._ranks.size > 1:
             sharding["mesh"] = init_device_mesh(self._ranks.device.type, (self._ranks.size,))
             sharding["mp_policy"] = fsdp.MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32)
-        language = set(self._model.get_decoder().modules())  # a vision tower never runs
+        language = set(
+            self._model.get_decoder().modules()
+        )  # it may have a vision tower, which never runs here
         layer = 0
         for unit in (*blocks_of(self._model), self._root):
             if not self._copy:

@@ -48,6 +48,10 @@ class Dataset:
         return len(self._rows)
 
     @property
+    def has_images(self) -> bool:
+        return any(entry.images for _, entry in self._rows)
+
+    @property
     def fingerprint(self) -> str:
         """A hash of everything that decides a ticket's row or task. A resume is refused if it has changed."""
         parts = [
@@ -103,7 +107,7 @@ class Dataset:
 
     def _prompt(self, ticket: int, rows: SourceRows, entry: Entry, epoch: int) -> Prompt:
         prompt_id = f"{rows.source.name}/{entry.id}" if len(self._sources) > 1 else entry.id
-        return Prompt(ticket, prompt_id, epoch, entry.row.decode(), entry.task)
+        return Prompt(ticket, prompt_id, epoch, entry.row.decode(), entry.task, rows.files_of(entry))
 
 
 class Data:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from buffer.errors import ConfigError
+from rollout.chat.images import COLUMNS
 from rollout.limits import LARGEST_RAW_ROW
 from trainer.config.text import read_lines
 from trainer.data.parquet import read_parquet
@@ -150,4 +151,10 @@ def _hub(setting: str, name: str, subset: str | None, split: str | None) -> Rows
             f"{setting}: {name} is not a file, and cannot be loaded as a dataset ({reason}). Correct the path, or "
             "name a Hub dataset as owner/name[:subset][@split]."
         ) from None
+    # Images stay the files that they were stored as. Decoding a JPEG and saving it again would make it far larger.
+    for column, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image) and column.lower() in COLUMNS:
+            dataset = dataset.cast_column(column, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image) and column.lower() in COLUMNS:
+            dataset = dataset.cast_column(column, datasets.Sequence(datasets.Image(decode=False)))
     yield from numbered(dataset)

@@ -4,14 +4,16 @@ import hashlib
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from buffer.errors import ConfigError
+from rollout.chat.images import COLUMNS, MARK, Album
 from rollout.chat.messages import Row, media_in, row_messages
 from rollout.chat.template import Chat
 from rollout.errors import EpisodeError
@@ -19,6 +21,7 @@ from rollout.tasks.loading import load_object
 from rollout.tasks.registry import Tasks
 from rollout.tasks.task import Task
 from trainer.config.sources import route_of, sources_of
+from trainer.data.images import FilesOnDisk, has_images, is_for_the_model, read_beside, with_marks
 from trainer.data.readers import numbered, read_rows
 from trainer.data.rows import (
     PROMPT_COLUMNS,
@@ -38,6 +41,7 @@ class Entry(NamedTuple):
     place: str  # such as "line 7", for messages
     task: str  # the name that metrics give it
     row: bytes  # the row, as compact JSON
+    images: tuple[str, ...] = ()  # the names of its images
 
 
 @dataclass(frozen=True)
@@ -47,19 +51,25 @@ class SourceRows:
     source: Source = field(default_factory=Source)
     digest: str = ""  # a hash of all the source's rows, also of those that are held out
     is_split: bool = False  # whether these are one side of a hold-out
+    files: Mapping[str, bytes] = field(default_factory=dict)  # of the rows' images, by name
+
+    def files_of(self, entry: Entry) -> dict[str, bytes]:
+        return {name: self.files[name] for name in entry.images}
 
     def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""
         for entry in self.entries:
             row = msgspec.json.decode(entry.row)
             with _at(self.origin, entry.place):
-                task, length = tasks.of(row), None
+                task, length, files = tasks.of(row), None, self.files_of(entry)
+                if files and chat.no_images:
+                    raise EpisodeError(f"It has an image. {chat.no_images}")
                 if not task.opens_itself:
                     _require_prompt(row, is_first=entry is self.entries[0])
                     _refuse_unused_columns(row)
                     chat.check_prompt(messages := row_messages(row))
-                    length = chat.overflow(messages, task.tools, max_context)
-                task.check_row(row)
+                    length = chat.overflow(messages, task.tools, max_context, files)
+                task.check_row(chat.album(files).opened(row))
                 if length:
                     raise EpisodeError(
                         f"With the chat template{' and tools' if task.tools else ''} the prompt has {length} "
@@ -110,6 +120,7 @@ class SourceReader:
         self._tasks = tasks
         self._transforms: dict[str, Callable[[Row], Any]] = {}
         self._told_of: set[Task] = set()
+        self._files = FilesOnDisk()
 
     def read(self, setting: str) -> list[SourceRows]:
         return [self._read(setting, source) for source in sources_of(self._config, setting)]
@@ -119,6 +130,9 @@ class SourceReader:
         routing = {"env_class": route} if route else {}
         origin, rows = self._open(setting, source, routing)
         transform = self._transform(source.transform) if source.transform else None
+        # The rows of a data set on the Hub are a stranger's, and must not name our files.
+        local = source.path if source.path and os.path.exists(os.path.expanduser(source.path)) else None
+        album = Album(self._files, "", partial(read_beside, local)) if local else Album(self._files)
         entries: dict[str, Entry] = {}
         digest, classes, blank, position = hashlib.sha256(), set(), [], -1
         for position, (place, given) in enumerate(rows):
@@ -126,6 +140,8 @@ class SourceReader:
                 if (row := transformed(given, transform)) is None:
                     continue
                 row = normalised(row, source.prompt_column)
+                if shows_images := self._shows_images(row | routing, source):
+                    row = with_marks(row, album)
                 if source.system_prompt:
                     played_by = self._tasks.of(row | routing)
                     row = self._add_system_prompt(row, source.system_prompt, played_by, task, not entries)
@@ -142,7 +158,11 @@ class SourceReader:
                 # training rows a route too, and that must not make a resume fail.
                 digest.update(data)
                 name = task or str(row.get("env_class", ""))
-                entries[prompt_id] = Entry(prompt_id, place, name, encoded(row | routing) if route else data)
+                marked = MARK.findall(data.decode()) if shows_images else ()
+                images = tuple(dict.fromkeys(image for image in marked if image in self._files))
+                entries[prompt_id] = Entry(
+                    prompt_id, place, name, encoded(row | routing) if route else data, images
+                )
             if row.get("answer", 0) is None or row.get("answer") == "":
                 blank.append(place)
 
@@ -161,7 +181,13 @@ class SourceReader:
         kept = list(entries.values())
         if source.name and len(classes) <= 1:
             kept = [entry._replace(task=source.name) for entry in kept]
-        return SourceRows(origin, kept, source, digest.hexdigest())
+        return SourceRows(origin, kept, source, digest.hexdigest(), files=self._files)
+
+    def _shows_images(self, row: Row, source: Source) -> bool:
+        if not has_images(row):
+            return False
+        task = self._tasks.of(row)
+        return bool(task.toolset or not task.opens_itself or is_for_the_model(row, source.path))
 
     def _open(self, setting: str, source: Source, routing: Row) -> tuple[str, Iterable[tuple[str, Any]]]:
         if source.path:
@@ -219,10 +245,12 @@ def _refuse_unused_columns(row: Row) -> None:
         "tools": "Give tools in rollout.Tools",
         "chat_template_kwargs": "Set generator.chat_template_kwargs",
     }
-    if column := media_in(row) or next((name for name in fixes if row.get(name)), None):
+    media = media_in({name: value for name, value in row.items() if name not in COLUMNS})
+    if column := media or next((name for name in fixes if row.get(name)), None):
         raise EpisodeError(
-            f"The column {column!r} would not reach the model. {fixes.get(column, 'Only text is supported')}. If the "
-            "model does not need the column, drop or rename it in data.transform"
+            f"The column {column!r} would not reach the model. "
+            f"{fixes.get(column, 'Only text and images are supported')}. If the model does not need the column, drop "
+            "or rename it in data.transform"
         )
 
 

@@ -37,6 +37,7 @@ async def _play(run: CheckedRun) -> dict[str, Trajectory]:
                 job = Job(
                     group=f"check-{number}",
                     row=specimen.prompt.row,
+                    images=specimen.prompt.images,
                     episodes=generator.n_samples_per_prompt,
                     temperature=generator.temperature,
                 )

@@ -115,6 +115,7 @@ async def _play(
             job = Job(
                 group=str(number),
                 row=prompt.row,
+                images=prompt.images,
                 episodes=samples or spec.generator.n_samples_per_prompt,
                 temperature=spec.generator.temperature,
                 seed=(spec.seed, number),
@@ -147,7 +148,12 @@ async def _engine(run: CheckedRun, model: SavedModel) -> EmbeddedEngine:
     spec = run.spec
     cache_tokens = spec.engine.cache_tokens or 2 * spec.max_context_tokens  # it may share a GPU with a run
     engine = EmbeddedEngine(
-        spec.dtype, spec.max_context_tokens, cache_tokens, run.chat.decode, kernels=spec.engine.kernels
+        spec.dtype,
+        spec.max_context_tokens,
+        cache_tokens,
+        run.chat.decode,
+        kernels=spec.engine.kernels,
+        processor=run.chat.processor,
     )
     with tempfile.TemporaryDirectory(prefix="saltstream-play-") as folder:
         FrozenModel(run.config, model.weights).save_weights(Path(folder), spec.dtype)

@@ -12,7 +12,7 @@ from buffer.errors import ConfigError
 from rollout.chat.template import Chat
 from rollout.engines.embedded.staging import check_servable
 from rollout.engines.vllm.client import preflight
-from rollout.model.models import model_without_weights
+from rollout.model.models import model_without_weights, tower_weights
 from rollout.settings import Dtype, WorkerSpec
 from rollout.tasks.registry import Tasks
 from trainer.algorithms.functions import advantage_function, loss_function
@@ -32,7 +32,7 @@ from trainer.launch.placement import (
 from trainer.launch.redis_server import find_server
 from trainer.launch.vllm_servers import check_servers
 from trainer.learner.optimizer import check_optimizer
-from trainer.model_files.tokenizer import load_tokenizer
+from trainer.model_files.processor import check_processor, load_chat
 from trainer.monitoring.trackers import check_installed
 from trainer.publish.uploads import check_store
 from trainer.settings import Config
@@ -67,12 +67,13 @@ async def prepare(
     training: bool = True,
 ) -> CheckedRun:
     """`precision` is that of the run which is being resumed, if one is."""
-    model_config, tokenizer, chat = load_tokenizer(
-        config.model.name,
-        config.generator.chat_template_kwargs,
-        config.generator.response_template,
-        config.generator.chat_template,
-    )
+    given_kwargs = config.generator.image_kwargs
+    if any(rows.has_images for rows in (dataset, evaluation) if rows):
+        config = replace(config, generator=replace(config.generator, image_kwargs=given_kwargs or {}))
+    model_config, tokenizer, chat = load_chat(config)
+    # If the model takes no images, the first row that has one is named further down.
+    if chat.processor or given_kwargs is not None:
+        check_processor(chat, given_kwargs or {})
     check_installed(config)
     # These fail if the user's loss or advantage function cannot be imported.
     advantage_function(config.trainer)
@@ -120,7 +121,8 @@ async def prepare(
     elif gpus:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         teacher = teacher_config and model_without_weights(teacher_config)
-        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks, teacher)
+        tower = tower_weights(model_config) if chat.processor else 0
+        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks, teacher, tower)
         config, placement = place_on_gpus(config, gpus, size)
     else:
         config, placement = place_on_cpu(config)

@@ -1,5 +1,6 @@
 """The vLLM servers that the trainer starts on `engine.devices`, and restarts within a limit."""
 
+import json
 import logging
 import math
 import os
@@ -65,6 +66,8 @@ def server_command(config: Config, place: EnginePlace, port: int) -> list[str]:
     # Left to itself, vLLM would measure the GPU's use, which a trainer beside it changes all the time.
     command += ["--kv-cache-memory-bytes", str(place.cache_bytes)] if place.cache_bytes else []
     command += ["--enable-sleep-mode"] if place.takes_turns else []
+    if (image_kwargs := config.generator.image_kwargs) is not None:
+        command += ["--mm-processor-kwargs", json.dumps(image_kwargs)]
     return [*command, *config.engine.vllm_args, "--host", "127.0.0.1", "--port", str(port)]
 
 

@@ -14,10 +14,12 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch.distributed.tensor import DTensor
 
-from buffer.errors import SaltstreamError
+from buffer.errors import ConfigError, SaltstreamError
 from buffer.messages import Probe
+from rollout.model.tower import Tower
 from rollout.settings import Dtype
 from trainer.algorithms.objective import Objective, Term
+from trainer.compute.images import StepImages
 from trainer.compute.sharded_model import ShardedModel
 from trainer.distributed.ranks import ALONE_ON_CPU, Ranks
 from trainer.distributed.tensor_files import shares_of
@@ -89,6 +91,16 @@ class Learner:
         self._snapshot: Snapshot
         self._settings = settings
 
+    def use_tower(self, tower: Tower) -> None:
+        """From now on its batches may have images."""
+        if not self.objective.shares_prefixes:
+            raise ConfigError(
+                "This model cannot be trained on images, because it cannot run on packed tokens."
+            )
+        images = StepImages(tower)
+        for model in self.objective.models:
+            model.images = images
+
     @property
     def limits(self) -> PassLimits:
         return PassLimits(self.micro_batch_tokens, self.ranks.size, self.objective.shares_prefixes)
@@ -158,6 +170,8 @@ class Learner:
         return snapshot.write(_shared(folder))
 
     def _backward(self, rank_batch: RankBatch, stoppable: bool) -> ForwardStats:
+        if self.sharded_model.images:
+            self.sharded_model.images.hold(rank_batch.images)
         figures = []
         for tree in [*rank_batch.trees, *[None] * rank_batch.dummy_passes]:
             if stoppable and self.ranks.any(self.interrupted.is_set()):
@@ -181,7 +195,7 @@ class Learner:
 
     def _repack(self, rank_batch: RankBatch) -> RankBatch:
         samples = [sample for tree in rank_batch.trees for sample in tree.samples]
-        return pack_for_ranks(samples, self.limits)[0]
+        return pack_for_ranks(samples, self.limits)[0].with_images(rank_batch.images)
 
     def _use_less_memory(self, failed: RankBatch) -> None:
         """Halve the budget for as long as that makes the largest pass smaller. After that, recompute activations."""

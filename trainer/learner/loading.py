@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 
 from rollout.model.models import load_model
+from rollout.model.tower import Tower
 from trainer.algorithms.steps import load_terms
 from trainer.distributed.ranks import Ranks
 from trainer.learner.learner import Learner
 from trainer.learner.snapshot import restore_optimizer
 from trainer.model_files.lora import with_adapter
 from trainer.model_files.original import Original, refuse_quantised
+from trainer.model_files.processor import load_chat
 from trainer.model_files.tokenizer import loading
 from trainer.prefix_tree.recompute import recomputation
 from trainer.publish.changes import Changes, publishes_patches
@@ -39,6 +41,10 @@ def load_learner(config: Config, checkpoint: Path | None, ranks: Ranks) -> Learn
     learner = Learner(
         model, settings, config.generator.temperature, load_terms(config, ranks), ranks, original
     )
+    if config.generator.image_kwargs is not None and (processor := load_chat(config)[2].processor):
+        learner.use_tower(
+            Tower(name, processor, getattr(torch, settings.compute_dtype or "float32"), ranks.device)
+        )
     if checkpoint:
         restore_optimizer(checkpoint, learner.weights, learner.optimizer, ranks)
     if original and publishes_patches(config):

@@ -13,6 +13,7 @@ from rollout.model.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adap
 from trainer.config.text import read_text
 from trainer.distributed.tensor_files import save_tensors
 from trainer.model_files import lora
+from trainer.model_files.processor import processor_configs
 from trainer.model_files.tokenizer import model_file
 from trainer.settings import Config
 
@@ -41,6 +42,9 @@ class Export:
             self._files = {path: data for path, data in self._files.items() if path.parts[0] not in own}
             template = read_text(Path(config.generator.chat_template).expanduser(), "generator.chat_template")
             self._files[Path(hub.CHAT_TEMPLATE_FILE)] = template.encode()
+        # Other tools must prepare an image as we did.
+        for file, text in processor_configs(name, config.generator.image_kwargs or {}).items():
+            self._files[Path(file)] = text.encode()
         generation = _generation_config(config, tokenizer, stop_tokens)
         self._files[Path(utils.GENERATION_CONFIG_NAME)] = json.dumps(generation, indent=2).encode() + b"\n"
         self._prefixes = lora.layer_prefixes(name) if config.trainer.lora.rank else None
@@ -50,7 +54,7 @@ class Export:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
         if self._prefixes and is_adapter(folder):
-            _name_for_both_classes(folder, *self._prefixes)
+            name_for_both_classes(folder, *self._prefixes)
 
 
 def _tokenizer_files(name: str, tokenizer: Any) -> dict[Path, bytes]:
@@ -86,7 +90,7 @@ def _generation_config(config: Config, tokenizer: Any, stop_tokens: tuple[int, .
     )
 
 
-def _name_for_both_classes(folder: Path, ours: str, originals: str) -> None:
+def name_for_both_classes(folder: Path, ours: str, originals: str) -> None:
     """Store each weight under two names, since PEFT and vLLM skip an adapter's weights whose names they do not know.
 
     For Qwen3.5, `AutoPeftModelForCausalLM` looks for `model.layers.0`. vLLM, and PEFT on the class with the vision

@@ -21,6 +21,8 @@ from trainer.config.text import read_text
 
 log = logging.getLogger(__name__)
 
+_NEED_TEMPLATE = "Images need a chat template, so leave generator.chat_template = none out"
+
 
 @contextmanager
 def loading(name: str, setting: str = "model.name") -> Iterator[None]:
@@ -52,10 +54,11 @@ def load_tokenizer(
     template_arguments: dict[str, Any] | None = None,
     response_template: dict[str, Any] | None = None,
     chat_template: str | None = None,
+    **images: Any,
 ) -> tuple[Any, Any, Chat]:
     """The model's config and tokenizer, and the chat format that workers will use.
 
-    The last three arguments are the settings in `generator`.
+    The three after `name` are the settings in `generator`. `images` are the `ChatFormat`'s fields for those.
     """
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -74,13 +77,16 @@ def load_tokenizer(
             dict(tokenizer.special_tokens_map) | (template_arguments or {}),
             sorted({t for t in eos if t is not None}),
             tool_template=for_tools,
+            **images,
         )
         core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         if chat_template == "none":
             # A prompt in the model's own chat format is answered in that format, so its stop tokens stay.
             stops = list(Chat(core, form).stop_tokens)
             begins = tokenizer.bos_token if tokenizer.bos_token_id in tokenizer.encode("a")[:1] else ""
-            form = ChatFormat(AS_WRITTEN, form.variables | {"bos_token": begins}, stops)
+            form = ChatFormat(
+                AS_WRITTEN, form.variables | {"bos_token": begins}, stops, no_images=_NEED_TEMPLATE
+            )
         elif not (chat_template or default):
             log.info(
                 "The model has no chat template, so each message is sent as a line of text. To send prompts exactly "

@@ -8,7 +8,7 @@ from anyio.to_thread import run_sync
 
 from buffer.client.consumer import Consumer
 from buffer.messages import Batch, DecodedTrajectory, Episode, Prompt, episodes_of, in_run
-from trainer.episode_view import decode_one
+from trainer.episode_view import decode_one, with_previews
 from trainer.monitoring.metrics import Metrics, WorkerMeter, named_metrics, warn_of_mismatch
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.stall import StallWatch
@@ -50,9 +50,10 @@ class RunLog:
         if self._pending is None:
             return None
         batch, metrics = self._pending
-        episodes = [
-            e for g in batch.groups for e in in_run(episodes_of(g), batch.step, self.prompt_at(g.ticket))
-        ]
+        episodes = []
+        for group in batch.groups:
+            own = in_run(episodes_of(group), batch.step, self.prompt_at(group.ticket))
+            episodes += with_previews(own, group.images)
         self.episodes.write(batch.step, episodes)
         metrics |= named_metrics(episodes)
         self.records.append(batch, metrics, sample := decode_one(batch, self.decode))

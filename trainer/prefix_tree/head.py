@@ -79,18 +79,19 @@ def plain_logprobs(
     targets: Indices,
     temperature: float,
     kept: Kept | None = None,
+    pixels: dict[str, Tensor] | None = None,
     **inputs: Tensor,
 ) -> Tensor:
     """Like `chunked_logprobs`, for one sequence and through any causal model's own forward pass.
 
     Models do various things around their head, such as scaling or capping the logits. So the model itself computes
     each chunk, with a body that only returns hidden states which the real body computed beforehand. `inputs` are
-    further arguments for the forward pass, each [tokens, ...].
+    further arguments for the forward pass, each [tokens, ...]. Those in `pixels` are passed as they are.
     """
     bodies = (model.get_decoder(), model.base_model, getattr(model, "model", None))
     body = next((b for b in bodies if b not in (None, model, model.get_output_embeddings())), None)
     ids = to_device(tokens, model.device)[None]
-    inputs = {name: values[None] for name, values in inputs.items()}
+    inputs = {name: values[None] for name, values in inputs.items()} | (pixels or {})
     if body is None:  # nothing separates the head from the rest, so all the logits are computed at once
         logits = model(input_ids=ids, use_cache=False, **inputs).logits[0]
         return chunked_logprobs(model, lambda rows: rows, logits, predictors, targets, temperature, kept=kept)

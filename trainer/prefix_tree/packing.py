@@ -12,13 +12,14 @@ A node's descendants come right after it, up to its end. So node q may attend to
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from buffer.messages import Kept, Span, TokenSequence
@@ -49,6 +50,11 @@ class Tree:
             if path[-1] >= start:
                 yield start, path
                 start = int(path[-1]) + 1
+
+    def images(self) -> dict[int, str]:
+        """The name of each image, by its first node. Its other nodes follow that one."""
+        pairs = zip(self.samples, self.paths, strict=True)
+        return {int(path[span.start]): span.name for sample, path in pairs for span in sample.sequence.images}
 
     def kept(self) -> Kept | None:
         """The tokens that each target was drawn from. None if that was the whole vocabulary."""
@@ -101,6 +107,13 @@ class RankBatch(Struct, frozen=True):
     dummy_passes: int = 0
     # The budget that the trees were cut for, or 0 if that is not known.
     budget: int = 0
+    # The files of the trees' images, by name.
+    images: dict[str, bytes] = {}
+
+    def with_images(self, files: Mapping[str, bytes]) -> "RankBatch":
+        return replace(
+            self, images={name: files[name] for tree in self.trees for name in tree.images().values()}
+        )
 
 
 class _Member(NamedTuple):
@@ -172,15 +185,21 @@ def _fill_in(samples: list[Sample], tables: list[Arrays]) -> None:
 def _in_order(samples: list[Sample]) -> list[_Member]:
     """Sort the samples by what the model reads, and find how much each shares with the one before.
 
-    Two samples share a token only if their model inputs are equal there too. So they are compared as rows of bytes,
-    in which each token's id is followed by its inputs.
+    Two samples share a token only if their model inputs and their images are equal there too. So they are compared as
+    rows of bytes, in which each token's id is followed by its inputs, and by the number of any image that it is in.
     """
+    names = sorted({span.name for sample in samples for span in sample.sequence.images})
+    numbers = {name: number for number, name in enumerate(names, 1)}
     keys = []
     for sample in samples:
         length, inputs = len(sample.context), sample.model_inputs
         columns = [sample.context, *(inputs[name][:length] for name in sorted(inputs))]
+        if numbers:
+            columns.append(np.zeros(length, np.int32))
+            for span in sample.sequence.images:
+                columns[-1][span.start : span.end] = numbers[span.name]
         as_bytes = [np.ascontiguousarray(column).reshape(length, -1).view(np.uint8) for column in columns]
-        keys.append(np.hstack(as_bytes) if inputs else as_bytes[0])
+        keys.append(np.hstack(as_bytes) if as_bytes[1:] else as_bytes[0])
     order = sorted(range(len(samples)), key=lambda index: keys[index].tobytes())
     shared = [0, *(_common_rows(keys[before], keys[after]) for before, after in pairwise(order))]
     return [_Member(samples[index], count) for index, count in zip(order, shared, strict=False)]

@@ -1,5 +1,6 @@
 """Chooses and shortens the episodes that the report embeds, so that its size does not grow with the run."""
 
+import base64
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 TRAINING_STEPS, EVALUATIONS = 16, 6
 STEP_EPISODES, STEP_BYTES = 64, 250_000
-EPISODE_MESSAGES, EPISODE_CHARACTERS = 60, 20_000
+EPISODE_MESSAGES, EPISODE_CHARACTERS, EPISODE_IMAGES = 60, 20_000, 12
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Shown:
     episode: Episode  # its texts are removed, and are in `turns`
     turns: list[Turn]
     shortened: bool
+    images: dict[str, bytes]  # the previews that `turns` name
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Browser:
                 command = f"{self.command}{' --eval' if evaluation else ''} --step {number}"
                 tasks = Counter(episode.task for episode in episodes)
                 self.steps.append(Step(number, evaluation, command, tasks, _choose(episodes)))
+        # The page holds each image once, however many episodes show it.
+        shown = (one for step in self.steps for one in step.shown)
+        self.images = {
+            name: base64.b64encode(file).decode() for one in shown for name, file in one.images.items()
+        }
         names = sorted({task for step in self.steps for task in step.tasks})
         self.task_flags = {name: f"--task={_quoted(name)}" for name in names}
 
@@ -85,10 +92,12 @@ def _choose(episodes: list[Episode]) -> list[Shown]:
         for place, rank in enumerate(ranks)
     )
     chosen, size = {}, 0
+    images: dict[str, bytes] = {}
     for *_, rank in order[:STEP_EPISODES]:
         chosen[rank] = _shown(ranked[rank])
-        size += len(msgspec.json.encode(chosen[rank]))
-        if size > STEP_BYTES:
+        size += len(msgspec.json.encode(replace(chosen[rank], images={})))
+        images |= chosen[rank].images
+        if size + sum(map(len, images.values())) > STEP_BYTES:
             break
     return [chosen[rank] for rank in sorted(chosen)]
 
@@ -103,9 +112,10 @@ def _shown(episode: Episode) -> Shown:
     while sum(min(len(turn.text), most) for turn in turns) > EPISODE_CHARACTERS:
         most = most * 9 // 10
     turns = [replace(turn, text=_cut(turn.text, most)) for turn in turns]
-    return Shown(
-        msgspec.structs.replace(episode, messages=[], row={}, notes={}, remarks=[]), turns, turns != whole
-    )
+    names = list(dict.fromkeys(name for turn in turns for name in turn.images))
+    images = {name: episode.images[name] for name in names[:EPISODE_IMAGES]}
+    bare = msgspec.structs.replace(episode, messages=[], row={}, notes={}, remarks=[], images={})
+    return Shown(bare, turns, turns != whole or len(names) > len(images), images)
 
 
 def _cut(text: str, most: int) -> str:

@@ -45,6 +45,7 @@ LOCKED = (
     "generator.stop",
     "generator.chat_template",
     "generator.chat_template_kwargs",
+    "generator.image_kwargs",
     "trainer.batch_size",
     "trainer.optimizer",
     "trainer.lora.rank",
@@ -58,6 +59,7 @@ _LOCKED_LATER = {
     "generator.top_p": "1.0",
     "generator.top_k": "0",
     "generator.chat_template": "null",
+    "generator.image_kwargs": "null",
     "env.unfinished_reward": "null",
     "trainer.optimizer": "null",
     _ADAPTER: "null",
@@ -117,6 +119,8 @@ def new_identity(config: Config, data_fingerprint: str, split: Split | None = No
     split = split or Split(config.data.eval_fraction)
     locked = {name: msgspec.json.encode(value_of(config, name), order="sorted").decode() for name in LOCKED}
     locked["env.args"] = hashlib.sha256(locked["env.args"].encode()).hexdigest()
+    if not config.generator.image_kwargs:  # an empty table changes no image
+        locked["generator.image_kwargs"] = "null"
     locked["data.train"] = data_fingerprint
     # The initial adapter is locked by its contents and not by its path, so it may be moved.
     if adapter := config.trainer.lora.start_from:

@@ -68,6 +68,23 @@ local function read_ticket(id)
   return ticket
 end
 
+-- Each image is stored once, under its name, and the set `images` lists them. A ticket names those of its row in
+-- `row_images`, and those of its group in `group_images`, with spaces between.
+local function each_image(names)
+  return string.gmatch(names or '', '%S+')
+end
+
+-- An image is written just before the call that needs it, set to expire. This keeps each until `free_images` finds that
+-- no ticket names it. Returns whether all of them are there.
+local function keep_images(names)
+  for name in each_image(names) do
+    if redis.call('EXISTS', key('image', name)) == 0 then return false end
+    redis.call('PERSIST', key('image', name))
+    redis.call('SADD', key('images'), name)
+  end
+  return true
+end
+
 -- Undo a claim or a commit: the lease is void, the tokens are freed and the slot is open again.
 local function vacate(ticket)
   redis.call('ZREM', key('running'), ticket.id)
@@ -77,7 +94,8 @@ local function vacate(ticket)
   if ticket.lease then
     redis.call('HDEL', key('leases', ticket.worker), ticket.id)
     redis.call('DEL', key('tokens', ticket.lease))
-    redis.call('HDEL', key('ticket', ticket.id), 'lease', 'worker', 'start_version', 'end_version', 'origin')
+    redis.call('HDEL', key('ticket', ticket.id), 'lease', 'worker', 'start_version', 'end_version', 'origin',
+      'group_images')
   end
 end
 

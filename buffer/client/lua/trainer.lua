@@ -13,7 +13,34 @@ end
 
 local function write_prompt(prompt)
   redis.call('HSET', key('ticket', prompt.ticket), 'prompt_id', prompt.prompt_id, 'epoch', prompt.epoch, 'row', prompt.row)
+  local names = {}
+  for name in pairs(prompt.images) do names[#names + 1] = name end
+  if #names > 0 then
+    redis.call('HSET', key('ticket', prompt.ticket), 'row_images', table.concat(names, ' '))
+    keep_images(table.concat(names, ' '))
+  end
   return {id = prompt.ticket, evaluation = prompt.ticket < 0, prompt_id = prompt.prompt_id, epoch = prompt.epoch}
+end
+
+-- Delete the images that no ticket names any more.
+local function free_images()
+  local stored, named = redis.call('SMEMBERS', key('images')), {}
+  if #stored == 0 then return end
+  local function note(ids)
+    for _, id in ipairs(ids) do
+      for _, names in ipairs(redis.call('HMGET', key('ticket', id), 'row_images', 'group_images')) do
+        for name in each_image(names) do named[name] = true end
+      end
+    end
+  end
+  for _, set in ipairs({'pending', 'running', 'ready', 'spent'}) do note(redis.call('ZRANGE', key(set), 0, -1)) end
+  note(redis.call('SMEMBERS', key('eval_open')))
+  for _, name in ipairs(stored) do
+    if not named[name] then
+      redis.call('DEL', key('image', name))
+      redis.call('SREM', key('images'), name)
+    end
+  end
 end
 
 local function set_weights(a)
@@ -86,7 +113,7 @@ function ops.restore(a)
     local ticket = read_ticket(write_prompt(prompt).id)
     local score = ticket.lease and cohort_score(ticket.start_version, ticket.requeued)
     if ticket.end_version and tonumber(ticket.end_version) <= (a.lineages[ticket.origin] or -1)
-        and redis.call('EXISTS', key('tokens', ticket.lease)) == 1 then
+        and redis.call('EXISTS', key('tokens', ticket.lease)) == 1 and keep_images(ticket.group_images) then
       redis.call('ZREM', key('spent'), ticket.id)
       redis.call('ZADD', key('ready'), score, ticket.id)
       kept = kept + 1
@@ -142,6 +169,7 @@ function ops.evaluate(a)
   set_run('eval_version', a.version)
   local scores = redis.call('LRANGE', key('eval_scores'), 0, -1)
   redis.call('DEL', key('eval_scores'))
+  if #scores > 0 then free_images() end
   return {
     scores = list(scores), open = redis.call('SCARD', key('eval_open')), leases_lost = leases_lost(),
     cursors = cursors('evals'),
@@ -254,6 +282,7 @@ local function free_spent(checkpoint, version)
       redis.call('DEL', key('ticket', id), key('tokens', lease or 'evicted'))
     end
   end
+  free_images()
 end
 
 function ops.publish(a)

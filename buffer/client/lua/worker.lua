@@ -153,14 +153,18 @@ local function lease_out(queue, most, a, leases, worker)
       worker.refused = true
       break
     end
-    if ticket.row then
+    -- If Redis has lost the row or an image, the ticket goes missing. The trainer notices that, and restores it.
+    if ticket.row and keep_images(ticket.row_images) then
+      local images = {}
+      for name in each_image(ticket.row_images) do images[name] = '' end
       redis.call('HSET', key('ticket', id), 'lease', lease, 'worker', a.worker, 'start_version', a.version, 'claimed_at', now)
       redis.call('HSET', key('leases', a.worker), id, lease)
       if not ticket.evaluation then redis.call('ZADD', key('running'), cohort_score(a.version, ticket.requeued), id) end
       leases[#leases + 1] = {
         id = lease, lineage = a.lineage, start_version = a.version,
         attempt = (ticket.failed or 0) + (ticket.rejected or 0), interruptions = tonumber(ticket.interrupted or 0),
-        prompt = {ticket = tonumber(id), prompt_id = ticket.prompt_id, epoch = tonumber(ticket.epoch), row = ticket.row},
+        prompt = {ticket = tonumber(id), prompt_id = ticket.prompt_id, epoch = tonumber(ticket.epoch), row = ticket.row,
+          images = images},
       }
     end
   end
@@ -214,7 +218,7 @@ local function commit(a)
   end
   -- The group is committed already, and this call is a retry.
   if ticket.end_version then return true end
-  if run.lineage ~= a.lineage or redis.call('PERSIST', tokens) == 0 then
+  if run.lineage ~= a.lineage or not keep_images(a.images) or redis.call('PERSIST', tokens) == 0 then
     vacate(ticket)
     enqueue(ticket, 'returned')
     return false
@@ -223,7 +227,7 @@ local function commit(a)
   -- if that version is in the trainer's history. If lineage b forked from a at version 4, a group that ends at
   -- version 4 has the origin a, and one that ends at version 5 has b.
   local origin = a.end_version > tonumber(run.fork_version) and run.lineage or run.fork_origin
-  redis.call('HSET', key('ticket', ticket.id), 'end_version', a.end_version, 'origin', origin)
+  redis.call('HSET', key('ticket', ticket.id), 'end_version', a.end_version, 'origin', origin, 'group_images', a.images)
   redis.call('HDEL', key('leases', ticket.worker), ticket.id)
   redis.call('ZREM', key('running'), ticket.id)
   redis.call('ZADD', key('ready'), cohort_score(ticket.start_version, ticket.requeued), ticket.id)

@@ -15,7 +15,8 @@ import anyio
 import torch
 
 from buffer.errors import SaltstreamError
-from rollout.engines.base import Completion, Request, Status, Synced, Update
+from rollout.engines.base import Completion, Images, Request, Status, Synced, Update
+from rollout.engines.embedded.images import EncoderCache
 from rollout.engines.embedded.kv_store import CPU_SLOTS, slots_that_fit, spare_gpu_bytes, workspace_bytes
 from rollout.engines.embedded.lora import Attached, halves
 from rollout.engines.embedded.model_runner import ModelRunner
@@ -26,7 +27,9 @@ from rollout.errors import EpisodeError, WeightsUnreadable
 from rollout.model.devices import GB, best_device, uses_fused_kernels
 from rollout.model.models import AttentionSurvey
 from rollout.model.packed_check import why_not_packed
+from rollout.model.processor import Processor
 from rollout.model.recurrent import recurrent_layers
+from rollout.model.tower import Tower, check_tokens, shift_after
 from rollout.model.weights.memory import write
 from rollout.model.weights.mirror import Mirror
 from rollout.settings import Dtype, Kernels
@@ -41,7 +44,7 @@ OUT_OF_MEMORY = (
 
 
 class EmbeddedEngine:
-    """It has no model until its first sync. Stop strings need `decode`.
+    """It has no model until its first sync. Stop strings need `decode`, and images a `processor`.
 
     On a GPU it keeps within `memory_share` of the memory, and without `cache_tokens` the cache takes what is left.
     """
@@ -57,7 +60,11 @@ class EmbeddedEngine:
         *,
         kernels: Kernels = "auto",
         memory_share: float | None = None,
+        processor: Processor | None = None,
     ) -> None:
+        self._processor = processor
+        self._encoder: EncoderCache | None = None
+        self._encoding = asyncio.Lock()
         self._dtype = dtype
         self._max_context = max_context
         self._cache_tokens = cache_tokens
@@ -91,6 +98,8 @@ class EmbeddedEngine:
         if not request.tokens or max(request.tokens) >= self._vocabulary:
             raise EpisodeError("A request is empty, or holds a token outside the model's vocabulary")
         job = Job(request, self._decode)
+        if request.images:
+            await self._encode(job, request.images)
         self._arrived.append(job)
         self._replies[job] = asyncio.get_running_loop().create_future()
         if self._loop_task is None or self._loop_task.done():
@@ -200,6 +209,21 @@ class EmbeddedEngine:
                 if job in self._replies and not self._replies[job].done():
                     self._replies[job].set_result(completion)
 
+    async def _encode(self, job: Job, images: Images) -> None:
+        """Only one image waits for the thread at a time, so that passes, syncs and probes get their turns too."""
+        if (encoder := self._encoder) is None:
+            raise EpisodeError("The engine was started without images")
+        async with self._encoding:
+            for name, file in images.files.items():
+                if (image := encoder.get(name)) is None:
+                    await self._until_unpaused()
+                    encoder.add(name, image := await self._on_thread(encoder.tower.encode, file))
+                    self._passes += 1
+                job.images[name] = image
+        for span in job.spans:
+            check_tokens(job.tokens, span, job.images[span.name])
+        job.shift = shift_after(job.spans, job.images)
+
     @torch.inference_mode()
     def _forward_pass(self, arrived: list[Job]) -> list[tuple[Job, Completion]]:
         work, sampling = self._scheduler.schedule(arrived)
@@ -240,13 +264,18 @@ class EmbeddedEngine:
     def _move_weights(self, device: torch.device) -> None:
         """A non-blocking copy to the host lands in pinned memory, which is several times as fast both ways."""
         adapter = [half for down, up, _ in self._adapter.layers.values() for half in (down, up)]
-        for tensor in (*self._model.parameters(), *self._model.buffers(), *adapter):
+        tower = self._encoder.tower.model.parameters() if self._encoder else ()
+        for tensor in (*self._model.parameters(), *self._model.buffers(), *adapter, *tower):
             tensor.data = tensor.data.to(device, non_blocking=True)
 
     def _stage(self, update: Update, whole: bool) -> Staged:
         version = self._mirror.fetch(update.path, "" if whole else self._serving.id)
         try:
-            return self._stager.stage(version, self._serving, prove=update.prove)
+            staged = self._stager.stage(version, self._serving, prove=update.prove)
+            if self._processor and not self._encoder:
+                path, dtype = staged.base or version.whole, getattr(torch, self._dtype)
+                self._encoder = EncoderCache(Tower(path, self._processor, dtype, self._device))
+            return staged
         except (OSError, ValueError, RuntimeError, KeyError, AttributeError) as error:
             raise WeightsUnreadable(f"The weights in {update.path} cannot be loaded: {error}") from None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollout.engines.base import Request
 from rollout.engines.embedded.cuda_graphs import Capture, DecodeGraphs, cuda_capture
+from rollout.engines.embedded.images import reaches_an_image, with_images
 from rollout.engines.embedded.kv_store import KVStore
 from rollout.engines.embedded.paged_attention import PagedAttention, check_paged
 from rollout.engines.embedded.sampler import Draw, sample
@@ -75,14 +76,15 @@ class ModelRunner:
         positions: list[int] = []
         slots: list[int] = []
         for item in work:
-            new = range(len(item.job.slots) - item.count, len(item.job.slots))
+            new, shift = item.new, item.job.shift
             tokens += item.job.tokens[new.start : new.stop]
-            positions += new
+            positions += range(new.start + shift, new.stop + shift)
             slots += item.job.slots[new.start :]
         inputs, rows = np.array([tokens, positions, slots]), {slot: row for row, slot in enumerate(slots)}
         paths = [(item.job.slots, item.count) for item in work]
 
-        if self._graphs and store is self._store and len(tokens) == len(work):
+        has_images = any(map(reaches_an_image, work))
+        if self._graphs and store is self._store and len(tokens) == len(work) and not has_images:
             hidden = self._graphs.run(inputs, paths)
             if self._graphs.failure:
                 self.warning, self._graphs = self._graphs.failure, None
@@ -92,4 +94,5 @@ class ModelRunner:
             backend: AttentionBackend = PagedAttention.of(paths, given[2], store)
         else:
             backend = TiledCacheAttention(work, given[2], store)
-        return hidden_states(self.model, given[0], given[1], backend), rows
+        laid = with_images(self.model, given[0], work) if has_images else None
+        return hidden_states(self.model, given[0], given[1], backend, with_images=laid), rows

@@ -14,7 +14,7 @@ class Node:
 
     def __init__(self, parent: "Node | None", key: object, slot: int) -> None:
         self.parent = parent
-        self.key = key  # a token, or the salt for the node above a sequence's first token
+        self.key = key  # a token, an image's name, or the salt for the node above a sequence's first token
         self.slot = slot
         self.children: dict[object, Node] = {}
         self.pins = 0
@@ -36,7 +36,7 @@ class PrefixCache:
         node.pins += 1
         return node
 
-    def follow(self, tip: Node, token: int) -> Node | None:
+    def follow(self, tip: Node, token: int | str) -> Node | None:
         """Move a pin from `tip` to its cached child, if there is one."""
         child = tip.children.get(token)
         if child is not None:
@@ -45,7 +45,7 @@ class PrefixCache:
             tip.pins -= 1
         return child
 
-    def grow(self, tip: Node, token: int) -> Node | None:
+    def grow(self, tip: Node, token: int | str) -> Node | None:
         """Move a pin from `tip` to a new child, whose KV the caller computes. None if all is pinned."""
         if (slot := next(self._unused, None)) is None and (slot := self._evict()) is None:
             return None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from rollout.engines.base import Completion, Request
 from rollout.engines.embedded.prefix_cache import Node, PrefixCache
+from rollout.model.tower import Encoded
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Job:
         self._decode = decode
         self.request = request
         self.tokens = list(request.tokens)
+        self.spans = request.images.spans if request.images else []
+        self.images: dict[str, Encoded] = {}  # by name, once they have been encoded
+        # What to add to the index of a token after the images, to get its position.
+        self.shift = 0
+        # Different images have the same tokens, so the cache knows each one's first token by the image's name.
+        self.names = {span.start: span.name for span in self.spans}
         self.random = random.Random(request.seed)
         self.slots = array("q")
         self.tip: Node | None = None
@@ -79,6 +86,11 @@ class Work:
     job: Job
     count: int
 
+    @property
+    def new(self) -> range:
+        """The indices of those tokens."""
+        return range(len(self.job.slots) - self.count, len(self.job.slots))
+
 
 class Scheduler:
     def __init__(self, slots: int, limits: PassLimits = CPU_LIMITS) -> None:
@@ -122,7 +134,7 @@ class Scheduler:
         job.tip = job.tip or self._cache.open(job.request.salt)
         count = 0
         for position in range(len(job.slots), len(job.tokens)):
-            token, last = job.tokens[position], position == len(job.tokens) - 1
+            token, last = job.names.get(position, job.tokens[position]), position == len(job.tokens) - 1
             node = self._cache.follow(job.tip, token)
             # Sampling needs the last token's hidden state, which the cache does not keep.
             compute = node is None or (last and node.slot not in computing)
@@ -139,7 +151,7 @@ class Scheduler:
                 count += 1
         return count
 
-    def _grow(self, tip: Node, token: int, index: int) -> Node | None:
+    def _grow(self, tip: Node, token: int | str, index: int) -> Node | None:
         if node := self._cache.grow(tip, token):
             return node
         for behind in self._jobs[:index:-1]:

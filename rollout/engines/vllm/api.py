@@ -15,6 +15,7 @@ CONTROL = "/inference/v1/saltstream"
 # name and path, whatever the version, or a later turn would lose its prefix at each sync.
 ADAPTER, ADAPTER_ID = "saltstream", 2**20
 
+ENTRY = "vllm.entrypoints.launchers.api_server.entry"
 SCHEDULER = "rollout.engines.vllm.scheduler.build"
 
 Reason = Literal[

@@ -1,8 +1,10 @@
 """A vLLM server as an engine. This client loads no torch."""
 
+import base64
 import math
 import secrets
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,7 +15,7 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.waiting import keep_trying
-from rollout.engines.base import Completion, Request, Status, Synced, Update
+from rollout.engines.base import Completion, Images, Request, Status, Synced, Update
 from rollout.engines.vllm.api import CONTROL, Refusal, ServerStatus, ServerUser, SyncCall
 from rollout.engines.vllm.http import KEY_REFUSED, TRY_AGAIN, Logprob, check_url, excerpt, open_session
 from rollout.engines.vllm.top_logprobs import logprobs_for
@@ -30,6 +32,10 @@ START_IT = "Start it with: python -m rollout.vllm_server MODEL"
 CHECKS_WAIT = (
     "makes the checks after each sync wait behind episodes, and no group is committed until they end. That is only "
     "slow. Restart it with no --scheduling-policy or --scheduler-cls of your own."
+)
+OTHER_TOKENS = (
+    "gave an image other tokens than the run did. Its --mm-processor-kwargs must be generator.image_kwargs. If they "
+    "are, an earlier message holds the image's placeholder as text"
 )
 
 # Every request sets all of these. The server would fill in a missing one from the model's generation_config.json,
@@ -90,6 +96,7 @@ class _Generated(Struct):
     choices: tuple[_Choice]
     usage: _Usage
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class VllmEngine:
@@ -109,6 +116,8 @@ class VllmEngine:
         if outages != self._outages and server_id and server_id != (await self.status()).id:
             raise BadSample("vLLM restarted while a request was being retried")
         choice = reply.choices[0]
+        if request.images and reply.prompt_token_ids != list(request.tokens):
+            raise EpisodeError(f"vLLM at {self.name} {OTHER_TOKENS}")
         if choice.finish_reason not in ("stop", "length"):
             raise BadSample(f"vLLM ended a request with {choice.finish_reason!r}")
         # A request that was sent twice may have hit what its first try left in the cache.
@@ -190,6 +199,8 @@ class VllmEngine:
             text = {"detokenize": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
             sampling |= text | {"stop": request.stop_strings}
         body: dict[str, Any] = {"token_ids": request.tokens, "sampling_params": sampling | extra}
+        if request.images:
+            body |= _with_images(request.tokens, request.images)
         if request.salt is not None:
             body["cache_salt"] = request.salt
         if request.urgent:
@@ -255,6 +266,17 @@ async def preflight(url: str, seconds: float, top_k: int = 0) -> Status:
         raise NoAnswer(f"The server at {engine.name} does not answer. {START_IT}") from None
     finally:
         await engine.close()
+
+
+def _with_images(tokens: Sequence[int], images: Images) -> dict[str, Any]:
+    """vLLM wants a placeholder for each image, and says what it made of those. It is never given a URL to fetch."""
+    short, parts = list(tokens), []
+    for span in reversed(images.spans):
+        short[span.start : span.end] = [images.placeholder]
+    for span in images.spans:
+        url = f"data:image/*;base64,{base64.b64encode(images.files[span.name]).decode()}"
+        parts.append({"type": "image_url", "url": url, "uuid": span.name})
+    return {"token_ids": short, "content_parts": parts, "return_token_ids": True}
 
 
 def _number(entry: Logprob | _Candidate) -> float:

@@ -258,6 +258,8 @@ class Control:
     async def flush(self) -> None:
         if not await self._engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RuntimeError("the prefix cache was not flushed")
+        # Within a run the vision tower never changes, but the server's last run may have had another.
+        await self._engine.reset_encoder_cache()
 
     async def set_version(self, version: str) -> None:
         await self._engine.update_weight_version(version)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import msgspec
 import torch
@@ -90,7 +91,9 @@ class RankSync:
             self._read_back = LoadedAdapter(self._worker, prepared.whole, prepared.sample).read_back
         elif not (prepared.sample or prepared.proof):
             # Nothing is to be read back, so we need no layout, and vLLM's own reload will do.
-            self._worker.reload_weights(weights_path=prepared.whole)
+            # It would also drop the encoded images, without telling the scheduler that counts on them.
+            with patch.object(self._worker.model_runner, "reset_encoder_cache"):
+                self._worker.reload_weights(weights_path=prepared.whole)
             refresh_head(self._model)
         else:
             if prepared.whole:

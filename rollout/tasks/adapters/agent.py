@@ -9,7 +9,6 @@ A call's `model` names its role. The agent's result must list the roles if it us
 import itertools
 import re
 import secrets
-from array import array
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ import anyio
 from buffer.errors import first_error
 from buffer.messages import Finish
 from buffer.text import printable
-from rollout.chat.conversation import Reply
+from rollout.chat.conversation import Context, Reply
 from rollout.chat.messages import Message
 from rollout.chat.tool_calls import ParsedReply, call_id
 from rollout.errors import EpisodeError, TaskRaised
@@ -33,14 +32,14 @@ from rollout.tasks.task import Environment
 
 class _Prompt(NamedTuple):
     call: Call  # with its whole history
-    context: "array[int]"
+    context: Context
     shown: list[Message]  # the messages that no earlier turn has shown
     follows: Turn | None
 
 
 class AgentEnvironment(Environment):
     async def play(self) -> None:
-        self._history = AgentHistory()
+        self._history = AgentHistory(self.conversation.album)
         self._limit: Finish | None = None  # the last at which we refused a call
         self._stuck: set[str] = set()  # the roles that have had no call answered since one was refused
         self._call_ids = map(call_id, itertools.count())
@@ -103,7 +102,7 @@ class AgentEnvironment(Environment):
             context = (
                 await conversation.after(turn.reply, shown)
                 if turn
-                else conversation.opening(shown, call.tools)
+                else await conversation.opening(shown, call.tools)
             )
             return _Prompt(call, context, shown, turn)
         except EpisodeError as error:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from rollout.chat.conversation import Reply
+from rollout.chat.images import Album
 from rollout.chat.messages import Message, as_messages
 from rollout.tasks.agent_apis.fields import common_length
 from rollout.tasks.agent_apis.forms import Answer, ApiError, Call, Json, assistant_message, tool_call
@@ -18,7 +19,8 @@ class Turn:
 
 
 class AgentHistory:
-    def __init__(self) -> None:
+    def __init__(self, album: Album) -> None:
+        self._album = album
         self.turns: dict[str, Turn] = {}  # by the answer's id
         self._by_length: dict[int, list[Turn]] = {}  # of their messages
         self._last: tuple[list[Message], list[Message]] = [], []  # a call's messages, as given and as checked
@@ -88,7 +90,7 @@ class AgentHistory:
     def _checked(self, given: list[Message]) -> list[Message]:
         """Checks and normalises messages. Those that the last call also began with are not checked again."""
         known = common_length(self._last[0], given)
-        new = as_messages(given[known:], "The history")
+        new = as_messages(given[known:], "The history", self._album)
         # The APIs tie a result to its call by an id, and some templates need the tool's name.
         for message in new:
             for call in message.get("tool_calls", ()):

@@ -8,7 +8,7 @@ from typing import Any
 
 from buffer.errors import SaltstreamError
 from rollout.chat.conversation import Reply
-from rollout.chat.messages import Message, as_messages, row_messages
+from rollout.chat.messages import Message, row_messages
 from rollout.errors import EpisodeError
 from rollout.limits import as_metrics, as_reward
 from rollout.tasks.step import Step
@@ -23,7 +23,9 @@ class ClassEnvironment(Environment):
     async def reset(self) -> list[Message]:
         await self._create(partial(self.task.target, self.row, **self.task.args))
         opening = await self._call("reset") if hasattr(self._instance, "reset") else None
-        return row_messages(self.row) if opening is None else as_messages(opening, "What reset() returns")
+        if opening is None:
+            return row_messages(self.row)
+        return self.conversation.as_messages(opening, "What reset() returns")
 
     async def step(self, reply: Reply) -> list[Message] | None:
         if self.task.parses_replies:
@@ -52,7 +54,7 @@ class ClassEnvironment(Environment):
                 log.warning(f"An environment failed to close: {error}")
 
     def _observations(self, given: Any, what: str) -> list[Message]:
-        return as_messages(given or [], what, cut=self.conversation.observed)
+        return self.conversation.as_messages(given or [], what, cut=True)
 
     async def _create(self, construct: Callable[[], Any]) -> None:
         self._instance = await self.caller.call("__init__()", construct)

@@ -57,7 +57,7 @@ class FunctionsEnvironment(Environment):
         )
         if any(reward.takes_messages for reward in self.task.rewards):
             self._prompt_tokens = self._prompt_tokens or len(reply.context)
-            submission.tokens = [*reply.context[self._prompt_tokens :], *reply.tokens]
+            submission.tokens = [*reply.context.tokens[self._prompt_tokens :], *reply.tokens]
             submission.plain_text = chat.plain_text(reply.tokens)
             submission.messages += results_as_in_trl(self._results)
             submission.messages.append(await on_main_thread(reply_as_in_trl, chat, reply, parsed, self.tools))

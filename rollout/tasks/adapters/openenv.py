@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from buffer.errors import ConfigError
 from rollout.chat.conversation import Reply
+from rollout.chat.image_files import is_pillow
 from rollout.chat.messages import Message, Row, as_messages, row_messages
 from rollout.errors import EpisodeError
 from rollout.limits import as_reward
@@ -106,7 +107,7 @@ class OpenEnvEnvironment(FunctionsEnvironment):
             self._wasted_a_turn = True
             return f"Error: {error.get('message')}"
         if isinstance(result := observation.get("result"), dict) and isinstance(result.get("content"), list):
-            return result_text(result, f"{self.task.target.name}'s tool {name}")
+            return result_text(result, f"{self.task.target.name}'s tool {name}", self.conversation.album)
         return as_text(result) if "result" in observation else self._shown(observation)
 
     async def _step(self, action: Json) -> Json:
@@ -134,6 +135,8 @@ def _takes_tool_calls(schema: Json) -> bool:
 
 def _reset_arguments(row: Row, args: dict[str, Any]) -> Json:
     """The server takes those that its `reset` names. A group's episodes must start alike, so there is always a seed."""
+    # The prompt shows the row's images.
+    row = {name: v for name, v in row.items() if not any(map(is_pillow, v if isinstance(v, list) else [v]))}
     columns = {
         name: value
         for name, value in row.items()

@@ -16,6 +16,8 @@ from typing import Any
 import msgspec
 
 from buffer.errors import SaltstreamError
+from rollout.chat.image_files import is_pillow
+from rollout.chat.images import holds_pixels, is_image
 from rollout.chat.messages import Message, as_messages, row_messages
 from rollout.errors import EpisodeError
 from rollout.tasks.adapters.functions import FunctionsEnvironment
@@ -50,7 +52,7 @@ class ToolsEnvironment(FunctionsEnvironment):
                         raise EpisodeError(
                             f"{server.name} has a tool {name!r}, and so has the task. Rename one"
                         )
-                    self.runners[name] = partial(session.call, name)
+                    self.runners[name] = partial(session.call, self.conversation.album, name)
             await super().play()
 
     async def reset(self) -> list[Message]:
@@ -62,9 +64,8 @@ class ToolsEnvironment(FunctionsEnvironment):
         columns = {name: value for name, value in self.row.items() if takes_any or name in parameters}
         added = await self.caller.call("reset()", partial(instance.reset, **columns))
         *earlier, last = as_messages(self.row.get("prompt") or "", "The prompt")
-        [extra] = as_messages(
-            [{"role": "user", "content": "" if added is None else added}], "What reset() returns"
-        )
+        said = [{"role": "user", "content": "" if added is None else added}]
+        [extra] = self.conversation.as_messages(said, "What reset() returns")
         opening = [*earlier, last | {"content": last["content"] + extra["content"]}]
         self.submission.prompt = row_messages({"prompt": opening})
         return self.submission.prompt
@@ -95,25 +96,52 @@ class ToolsEnvironment(FunctionsEnvironment):
             return f"Error: {error}"
         self.has_state = True
         attempt = _awaited if is_async(function) else _called
-        return str(await self.caller.call(f"The tool {tool.name}", partial(attempt, function, shown)))
+        result = await self.caller.call(f"The tool {tool.name}", partial(attempt, function, shown))
+        if isinstance(result, str):
+            return result
+        [message] = self.conversation.as_messages(
+            [{"role": "tool", "content": result}], f"What {tool.name} returns"
+        )
+        return str(message["content"])
 
 
 def as_text(result: Any) -> str:
     with suppress(TypeError, ValueError):
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=_plain)
     return str(result)
 
 
-def _called(function: Callable[[], Any], shown: Shown) -> str:
+def _plain(value: Any) -> str:
+    if is_pillow(value):
+        raise EpisodeError(
+            "A tool's result has an image inside other data. Return it alone, or in a list with texts"
+        )
+    return str(value)
+
+
+def _as_content(result: Any) -> Any:
+    """Text, unless it is an image, or a list that has one. A dict that only names an image is data like any other."""
+
+    def is_shown(part: Any) -> bool:
+        return is_pillow(part) or (is_image(part) and any(map(holds_image, part.values())))
+
+    def holds_image(value: Any) -> bool:
+        return any(map(holds_pixels, value.values() if isinstance(value, dict) else [value]))
+
+    parts = list(result) if isinstance(result, list | tuple) else [result]
+    return parts if any(map(is_shown, parts)) else as_text(result)
+
+
+def _called(function: Callable[[], Any], shown: Shown) -> Any:
     try:
-        return as_text(function())
+        return _as_content(function())
     except shown as error:
         return _for_the_model(error)
 
 
-async def _awaited(function: Callable[[], Any], shown: Shown) -> str:
+async def _awaited(function: Callable[[], Any], shown: Shown) -> Any:
     try:
-        return as_text(await function())
+        return _as_content(await function())
     except shown as error:
         return _for_the_model(error)
 

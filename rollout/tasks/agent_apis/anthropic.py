@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from rollout.chat.messages import Message
-from rollout.tasks.agent_apis.fields import Fields
+from rollout.tasks.agent_apis.fields import Fields, joined
 from rollout.tasks.agent_apis.forms import (
     MODEL,
     Answer,
@@ -68,11 +69,12 @@ def _read_thread(thread: Fields) -> str | None:
 def _read_turn(turn: Fields) -> list[Message]:
     """Each tool result in a user's turn becomes a message of its own, ahead of the turn's text."""
     role = turn.need("role", str)
-    texts, thoughts, calls, results = [], [], [], []
+    texts: list[Any] = []  # and images
+    thoughts, calls, results = [], [], []
     for block in turn.parts("content"):
         kind = block.take("type", str)
-        if kind == "text":
-            texts.append(block.as_text())
+        if kind == "text" or (kind, role) == ("image", "user"):
+            texts.append(block.as_part())
         elif kind == "thinking" and role == "assistant":
             block.skip("signature")
             thoughts.append(block.need("thinking", str))
@@ -82,14 +84,14 @@ def _read_turn(turn: Fields) -> list[Message]:
         elif kind == "tool_result" and role == "user":
             block.skip_if(is_error=False)
             call_id = block.need("tool_use_id", str)
-            results.append({"role": "tool", "tool_call_id": call_id, "content": block.text("content")})
+            results.append({"role": "tool", "tool_call_id": call_id, "content": block.content("content")})
         else:
             raise block.unsupported(
-                "The user may send text and tool_result blocks, and the assistant text, thinking and tool_use"
+                "The user may send text, image and tool_result blocks, and the assistant text, thinking and tool_use"
             )
     if role == "assistant":
         return [assistant_message("\n".join(texts), "\n".join(thoughts), calls)]
-    return results if results and not texts else [*results, {"role": role, "content": "\n".join(texts)}]
+    return results if results and not texts else [*results, {"role": role, "content": joined(texts)}]
 
 
 def _read_tool(tool: Fields) -> Json:

@@ -49,7 +49,7 @@ def read_tool_choice(body: Fields) -> bool:
 
 
 def _read_message(fields: Fields) -> Message:
-    message = {"role": fields.need("role", str), "content": fields.text("content", separator="")}
+    message = {"role": fields.need("role", str), "content": fields.content("content", separator="")}
     if calls := [_read_tool_call(call) for call in fields.objects("tool_calls")]:
         message["tool_calls"] = calls
     if reasoning := fields.take("reasoning_content", str):

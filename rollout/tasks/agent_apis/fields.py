@@ -1,10 +1,12 @@
 """Reads a JSON body field by field, and remembers which fields were never read, so that we can warn of them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, TypeVar
 
 import msgspec
 
+from rollout.chat.images import is_image
 from rollout.tasks.agent_apis.forms import ApiError, Json
 
 T = TypeVar("T")
@@ -17,6 +19,15 @@ def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     if one == other[: len(one)]:
         return len(one)
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+
+
+def joined(parts: list[str | Json], separator: str = "\n") -> str | list[Json]:
+    """A message's content. It is one text, unless it has an image."""
+    merged: list[Any] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        own = list(run)
+        merged += [separator.join(map(str, own))] if is_text else own
+    return merged if any(isinstance(part, dict) for part in merged) else "".join(merged)
 
 
 def _decoded(data: bytes | msgspec.Raw, kind: Any, what: str = "Its body") -> Any:
@@ -90,9 +101,25 @@ class Fields:
         """Content in which every part must be text."""
         return separator.join(part.as_text() for part in self.parts(name))
 
+    def content(self, name: str, separator: str = "\n") -> str | list[Json]:
+        """Content that may hold images too."""
+        return joined([part.as_part() for part in self.parts(name)], separator)
+
+    def as_part(self) -> str | Json:
+        """A text, or an image in its API's own form, which the episode then reads."""
+        if not is_image(self.values):
+            return self.as_text()
+        self.refuse("file_id", "Send the image itself, in base64")
+        self.skip("type")
+        self.skip_if(detail="auto")
+        if isinstance(self.values.get("image_url"), dict):
+            (address := self.object("image_url")).skip_if(detail="auto")
+            return {"type": "image", "url": address.need("url", str)}
+        return {"type": "image", "source": self.take("source", Json) or self.need("image_url", str)}
+
     def as_text(self) -> str:
         if self.values.get("text") is None:
-            raise self.unsupported("The model reads text alone")
+            raise self.unsupported("Send text, or images in a user's message or a tool's result")
         self.skip("type", "parsed", "parsed_output")  # clients add the last two to a reply that they parse
         return str(self.need("text", str))
 

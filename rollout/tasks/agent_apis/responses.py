@@ -70,14 +70,14 @@ def _read_typed_item(item: Fields) -> tuple[str, Message]:
 def _read_item(kind: str, item: Fields) -> Message:
     item.skip("id", "status", "parsed_arguments")
     if kind == "message":
-        return {"role": item.need("role", str), "content": item.text("content")}
+        return {"role": item.need("role", str), "content": item.content("content")}
     if kind == "reasoning":
         return assistant_message("", item.text("content") or item.text("summary"), [])
     if kind == "function_call":
         call = tool_call(item.need("call_id", str), item.need("name", str), item.need("arguments", str))
         return assistant_message("", "", [call])
     if kind == "function_call_output":
-        return {"role": "tool", "tool_call_id": item.need("call_id", str), "content": item.text("output")}
+        return {"role": "tool", "tool_call_id": item.need("call_id", str), "content": item.content("output")}
     raise item.unsupported("Send message, reasoning, function_call and function_call_output items")
 
 

@@ -15,7 +15,7 @@ import anyio
 from aiohttp import web
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from rollout.limits import MAX_TEXT
+from rollout.limits import IMAGE_BYTES, MAX_TEXT
 from rollout.tasks.agent_apis import anthropic, chat_completions, responses
 from rollout.tasks.agent_apis.fields import Earlier, Fields
 from rollout.tasks.agent_apis.forms import Answer, ApiError, Call, Json
@@ -41,7 +41,7 @@ SAMPLING_ROUTES: dict[str, Api] = {
 }
 COUNTING_ROUTES: dict[str, Api] = {"responses/input_tokens": responses, "messages/count_tokens": anthropic}
 ROUTES = SAMPLING_ROUTES | COUNTING_ROUTES
-MAX_BODY = 8 * MAX_TEXT
+MAX_BODY = 8 * MAX_TEXT + 2 * IMAGE_BYTES  # a client sends all the images of its history again with each call
 
 Outcome = Answer | int | ApiError  # a number is the count of a prompt's tokens
 

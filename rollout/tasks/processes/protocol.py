@@ -71,6 +71,7 @@ class Score(_Message, frozen=True):
     row: str
     submissions: str  # by `to_json`, as is the answer
     together: bool
+    images: dict[str, bytes]  # the row's
 
 
 Question = Play | Generate | WaitOutOutage | Score

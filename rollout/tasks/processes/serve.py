@@ -111,7 +111,7 @@ class _Server:
             return await ask(WaitOutOutage(printable(error)), bool)
 
         async def score_elsewhere(shown: list[Submission], together: bool) -> Any:
-            verdicts = await ask(Score(job.row, to_json(shown), together), str | None)
+            verdicts = await ask(Score(job.row, to_json(shown), together, job.images), str | None)
             return verdicts and from_json(verdicts, list[Verdict])
 
         self._shared.groups[job.group] += 1
@@ -123,7 +123,8 @@ class _Server:
     async def _score(self, question: Score) -> str:
         shown = from_json(question.submissions, list[Submission])
         with closing(GuardedCaller(self._shared, self._player.spec.env.timeout_s, "", alone=True)) as caller:
-            return to_json(await self._player.score(question.row, shown, question.together, caller))
+            row = self._player.opened(question.row, question.images)
+            return to_json(await self._player.score(row, shown, question.together, caller))
 
     def _has_leaked(self) -> bool:
         """Growth counts from the end of its first job, by when it has loaded whatever the task loads on first use."""

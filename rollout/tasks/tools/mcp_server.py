@@ -15,6 +15,7 @@ import anyio
 
 from buffer.errors import SaltstreamError, first_error
 from buffer.text import without_password
+from rollout.chat.images import Album
 from rollout.errors import EpisodeError, TimedOut
 from rollout.tasks.agent_apis.forms import Json, tool_schema
 
@@ -157,7 +158,7 @@ class Session:
         if not self.schemas:
             raise EpisodeError(f"{self._name} lists no tools")
 
-    async def call(self, name: str, arguments: Json) -> str:
+    async def call(self, album: Album, name: str, arguments: Json) -> str:
         """The model is shown an error that the tool reports, and the server's refusal of its arguments."""
         from mcp import MCPError
         from mcp.types import INVALID_PARAMS
@@ -169,20 +170,22 @@ class Session:
                 if error.code != INVALID_PARAMS:
                     raise
                 return f"Error: {error.message}"
-        text = result_text(result.model_dump(mode="json"), f"{self._name}'s tool {name}")
+        text = result_text(result.model_dump(mode="json"), f"{self._name}'s tool {name}", album)
         return f"Error: {text}" if result.is_error else text
 
 
-def result_text(result: Json, source: str) -> str:
-    """The text of a tool's result in MCP's form."""
+def result_text(result: Json, source: str, album: Album) -> str:
+    """The text of a tool's result in MCP's form, with a mark for each image."""
     texts = []
     for part in result.get("content") or ():
         text = (
             part.get("uri") if part.get("type") == "resource_link" else part.get("resource", part).get("text")
         )
+        if part.get("type") == "image":
+            text = album.add({"data": part.get("data")})
         if not isinstance(text, str):
             raise EpisodeError(
-                f"{source} returned a part of the type {part.get('type')!r:.40}. Only text is supported"
+                f"{source} returned a part of the type {part.get('type')!r:.40}. Only text and images are supported"
             )
         texts.append(text)
     if not texts and (structured := result.get("structured_content")) is not None:

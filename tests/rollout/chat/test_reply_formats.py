@@ -219,9 +219,9 @@ async def test_a_result_without_a_name_gets_that_of_its_call(tmp_path):
         worker_spec(tmp_path, {}, context=10**5),
     )
     conversation = Conversation(engine.generate, model.chat, spec, 1.0, ())
-    reply = await conversation.ask(conversation.opening([QUESTION], SCALES.schemas), [QUESTION])
+    reply = await conversation.ask(await conversation.opening([QUESTION], SCALES.schemas), [QUESTION])
     context = await conversation.after(reply, [{"role": "tool", "tool_call_id": "a", "content": "1 kg"}])
-    assert "<|call|><|start|>functions.weigh to=assistant" in model.chat.decode(context)
+    assert "<|call|><|start|>functions.weigh to=assistant" in model.chat.decode(context.tokens)
     assert (await conversation.read(reply, SCALES.schemas, stop=("75001",))).calls is None
 
 

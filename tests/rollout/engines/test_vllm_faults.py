@@ -225,6 +225,9 @@ class Core:
         wrong = {"result": ["lm_head.weight differs"]} if step == "read_back" else failed
         return [[sound], [wrong if step == self.fails else sound]]
 
+    async def reset_encoder_cache(self):
+        pass
+
     async def reset_prefix_cache(self, reset_running_requests, reset_connector):
         self.steps.append("flush")
         return reset_running_requests and self.fails != "flush"

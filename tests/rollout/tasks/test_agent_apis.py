@@ -436,7 +436,7 @@ REFUSED = [
     (
         "chat/completions",
         {"messages": user_sends({"type": "image_url", "image_url": {}})},
-        "'image_url' is not",
+        "image_url.url is missing",
     ),
     ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format is refused"),
     (
@@ -454,7 +454,7 @@ REFUSED = [
     ("responses", {"conversation": "c"}, "conversation is not supported"),
     ("responses", {"background": True}, "background is not supported"),
     ("responses", {"max_output_tokens": 0}, "not valid at max_output_tokens"),
-    ("messages", {"messages": user_sends({"type": "image"})}, "messages.content.type = 'image'"),
+    ("messages", {"messages": user_sends({"type": "document"})}, "messages.content.type = 'document'"),
     ("messages", {"messages": [*HELLO, {"role": "assistant", "content": "I"}]}, "cannot be prefilled"),
     ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.type = 'bash_20250124'"),
     ("messages", {"tool_choice": {"type": "any"}}, "tool_choice is refused"),

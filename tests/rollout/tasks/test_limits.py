@@ -30,7 +30,7 @@ STEPS = {
     "deep": (lambda: observing(extra=nested(975)), "limit is 64 levels"),
     "wide": (lambda: observing(extra=nested(40, 9)), "limit is 1048576"),
     "long": (lambda: observing(extra="x" * 280 * 10**6), "limit is 1048576"),
-    "picture": (lambda: observing(content=[{"type": "image", "text": ""}]), "type 'image'"),
+    "film": (lambda: observing(content=[{"type": "video", "text": ""}]), "type 'video'"),
     "reward": (lambda: Step(reward=-1e308), "limit is 1e+15"),
     "sum": (lambda: Step([{"role": "user", "content": "?"}], -9e14), "limit is 1e+15"),
     "name": (lambda: Step(metrics={"x" * 100 + end: 1 for end in "ab"}), "over 100 characters"),

@@ -56,7 +56,7 @@ async def test_a_server_that_misbehaves_costs_only_its_episode_and_is_not_left_r
     died, hung, babbled, picture = (one.error for one in group.unscored)
     assert "unruly_mcp.py failed when asked to run act" in died and "closed" in died
     assert "took longer than env.timeout_s = 12 when asked to run act" in hung
-    assert "not MCP" in babbled and "'image'" in picture
+    assert "not MCP" in babbled and "An image cannot be shown" in picture
     assert not running("unruly_mcp.py") and not running("sleep 87654")
 
 

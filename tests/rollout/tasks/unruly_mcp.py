@@ -9,6 +9,10 @@ from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server, total = MCPServer("unruly", log_level="ERROR"), [0]
+PIXEL = (
+    "89504e470d0a1a0a0000000d49484452000000080000000808020000004b6d29dc00000011494441"
+    "5478da63fccf801d30310c290900cd41010fbb7836aa0000000049454e44ae426082"
+)  # a red PNG
 OUTPUT = os.dup(1)
 
 
@@ -25,7 +29,7 @@ async def act(how: str):
     if how == "spawn":
         return subprocess.Popen(["sleep", "87654"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).pid
     if how == "picture":
-        return Image(data=b"x", format="png")
+        return Image(data=bytes.fromhex(PIXEL), format="png")
     if how == "secret":
         return os.environ.get("A_SECRET", "none") + os.environ["GIVEN"]
     if how == "die":

@@ -34,6 +34,7 @@ PATCH_FAULTS = [
 ]
 PATCHES = {"model.dtype": "bfloat16", "trainer.lr": 1e-6, "weights.full_every": 5}
 AUDITED = {"run.audit": True}  # the other runs have clean-up of old weights instead
+IMAGES = AUDITED | {"env.name": "tests.support.tasks:UnrulyLooker", "env.timeout_s": 10}
 SOAK = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
 
@@ -144,12 +145,17 @@ class Chaos:
     [
         pytest.param(0, FAULTS, AUDITED, marks=pytest.mark.slow, id="float32"),
         pytest.param(3, PATCH_FAULTS, PATCHES, marks=pytest.mark.slow, id="patches"),
+        pytest.param(5, FAULTS[:4], IMAGES, marks=pytest.mark.slow, id="images"),
+        pytest.param(6, FAULTS * 2, IMAGES, marks=SOAK, id="long images"),
         pytest.param(1, FAULTS * 6, AUDITED, marks=SOAK, id="long float32"),
         pytest.param(2, FAULTS * 2, {f"{ASYNC}.on_stale": "requeue"}, marks=SOAK, id="long requeue"),
         pytest.param(4, (FAULTS + PATCH_FAULTS) * 2, PATCHES, marks=SOAK, id="long patches"),
     ],
 )
-def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, start, seed, faults, kind):
+def test_every_prompt_is_trained_on_once_whatever_is_killed(
+    model, vision_model, tmp_path, start, seed, faults, kind
+):
+    model = vision_model("qwen3_vl") if kind == IMAGES else model
     changes = {
         "generator.max_restarts": 10,
         "redis.lease_s": LEASE,
@@ -182,7 +188,7 @@ def test_every_prompt_is_trained_on_once_whatever_is_killed(model, tmp_path, sta
     chaos.worker.wait()
     assert_accounted(settings, ROWS)
     assert {line["outcome"] for line in lines(settings, "ledger")} == {"trained"}
-    if kind == AUDITED:
+    if "run.audit" in kind:
         fresh = audit(Path(settings["run.dir"]))["fresh"]
         assert fresh["tokens"] and fresh["max_gap"] < 1e-4
     for alarm in ("Traceback", "wrong weights"):

@@ -188,7 +188,11 @@ def test_parquet_may_have_nanosecond_times_at_any_depth(tmp_path):
 
 
 def test_a_hub_name_gives_its_subset_and_split(monkeypatch):
-    monkeypatch.setattr("datasets.load_dataset", lambda *names, split: [{"prompt": f"{names} {split}"}])
+    from datasets import Dataset
+
+    monkeypatch.setattr(
+        "datasets.load_dataset", lambda *names, split: Dataset.from_list([{"prompt": f"{names} {split}"}])
+    )
     assert rows_of(load("openai/gsm8k:main@test[:9]"))[0]["prompt"] == "('openai/gsm8k', 'main') test[:9]"
     assert rows_of(load("owner/rows"))[0]["prompt"] == "('owner/rows', None) train"
 

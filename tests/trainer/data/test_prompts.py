@@ -122,11 +122,8 @@ def test_a_named_template_for_tools_is_used_as_transformers_uses_it(copy, tools)
 @pytest.mark.parametrize(
     ("row", "settings", "message"),
     [
-        *(
-            ({name: ["x"]}, {}, f"column '{name}'")
-            for name in ("image", "images", "tools", "chat_template_kwargs")
-        ),
-        ({"prompt": [{"role": "user", "content": [{"type": "image", "text": ""}]}]}, {}, "type 'image'"),
+        *(({name: ["x"]}, {}, f"column '{name}'") for name in ("videos", "tools", "chat_template_kwargs")),
+        ({"prompt": [{"role": "user", "content": [{"type": "video", "text": ""}]}]}, {}, "type 'video'"),
         ({}, RAW | {"data.system_prompt": "Be brief."}, "must be one text"),
         ({"deep": json.loads("[" * 200 + "]" * 200)}, {}, "limit is 64 levels"),
     ],
