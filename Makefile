@@ -33,7 +33,7 @@ test-long: setup setup-services setup-vllm
 soak: setup setup-vllm
 	$(PY) -m pytest -m soak -s
 
-BENCH ?= transport worker_load isolation stragglers pacing train_step generation versus_trl whole_step noise freshness weight_sync queued_checks redis_load episodes long_agent servers images
+BENCH ?= transport worker_load isolation stragglers pacing train_step generation versus_trl whole_step noise freshness weight_sync queued_checks redis_load episodes long_agent servers images supervised
 bench: setup setup-vllm setup-services
 	set -e; for name in $(BENCH); do $(PY) -m benchmarks.$$name; done
 

@@ -187,6 +187,7 @@ class Trajectory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     replies: list[int] = []  # the index in `messages` of each turn's reply
     notes: dict[str, str] = {}
     remarks: list[Remark] = []
+    tools: list[dict[str, Any]] = []  # the schemas that its opening showed
 
     @property
     def role_rewards(self) -> dict[str, float | None]:
@@ -294,6 +295,9 @@ class Episode(Struct, frozen=True, kw_only=True):
     replies: list[int] = []  # the index in `messages` of each reply that the model sampled
     reply_roles: list[str] = []  # the role of each of those, if the episode has several or gives them rewards
     roles: dict[str, float | None] = {}  # each role's reward, or None if it was not trained
+    cut_off: list[int] = []  # those of `replies` that ran out of tokens
+    tools: list[dict[str, Any]] = []
+    contexts: int = 1  # how many token sequences it was trained on as
     images: dict[str, bytes] = {}  # a small JPEG of each image that its messages name
 
     @property
@@ -323,6 +327,11 @@ def episodes_of(group: Group) -> list[Episode]:
             notes=trajectory.notes,
             remarks=trajectory.remarks,
             replies=trajectory.replies,
+            cut_off=[
+                n for n, turn in zip(trajectory.replies, trajectory.transitions, strict=False) if turn.cut_off
+            ],
+            tools=trajectory.tools,
+            contexts=len(trajectory.sequences),
             reply_roles=[trajectory.sequences[turn.sequence].role for turn in trajectory.transitions]
             if trajectory.roles or len(trajectory.role_rewards) > 1
             else [],
@@ -368,7 +377,7 @@ class DecodedTrajectory(Struct, frozen=True):
     unscored: int = 0  # how many further episodes of its group have no reward
 
 
-SkipReason = Literal["error", "stale", "zero_variance"]
+SkipReason = Literal["error", "stale", "zero_variance", "rested"]
 
 
 class Skip(Struct, frozen=True):
@@ -392,6 +401,7 @@ class Position(Struct, frozen=True):
 
     If lineage "a" was rolled back to its version 4 and "b" went on to step 7, this is {INITIAL: 0, "a": 4, "b": 7}.
     """
+    resting: dict[str, int] = {}  # by a prompt's id, how many more of its epochs it sits out
 
 
 class Batch(Struct, frozen=True):

@@ -56,4 +56,6 @@ class Rules(Struct, frozen=True, kw_only=True):
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     retries: int = 2
     replacements: int = 0  # how many groups with equal rewards one step may skip
+    rest_epochs: int = 0  # how many epochs the prompt of such a group sits out
+    replace_on: str | None = None  # the named reward that those two look at, and not the total
     redis: RedisSettings = RedisSettings()

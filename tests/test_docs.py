@@ -82,7 +82,7 @@ def test_the_tutorial_shows_its_example_files_as_they_are():
 NOT_SETTINGS = {
     *(f"trainer.{name}" for name in ("main", "audit", "report", "train", "plan", "losses", "identity")),
     *(f"run.{name}" for name in ("batches", "publish", "in_use")),
-    *(f"trainer.{name}" for name in ("evaluate", "episodes", "play")),
+    *(f"trainer.{name}" for name in ("evaluate", "episodes", "play", "sft")),
 }
 
 if __name__ == "__main__":

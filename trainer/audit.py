@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -161,6 +162,7 @@ class _Images:
         processor = Chat.load(run_dir / VERSIONS / "chat").processor
         assert processor is not None
         self._processor, self._files = processor, files
+        self._last: tuple[object, Any] = None, None  # a model and images, and what its tower made of them
 
     @contextmanager
     def shown(
@@ -181,8 +183,18 @@ class _Images:
         ids = np.where(tokens == self._processor.placeholder, 0, tokens)
         ids[inside] = tokens[inside]
         real = torch.from_numpy(tokens).to(model.device)[None]
-        with model.get_input_embeddings().register_forward_pre_hook(
-            lambda _, given: real if given[0].shape == real.shape else None
+        key, encode = (model, [span.name for span in spans]), model.base_model.get_image_features
+
+        def encode_once(*args: Any, **options: Any) -> Any:
+            """A group's sequences follow each other, and often have the same images."""
+            self._last = self._last if self._last[0] == key else (key, encode(*args, **options))
+            return self._last[1]
+
+        with (
+            model.get_input_embeddings().register_forward_pre_hook(
+                lambda _, given: real if given[0].shape == real.shape else None
+            ),
+            patch.object(model.base_model, "get_image_features", encode_once),
         ):
             yield ids, {name: values.to(model.device) for name, values in inputs.items()}
 

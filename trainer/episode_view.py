@@ -112,6 +112,10 @@ def trajectory_lines(sample: DecodedTrajectory) -> Iterator[str]:
     rewards += f", and {sample.unscored} with no score" if sample.unscored else ""
     yield f"A trajectory of prompt {sample.prompt_id}, trained on in step {sample.step}"
     yield f"Salt {sample.salt}. Reward {sample.reward:.3g}; its group's: {rewards}"
+    yield from pieces_lines(sample)
+
+
+def pieces_lines(sample: DecodedTrajectory) -> Iterator[str]:
     version = sample.start_version
     for piece in sample.pieces:
         if piece.version is not None and piece.version != version:

@@ -83,6 +83,8 @@ class Trainer:
     # Where the run stands after the last completed update.
     position: Position
     save_final: Callable[[], None]
+    # It is given each evaluation's figures, while the weights are still those that were evaluated.
+    keep_if_best: Callable[[Metrics], None] = lambda _: None
     # The setting eval.pass_on.
     pass_on: str | None = None
     # A branch begins at its parent's step, and is evaluated there too.
@@ -198,4 +200,5 @@ class Trainer:
             result = await evaluation.evaluate(
                 self.consumer, self.eval_set, step, self.settings, self.pass_on
             )
+            await run_sync(self.keep_if_best, result[0])
             await self.log.write_evaluation(*result)

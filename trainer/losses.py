@@ -121,6 +121,11 @@ def importance_weighted(inputs: LossInputs, *, by_sequence: bool, mask: bool) ->
     return -ratio.masked_fill(outside, 0 if mask else high) * inputs.advantages * inputs.logprobs, outside
 
 
+def likelihood(inputs: LossInputs) -> Tensor:
+    """For supervised training, in which every advantage is 1."""
+    return -inputs.advantages * inputs.logprobs
+
+
 ADVANTAGES = {"grpo": grpo, "centred": centred, "none": no_advantage}
 LOSSES = {
     "ppo": ppo,

@@ -5,6 +5,7 @@ With no arguments it runs the demo. A value is read as TOML, or else as plain te
 
 import argparse
 
+from buffer.errors import ConfigError
 from rollout.cli import command_parser, run_command
 from rollout.model.allocator import importing_model_libraries, keep_freed_memory
 from rollout.variables import task_environment
@@ -28,6 +29,11 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     arguments = _parser().parse_intermixed_args()
     config = from_arguments(arguments.settings)
+    if config.is_supervised:
+        raise ConfigError(
+            f"The run in {config.run.dir} is a supervised one. Go on with it by python -m trainer.sft. For RL, set "
+            "another run.name, and its final/ as model.name."
+        )
     keep_freed_memory()
     if arguments.check:
         with importing_model_libraries():

@@ -20,6 +20,7 @@ from rollout.model.weights.mirror import LONGEST_CHAIN
 from rollout.settings import Dtype, EngineSettings, EnvSettings, EvalSettings, GeneratorSettings, Kernels
 
 CPU_MICRO_BATCH = 2048
+SUPERVISED = "sft"  # the `trainer.loss` of a run of `python -m trainer.sft`
 
 # The values of the settings that belong to a loss, where they are unset. Some losses were published with their own.
 LOSS_DEFAULTS = {"clip_low": 0.2, "clip_high": 0.2, "loss_average": "token"}
@@ -87,6 +88,9 @@ class DataSettings(Settings, frozen=True, kw_only=True):
     eval_fraction: Annotated[
         float, Meta(ge=0, lt=1), "The share of each training source to hold out for evaluation."
     ] = 0.0
+    rest_epochs: Annotated[
+        int, Meta(ge=0, le=100), "A prompt whose whole group scored alike sits out this many epochs."
+    ] = 0
     prompt_column: Annotated[
         str | None, "The column with the prompt. Unset: prompt, messages or question."
     ] = None
@@ -165,7 +169,8 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
         Natural, "Groups with equal rewards that a step may skip for new prompts."
     ] = 0
     replace_on: Annotated[
-        str | None, "The named reward whose equality makes a group one to skip. Unset: the total reward."
+        str | None,
+        "The named reward whose equality makes a group one to skip or rest. Unset: the total reward.",
     ] = None
     weight_decay: Annotated[float, Meta(ge=0, le=1), "Weight decay, for all but norms and biases."] = 0.0
     max_grad_norm: Annotated[float, Meta(gt=0), "The gradient's norm is clipped to this."] = 1.0
@@ -201,6 +206,9 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
     checkpoint_every: Annotated[Natural, "Steps between checkpoints. 0: only on stopping."] = 25
     keep_checkpoints: Annotated[Positive, "Checkpoints kept on disk."] = 2
     eval_every: Annotated[Natural, "Steps between evaluations. 0: only before and after training."] = 25
+    keep_best: Annotated[
+        str | None, "An evaluation figure, such as pass@1. The weights that scored best are kept in best/."
+    ] = None
     pass_reward: Annotated[float, "The reward from which a sample counts for pass@k."] = 1.0
     fully_async: FullyAsyncSettings = FullyAsyncSettings()
     lora: LoraSettings = LoraSettings()
@@ -261,6 +269,10 @@ class Config(Settings, frozen=True, kw_only=True):
     teacher: TeacherSettings = TeacherSettings()
 
     @property
+    def is_supervised(self) -> bool:
+        return self.trainer.loss == SUPERVISED
+
+    @property
     def rules(self) -> Rules:
         return Rules(
             steps=self.trainer.steps,
@@ -268,6 +280,8 @@ class Config(Settings, frozen=True, kw_only=True):
             fully_async=self.trainer.fully_async,
             retries=self.env.retries,
             replacements=self.trainer.max_replacements,
+            rest_epochs=self.data.rest_epochs,
+            replace_on=self.trainer.replace_on,
             redis=self.redis,
         )
 

@@ -90,6 +90,7 @@ class Consumer:
         self.taken = self._checkpoint = self._next_ticket = 0
         self._open: set[int] = set()
         self._skipped: list[Skip] = []
+        self._resting: dict[str, int] = {}
         self._failed: set[int] = set()
         self._errors_after = ""
         self._last_error = ""
@@ -115,6 +116,9 @@ class Consumer:
         self.taken = self._checkpoint = position.step
         self._next_ticket = position.next_ticket
         self._open = set(position.open)
+        self._resting = {
+            name: left for name, n in position.resting.items() if (left := min(n, self._rules.rest_epochs))
+        }
         self._open_more()
         return await self._session.do(self._restore)
 
@@ -191,11 +195,18 @@ class Consumer:
             "lead": self._pacer.lead,
         }
 
-    def _open_more(self) -> range:
-        missing = policy.prompts_wanted(self.taken, self._rules) - len(self._open)
-        tickets = range(self._next_ticket, self._next_ticket + missing)
-        self._open.update(tickets)
-        self._next_ticket += len(tickets)
+    def _open_more(self) -> list[int]:
+        """A resting prompt's ticket is passed over, which uses up one of its epochs. So this ends even if all rest."""
+        tickets = []
+        while len(self._open) < policy.prompts_wanted(self.taken, self._rules):
+            ticket, self._next_ticket = self._next_ticket, self._next_ticket + 1
+            if self._resting and (prompt := self._prompt_at(ticket)).prompt_id in self._resting:
+                self._skipped.append(Skip(ticket, prompt.prompt_id, prompt.epoch, "rested"))
+                if left := self._resting.pop(prompt.prompt_id) - 1:
+                    self._resting[prompt.prompt_id] = left
+            else:
+                self._open.add(ticket)
+                tickets.append(ticket)
         return tickets
 
     async def _restore(self) -> int:
@@ -259,8 +270,15 @@ class Consumer:
         groups.sort(key=lambda group: group.ticket)
         self.taken = step
         self._open -= {group.ticket for group in groups}
+        for group in groups:
+            if (
+                self._rules.rest_epochs
+                and not group.unscored
+                and policy.scored_alike(group, self._rules.replace_on)
+            ):
+                self._resting[group.prompt_id] = self._rules.rest_epochs
         history = self._history | {self._weights.lineage: step}
-        position = Position(step, self._next_ticket, tuple(sorted(self._open)), history)
+        position = Position(step, self._next_ticket, tuple(sorted(self._open)), history, dict(self._resting))
         skipped, self._skipped = self._skipped, []
         self._pacer.took_batch(batch := Batch(groups, skipped, position), survey.load_seconds)
         return survey, batch
@@ -288,6 +306,8 @@ class Consumer:
             prompt = self._prompt_at(ticket)
             self._open.discard(ticket)
             self._skipped.append(Skip(ticket, prompt.prompt_id, prompt.epoch, reason, error))
+            if reason == "zero_variance" and self._rules.rest_epochs:
+                self._resting[prompt.prompt_id] = self._rules.rest_epochs
             if reason == "error":
                 self._note_failure(prompt, error)
         if survey.pending + _total(survey.running) + _total(survey.ready) != len(self._open):

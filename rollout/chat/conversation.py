@@ -123,6 +123,7 @@ class Conversation:
         return as_messages(value, what, self.album, self.observed if cut else None)
 
     async def opening(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Context:
+        self.log.note_tools(tools)
         return await self._extended(Context(array("i")), self.chat.opening(messages, tools), messages)
 
     async def after(self, reply: Reply, observations: list[Message]) -> Context:
@@ -267,6 +268,7 @@ class Conversation:
             replies=self.log.replies,
             notes=self.log.notes,
             remarks=self.log.remarks,
+            tools=self.log.tools,
         )
 
     async def _extended(self, context: Context, tokens: Sequence[int], messages: list[Message]) -> Context:

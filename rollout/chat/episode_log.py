@@ -19,12 +19,17 @@ class EpisodeLog:
         self.notes: dict[str, str] = {}
         self.remarks: list[Remark] = []
         self.replies: list[int] = []  # the index of each among the messages
+        self.tools: list[Message] = []  # of the first context
         self._messages: list[Message] = []
         self._metrics: dict[str, list[float]] = defaultdict(list)
 
     def add_turn(self, shown: list[Message], reply: str) -> None:
         self._messages += [*shown, {"role": "assistant", "content": reply}]
         self.replies.append(len(self._messages) - 1)
+
+    def note_tools(self, tools: list[Message] | None) -> None:
+        if tools and not self.replies:
+            self.tools = _as_data(tools)
 
     def remark(self, text: str, unseen: list[Message] | None = None) -> None:
         if not self.remarks or (self.remarks[-1].after, self.remarks[-1].text) != (len(self._messages), text):

@@ -27,8 +27,8 @@ NOT_ASKED_FOR = "No row of this run has an image, so it is set up for text. Set 
 
 def _no_path(path: str) -> bytes:
     raise EpisodeError(
-        f"An image is given as {path!r:.80}, and paths are read only from a local data file. Give a Pillow image, bytes, or "
-        "a data URL"
+        f"An image is given as {path!r:.80}, and paths are read only from a local data file. Give a Pillow "
+        "image, bytes, or a data URL"
     )
 
 

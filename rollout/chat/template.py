@@ -18,8 +18,8 @@ from tokenizers import Tokenizer
 
 from buffer.messages import ImageSpan
 from rollout.chat.images import MARK, NOT_ASKED_FOR, Album
-from rollout.chat.messages import Message, ToolSchemas
-from rollout.chat.rendering import QUESTION, REPLY, RESULT, THOUGHT, Renderer, calling
+from rollout.chat.messages import REASONING_KEYS, Message, ToolSchemas
+from rollout.chat.rendering import QUESTION, REPLY, RESULT, THOUGHT, Renderer, calling, first_of
 from rollout.chat.replies import ReplyFormat, ReplyReader, ReplyText, parse_message
 from rollout.chat.response_templates import Template
 from rollout.chat.round_trip import NO_TOOLS, choose_format, results_of
@@ -204,6 +204,70 @@ class Chat:
             )
         framing = {text for text in self._special.values() if text in frames} - {"<think>", "</think>"}
         return sorted(text for text in framing.union(self._stops) if text.strip())
+
+    def check_shown(self, messages: list[Message], tools: ToolSchemas) -> None:
+        """Refuses a conversation of which the template leaves a message or a call out."""
+        self._renderer.whole(messages, tools, next_reply=False)
+
+    def reply_tokens(
+        self, message: Message, tools: ToolSchemas, *, calls: bool, as_sampled: bool = False
+    ) -> list[int]:
+        """What the model must sample, up to its stop token, to give an assistant's message.
+
+        Some models end a reply that `calls` a tool with another token. With `as_sampled`, the content is a model's
+        own text already, and lacks only the stop token.
+        """
+        reasoning = str(next(filter(None, map(message.get, REASONING_KEYS)), ""))
+        text = message["content"] if as_sampled else self._written(message, reasoning, tools)
+        # A template may set reasoning apart that the content has between tags.
+        parts = [reasoning, *message["content"].replace("<think>", "</think>").split("</think>")]
+        if text is None or not all(part.strip() in text for part in parts):
+            raise EpisodeError(
+                "The model's chat template leaves out part of an assistant turn, such as its reasoning. Write the turn "
+                "in `content`, as the model should"
+            )
+        if self._stops and first_of(self._stops, "".join(parts)) is not None:
+            raise EpisodeError("An assistant turn holds a stop token, at which a reply would end. Remove it")
+        tokens = self.encode(text)
+        if stops := [n for n, token in enumerate(tokens) if token in self.stop_tokens]:
+            return list(tokens[: stops[0] + 1])
+        return [
+            *self.encode(text if as_sampled else text.removesuffix(self._after_answer)),
+            self._stop_token(calls),
+        ]
+
+    def _stop_token(self, calls: bool) -> int:
+        """The one that ends an answer, or calls. Some templates, such as GLM's, write it with the next message."""
+        after = self._renderer.after_reply(results_of(1), self._stops) if calls else self._after_answer
+        after += self._renderer.after_reply([QUESTION], self._stops)
+        for token in (*self._encode(after), *self._form.eos_tokens):
+            if token in self.stop_tokens:
+                return token
+        raise EpisodeError(
+            "The model has no end token, so it could not learn to stop. Give its tokenizer one"
+        )
+
+    def _written(self, message: Message, reasoning: str, tools: ToolSchemas) -> str | None:
+        """An assistant's message as the template writes it, from where a reply begins. None if that is unknown."""
+        before, content = self._opening_text([QUESTION], tools), message["content"]
+        said = message | ({"reasoning_content": reasoning} if reasoning else {})
+        text = self._renderer.whole([QUESTION, said], tools, next_reply=False)
+        if text.startswith(before):
+            return text.removeprefix(before)
+        # The template writes a finished turn otherwise than it begins a new one.
+        if message.get("tool_calls"):
+            return None
+        if tag := self.opened_reasoning():
+            end = tag.replace("<", "</")
+            content = (
+                content.removeprefix(tag) if end in content else f"{reasoning}\n{end}\n\n{content}"
+            ).lstrip()
+        return content + self._after_answer
+
+    @cached_property
+    def _after_answer(self) -> str:
+        ended = self._renderer.whole([QUESTION, {"role": "assistant", "content": REPLY}], next_reply=False)
+        return ended.partition(REPLY)[2]
 
     def reply_text(self, reply: list[int]) -> str:
         return self.decode(reply[:-1] if reply[-1] in self.stop_tokens else reply)

@@ -112,7 +112,7 @@ def test_the_example_is_played_checked_and_evaluated(vision_model, tmp_path, sta
     [
         ("idefics3", AHEAD),
         ("qwen3_vl", AHEAD | {"engine.prove_weights": False}),
-        ("qwen3_5", {"trainer.lora.rank": 8, "model.dtype": "bfloat16"}),
+        pytest.param("qwen3_5", {"trainer.lora.rank": 8, "model.dtype": "bfloat16"}, marks=pytest.mark.soak),
     ],
     ids=["tiles", "m-rope", "lora"],
 )

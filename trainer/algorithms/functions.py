@@ -11,8 +11,8 @@ from torch import Tensor
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.tasks.loading import load_object
 from rollout.tasks.tracebacks import format_error
-from trainer.losses import ADVANTAGES, LOSSES, LossInputs, Rewards
-from trainer.settings import TrainerSettings
+from trainer.losses import ADVANTAGES, LOSSES, LossInputs, Rewards, likelihood
+from trainer.settings import SUPERVISED, TrainerSettings
 
 Advantage = Callable[[Rewards], Rewards]
 """From the rewards of one group to their advantages."""
@@ -39,7 +39,7 @@ def advantage_function(settings: TrainerSettings) -> Advantage:
 
 
 def loss_function(settings: TrainerSettings) -> Loss:
-    function = _find("trainer.loss", settings.loss, LOSSES)
+    function = likelihood if settings.loss == SUPERVISED else _find("trainer.loss", settings.loss, LOSSES)
 
     def checked(inputs: LossInputs) -> tuple[Tensor, Tensor]:
         try:
@@ -51,7 +51,7 @@ def loss_function(settings: TrainerSettings) -> Loss:
             raise SaltstreamError(f"trainer.loss failed: {format_error(error)}") from None
         losses, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(inputs.logprobs))
         per_token = isinstance(losses, Tensor) and losses.shape == inputs.logprobs.shape
-        if not (per_token and losses.requires_grad):
+        if not (per_token and losses.requires_grad == inputs.logprobs.requires_grad):
             raise ConfigError(
                 "trainer.loss must return a tensor with a loss for each token, computed from `logprobs`."
             )

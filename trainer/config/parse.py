@@ -22,7 +22,7 @@ from trainer.config.sources import check_sources, unused_env_settings
 from trainer.config.text import read_text
 from trainer.run_folder import checkpoints
 from trainer.run_folder.config_files import refuse_masked_secrets, stored_settings, with_private_text
-from trainer.settings import LOSS_DEFAULTS, Config, loss_defaults
+from trainer.settings import LOSS_DEFAULTS, Config, loss_defaults, value_of
 
 log = logging.getLogger(__name__)
 
@@ -157,17 +157,20 @@ def _refuse_contradictions(config: Config) -> None:
             f"trainer.updates_per_batch = {config.trainer.updates_per_batch} splits a batch by groups, and it has only "
             f"{config.trainer.batch_size}. Lower it, or raise trainer.batch_size."
         )
-    if config.trainer.replace_on and not config.trainer.max_replacements:
+    if config.trainer.replace_on and not (config.trainer.max_replacements or config.data.rest_epochs):
         raise ConfigError(
-            "trainer.replace_on has no effect unless groups are replaced. Set trainer.max_replacements."
+            "trainer.replace_on has no effect unless groups are replaced or prompts rest. Set "
+            "trainer.max_replacements or data.rest_epochs."
         )
+    if config.trainer.keep_best and not (config.data.eval or config.data.eval_fraction):
+        raise ConfigError("trainer.keep_best needs an evaluation. Set data.eval or data.eval_fraction.")
     if teacher.name and teacher.url:
         raise ConfigError("teacher.name and teacher.url each name a teacher. Set only one of them.")
-    if config.trainer.advantage == "none" and config.trainer.max_replacements:
-        raise ConfigError(
-            "trainer.max_replacements skips groups by their rewards, which trainer.advantage = none does not use. "
-            "Leave it out."
-        )
+    for name in ("trainer.max_replacements", "data.rest_epochs"):
+        if config.trainer.advantage == "none" and value_of(config, name):
+            raise ConfigError(
+                f"{name} skips groups by their rewards, which trainer.advantage = none does not use. Leave it out."
+            )
 
 
 def warn_of_risks(config: Config) -> None:

@@ -15,8 +15,9 @@ from buffer.messages import Prompt
 from rollout.chat.template import Chat
 from rollout.tasks.registry import Tasks
 from trainer.config.sources import EVAL, TRAIN, weights_of
+from trainer.data.conversations import ConversationReader
 from trainer.data.order import mixed, shuffled
-from trainer.data.source import Entry, SourceReader, SourceRows
+from trainer.data.source import Entry, RowCheck, SourceReader, SourceRows
 from trainer.run_folder.identity import Split
 from trainer.settings import Config
 
@@ -76,6 +77,10 @@ class Dataset:
         for rows in self._sources:
             rows.check(tasks, chat, max_context)
 
+    def check_each(self, chat: Chat, check: RowCheck) -> None:
+        for rows in self._sources:
+            rows.check_each(chat, check)
+
     def shares(self) -> list[tuple[str, int, float]]:
         """Each source's name, its number of rows, and its share of the tickets."""
         return [
@@ -119,7 +124,7 @@ class Data:
 
     def __init__(self, config: Config, tasks: Tasks) -> None:
         self._config = config
-        self._reader = SourceReader(config, tasks)
+        self._reader = (ConversationReader if config.is_supervised else SourceReader)(config, tasks)
         self._halves = cache(self._split)
 
     def new_split(self, seed: int = 0) -> Split:

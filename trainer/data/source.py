@@ -36,6 +36,10 @@ from trainer.settings import Config, Source
 log = logging.getLogger(__name__)
 
 
+RowCheck = Callable[[bytes, dict[str, bytes]], None]
+"""Takes a row as JSON, and the files of its images."""
+
+
 class Entry(NamedTuple):
     id: str  # unique within its source
     place: str  # such as "line 7", for messages
@@ -56,26 +60,33 @@ class SourceRows:
     def files_of(self, entry: Entry) -> dict[str, bytes]:
         return {name: self.files[name] for name in entry.images}
 
+    def check_each(self, chat: Chat, check: RowCheck) -> None:
+        """Any EpisodeError of `check` is raised with the row's file and place."""
+        for entry in self.entries:
+            with _at(self.origin, entry.place):
+                if entry.images and chat.no_images:
+                    raise EpisodeError(f"It has an image. {chat.no_images}")
+                check(entry.row, self.files_of(entry))
+
     def check(self, tasks: Tasks, chat: Chat, max_context: int) -> None:
         """Find the rows that could not be played, before any is."""
-        for entry in self.entries:
-            row = msgspec.json.decode(entry.row)
-            with _at(self.origin, entry.place):
-                task, length, files = tasks.of(row), None, self.files_of(entry)
-                if files and chat.no_images:
-                    raise EpisodeError(f"It has an image. {chat.no_images}")
-                if not task.opens_itself:
-                    _require_prompt(row, is_first=entry is self.entries[0])
-                    _refuse_unused_columns(row)
-                    chat.check_prompt(messages := row_messages(row))
-                    length = chat.overflow(messages, task.tools, max_context, files)
-                task.check_row(chat.album(files).opened(row))
-                if length:
-                    raise EpisodeError(
-                        f"With the chat template{' and tools' if task.tools else ''} the prompt has {length} "
-                        "tokens, which leaves no room for a reply. Shorten it, or raise "
-                        f"generator.max_context_tokens from {max_context}"
-                    )
+
+        def check(data: bytes, files: dict[str, bytes]) -> None:
+            row = msgspec.json.decode(data)
+            task, length = tasks.of(row), None
+            if not task.opens_itself:
+                _require_prompt(row, is_first=data is self.entries[0].row)
+                _refuse_unused_columns(row)
+                chat.check_prompt(messages := row_messages(row))
+                length = chat.overflow(messages, task.tools, max_context, files)
+            task.check_row(chat.album(files).opened(row))
+            if length:
+                raise EpisodeError(
+                    f"With the chat template{' and tools' if task.tools else ''} the prompt has {length} tokens, which "
+                    f"leaves no room for a reply. Shorten it, or raise generator.max_context_tokens from {max_context}"
+                )
+
+        self.check_each(chat, check)
 
     def questions(self) -> list[bytes]:
         """A hash for each row, which is the same for rows that ask the same."""
@@ -139,12 +150,7 @@ class SourceReader:
             with _at(origin, place):
                 if (row := transformed(given, transform)) is None:
                     continue
-                row = normalised(row, source.prompt_column)
-                if shows_images := self._shows_images(row | routing, source):
-                    row = with_marks(row, album)
-                if source.system_prompt:
-                    played_by = self._tasks.of(row | routing)
-                    row = self._add_system_prompt(row, source.system_prompt, played_by, task, not entries)
+                row = self._shaped(row, source, routing, album, is_first=not entries)
                 if row.get("env_class"):
                     classes.add(str(row["env_class"]))
                 if task and len(classes) > 1:
@@ -158,7 +164,7 @@ class SourceReader:
                 # training rows a route too, and that must not make a resume fail.
                 digest.update(data)
                 name = task or str(row.get("env_class", ""))
-                marked = MARK.findall(data.decode()) if shows_images else ()
+                marked = MARK.findall(data.decode()) if self._files else ()
                 images = tuple(dict.fromkeys(image for image in marked if image in self._files))
                 entries[prompt_id] = Entry(
                     prompt_id, place, name, encoded(row | routing) if route else data, images
@@ -182,6 +188,18 @@ class SourceReader:
         if source.name and len(classes) <= 1:
             kept = [entry._replace(task=source.name) for entry in kept]
         return SourceRows(origin, kept, source, digest.hexdigest(), files=self._files)
+
+    def _shaped(self, row: Row, source: Source, routing: Row, album: Album, is_first: bool) -> Row:
+        """The row as it is kept."""
+        row = normalised(row, source.prompt_column)
+        if self._shows_images(row | routing, source):
+            row = with_marks(row, album)
+        if not source.system_prompt:
+            return row
+        name = source.task or self._config.env.name
+        return self._add_system_prompt(
+            row, source.system_prompt, self._tasks.of(row | routing), name, is_first
+        )
 
     def _shows_images(self, row: Row, source: Source) -> bool:
         if not has_images(row):

@@ -52,7 +52,7 @@ async def launch(
         torch.set_num_threads(own_threads)
     log.info(f"Placement: {run.placement.summary}")
     try:
-        async with _until_signal(on_signal), AsyncExitStack() as stack:
+        async with until_signal(on_signal), AsyncExitStack() as stack:
             url = config.redis.url
             if not url:
                 url = await stack.enter_async_context(private_redis(folder, config.redis.lease_s))
@@ -71,7 +71,7 @@ async def launch(
 
 
 @asynccontextmanager
-async def _until_signal(on_signal: Callable[[], None]) -> AsyncIterator[None]:
+async def until_signal(on_signal: Callable[[], None]) -> AsyncIterator[None]:
     """Cancel the body on Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C or SIGTERM is not caught."""
 
     async def listen() -> None:

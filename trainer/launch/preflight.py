@@ -45,16 +45,75 @@ LEAST_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
-class CheckedRun:
-    """What the checks loaded and decided, which is all that a job needs to start."""
+class CheckedModel:
+    """What the checks loaded and decided, which is all that a job without workers needs to start."""
 
     config: Config  # with every setting resolved
-    spec: WorkerSpec
     dataset: Dataset
     evaluation: Dataset | None
     tokenizer: Any
     chat: Chat
     placement: Placement
+
+
+@dataclass(frozen=True)
+class CheckedRun(CheckedModel):
+    spec: WorkerSpec
+
+
+def check_model(
+    config: Config, dataset: Dataset, evaluation: Dataset | None
+) -> tuple[Config, Any, Any, Chat]:
+    """The checks of any kind of training. Returns the config, and the model's config, tokenizer and chat format."""
+    given_kwargs = config.generator.image_kwargs
+    if any(rows.has_images for rows in (dataset, evaluation) if rows):
+        config = replace(config, generator=replace(config.generator, image_kwargs=given_kwargs or {}))
+    model_config, tokenizer, chat = load_chat(config)
+    # If the model takes no images, the check of the rows names the first that has one.
+    if chat.processor or given_kwargs is not None:
+        check_processor(chat, given_kwargs or {})
+    check_installed(config)
+    check_optimizer(config.trainer, int(os.environ.get("WORLD_SIZE", 1)))
+    if config.trainer.lora.rank:
+        # This fails if the model has none of the adapter's target modules.
+        empty_model(model_config, config.trainer.lora)
+    return config, model_config, tokenizer, chat
+
+
+def model_limit(model_config: Any) -> dict[str, int]:
+    return {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
+
+
+def context_limit(config: Config, limits: dict[str, int]) -> int:
+    """`generator.max_context_tokens`, resolved. `limits` has the longest context that each part of the run takes."""
+    wanted = max(LEAST_CONTEXT, PROMPT_ROOM + config.generator.max_new_tokens)
+    context = config.generator.max_context_tokens or min(wanted, *limits.values())
+    for owner, limit in limits.items():
+        if context > limit:
+            raise ConfigError(
+                f"generator.max_context_tokens is {context}, and {owner} takes {limit}. Lower it."
+            )
+    return context
+
+
+def placed(
+    config: Config,
+    model_config: Any,
+    chat: Chat,
+    precision: tuple[Dtype, Dtype] | None,
+    ranks: int,
+    teacher_config: Any = None,
+) -> tuple[Config, Placement]:
+    """Resolves the precision and the size of a pass. With no `ranks`, only engines are placed."""
+    config = with_precision(config, gpus := find_gpus(), precision)
+    if not gpus:
+        return place_on_cpu(config)
+    if not ranks:
+        return config, place_engines(config, gpus)
+    teacher = teacher_config and model_without_weights(teacher_config)
+    tower = tower_weights(model_config) if chat.processor else 0
+    size = footprint(empty_model(model_config, config.trainer.lora), config, ranks, teacher, tower)
+    return place_on_gpus(config, gpus, size)
 
 
 async def prepare(
@@ -67,41 +126,24 @@ async def prepare(
     training: bool = True,
 ) -> CheckedRun:
     """`precision` is that of the run which is being resumed, if one is."""
-    given_kwargs = config.generator.image_kwargs
-    if any(rows.has_images for rows in (dataset, evaluation) if rows):
-        config = replace(config, generator=replace(config.generator, image_kwargs=given_kwargs or {}))
-    model_config, tokenizer, chat = load_chat(config)
-    # If the model takes no images, the first row that has one is named further down.
-    if chat.processor or given_kwargs is not None:
-        check_processor(chat, given_kwargs or {})
-    check_installed(config)
+    config, model_config, tokenizer, chat = check_model(config, dataset, evaluation)
     # These fail if the user's loss or advantage function cannot be imported.
     advantage_function(config.trainer)
     loss_function(config.trainer)
-    check_optimizer(config.trainer, int(os.environ.get("WORLD_SIZE", 1)))
     if config.generator.workers != 0 and not (config.engine.urls or config.engine.devices):
         check_servable(model_config)
-    if config.trainer.lora.rank:
-        # This fails if the model has none of the adapter's target modules.
-        empty_model(model_config, config.trainer.lora)
     if config.weights.url:
         check_store(config.weights.url)
     await _check_redis(config)
 
-    limits = {"the model": getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**31}
+    limits = model_limit(model_config)
     for url in config.engine.urls:
         status = await preflight(url, config.run.connect_s, config.generator.most_kept)
         limits[f"vLLM at {url}"] = status.max_context
     teacher_config = None
     if training and config.teacher.is_set:
         teacher_config, limits["the teacher"] = await check_teacher(config, tokenizer)
-    wanted = max(LEAST_CONTEXT, PROMPT_ROOM + config.generator.max_new_tokens)
-    context = config.generator.max_context_tokens or min(wanted, *limits.values())
-    for owner, limit in limits.items():
-        if context > limit:
-            raise ConfigError(
-                f"generator.max_context_tokens is {context}, and {owner} takes {limit}. Lower it."
-            )
+    context = context_limit(config, limits)
     for rows in filter(None, (dataset, evaluation) if training else (evaluation,)):
         rows.check(tasks, chat, context)
     _tell_of_opened_reasoning(tasks, chat)
@@ -114,18 +156,11 @@ async def prepare(
                 f"trainer.replace_on = {name!r} names no reward function. Use: {', '.join(sorted(names))}."
             )
 
-    generator, gpus = replace(config.generator, max_context_tokens=context), find_gpus()
-    config = with_precision(replace(config, generator=generator), gpus, precision)
-    if gpus and not training:
-        placement = place_engines(config, gpus)
-    elif gpus:
-        ranks = int(os.environ.get("WORLD_SIZE", 1))
-        teacher = teacher_config and model_without_weights(teacher_config)
-        tower = tower_weights(model_config) if chat.processor else 0
-        size = footprint(empty_model(model_config, config.trainer.lora), config, ranks, teacher, tower)
-        config, placement = place_on_gpus(config, gpus, size)
-    else:
-        config, placement = place_on_cpu(config)
+    generator = replace(config.generator, max_context_tokens=context)
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if training else 0
+    config, placement = placed(
+        replace(config, generator=generator), model_config, chat, precision, ranks, teacher_config
+    )
     if config.engine.devices:
         check_servers(config)
     assert config.model.dtype is not None
@@ -151,7 +186,7 @@ async def prepare(
         steps=config.trainer.steps,
         replace_on=config.trainer.replace_on,
     )
-    return CheckedRun(config, spec, dataset, evaluation, tokenizer, chat, placement)
+    return CheckedRun(config, dataset, evaluation, tokenizer, chat, placement, spec)
 
 
 def _tell_of_opened_reasoning(tasks: Tasks, chat: Chat) -> None:

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from msgspec.structs import replace
@@ -32,9 +32,8 @@ from trainer.run_folder.start import Start
 from trainer.run_folder.writer import RunWriter
 from trainer.settings import Config
 
-# These modules load torch, which takes seconds.
+# This module loads torch, which takes seconds.
 if TYPE_CHECKING:
-    from trainer.launch.preflight import CheckedRun
     from trainer.learner.learner_group import LearnerGroup
 
 log = logging.getLogger(__name__)
@@ -85,19 +84,25 @@ class _Inputs:
             warn_of_other_hold_out(earlier, self._config)
         return data.new_split(split.seed)
 
-    def prepare(self) -> "CheckedRun":
+    def prepare(self) -> Any:
+        """A `CheckedRun`, or for supervised training a `CheckedModel`."""
         with importing_model_libraries():
             from trainer.launch.preflight import prepare
+            from trainer.launch.sft_job import prepare_supervised
             from trainer.model_files.lora import refuse_unmatched_targets
 
         final.refuse_to_start_again(self._run_dir)
         config, lora, resumes = self._config, self._config.trainer.lora, self.start.has_trained()
         precision = stored_precision(self._run_dir) if resumes else None
-        run = anyio.run(prepare, config, self._tasks, self._dataset, self._evaluation, precision)
+        if config.is_supervised:
+            run = prepare_supervised(config, self._dataset, self._evaluation, precision)
+        else:
+            run = anyio.run(prepare, config, self._tasks, self._dataset, self._evaluation, precision)
+            run = dataclasses.replace(run, spec=replace(run.spec, task_code=self._task_code))
         # An adapter that exists already keeps its targets.
         if lora.target_modules and not (resumes or config.run.from_ or lora.start_from):
             refuse_unmatched_targets(config.model.name, lora.target_modules)
-        return dataclasses.replace(run, spec=replace(run.spec, task_code=self._task_code))
+        return run
 
 
 def _refuse_checkpoint_as_model(folder: Path) -> None:
@@ -110,7 +115,7 @@ def _refuse_checkpoint_as_model(folder: Path) -> None:
 
 
 @task_environment()
-def check(config: Config) -> "CheckedRun":
+def check(config: Config) -> Any:
     """Make every check that `run` makes before it starts, and write nothing."""
     inputs = _Inputs(config)
     inputs.start.identity(inputs.wanted)
@@ -144,12 +149,14 @@ def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
         return True
 
     with importing_model_libraries():
+        from trainer.launch.sft_job import SupervisedJob
         from trainer.launch.train_job import TrainJob
 
     checked = inputs.prepare()
     with folder.owned(config.redis.lease_s):
         writer = RunWriter(folder, inputs.start.begin(folder, inputs.wanted), checked.config)
-        return anyio.run(TrainJob(checked, writer, learners or _join()).run)
+        job = SupervisedJob if config.is_supervised else TrainJob
+        return anyio.run(job(checked, writer, learners or _join()).run)
 
 
 def _join() -> "LearnerGroup":

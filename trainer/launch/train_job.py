@@ -3,8 +3,6 @@
 import logging
 from collections import Counter
 from contextlib import AsyncExitStack, closing, suppress
-from functools import partial
-from pathlib import Path
 
 import anyio
 from anyio.to_thread import run_sync
@@ -14,22 +12,19 @@ from buffer.errors import ConfigError, Replaced, SaltstreamError
 from trainer.algorithms.steps import Annotator
 from trainer.launch.launcher import Services, launch
 from trainer.launch.preflight import CheckedRun
+from trainer.launch.saving import Saving, write_report
 from trainer.learner.learner_group import LearnerGroup
 from trainer.learner.schedule import learning_rate
 from trainer.loop import Trainer
-from trainer.model_files.export import Export
 from trainer.monitoring.metrics import WorkerMeter
 from trainer.monitoring.progress import Progress
 from trainer.monitoring.run_log import RunLog
 from trainer.monitoring.stall import StallWatch
 from trainer.monitoring.trackers import Trackers
 from trainer.publish.publisher import Publisher
-from trainer.report import page
-from trainer.run_folder import checkpoints, versions
-from trainer.run_folder.checkpoints import Checkpointer
+from trainer.run_folder import versions
 from trainer.run_folder.config_files import stored_settings
-from trainer.run_folder.folder import WriteFailed
-from trainer.run_folder.layout import FINAL, LEDGER, REDIS_URL_FILE, REPORT
+from trainer.run_folder.layout import FINAL, LEDGER, REDIS_URL_FILE
 from trainer.run_folder.records import outcomes
 from trainer.run_folder.writer import RunWriter
 
@@ -67,7 +62,7 @@ class TrainJob:
                 raise
             step = (self._trainer or self._state).position.step
             if self._trainer and step:
-                self._write_report()
+                write_report(self._folder)
         skips = self._skips() if self._trainer else ""
         log.info(f"Stopped after step {step}. {skips}The same command resumes the run")
         return False
@@ -87,12 +82,12 @@ class TrainJob:
         self._warn_of_new_schedule()
         records = files.enter_context(closing(writer.open_records()))
         trackers = files.enter_context(closing(Trackers(config, run_id, position.step)))
-        export = await run_sync(Export, config, run.tokenizer, run.chat.stop_tokens)
         lineage = await self._choose_lineage(consumer)
         publisher = Publisher(config, folder, learners, consumer, lineage)
         self._announce(position.step, await publisher.open_run(run_id, run.spec, run.chat, position))
         # The new code is noted only now that Redis has dropped any groups that the old code scored.
         writer.note_task_code(run.spec.task_code)
+        saving = await run_sync(Saving, run, writer, learners)
         meter = WorkerMeter(await consumer.overview())
         run_log = RunLog(
             consumer,
@@ -105,16 +100,7 @@ class TrainJob:
             run.dataset.prompt_at,
             StallWatch(config),
             config.engine.probe_tolerance,
-        )
-        saver = Checkpointer(
-            folder,
-            lineage,
-            records,
-            learners.snapshot,
-            partial(self._write_snapshot, export),
-            settings.keep_checkpoints,
-            position.step,
-            writer.identity,
+            resumed=position.step > writer.identity.first_step,
         )
         self._trainer = Trainer(
             settings,
@@ -123,10 +109,11 @@ class TrainJob:
             learners,
             publisher,
             run_log,
-            saver,
+            saving.checkpointer(lineage, records),
             run.evaluation,
             position,
-            partial(writer.write_final, partial(self._write_model, export)),
+            saving.write_final,
+            keep_if_best=saving.keep_if_best,
             pass_on=config.eval.pass_on,
             first_step=writer.identity.first_step,
             turns=workers.turns,
@@ -135,7 +122,7 @@ class TrainJob:
         await self._trainer.train()
         await services.finish()
         writer.finish(self._trainer.position.step)
-        self._write_report()
+        write_report(folder)
         log.info(f"Finished. {self._skips()}The trained model is in {folder.path / FINAL}")
 
     async def _choose_lineage(self, consumer: Consumer) -> str:
@@ -177,24 +164,6 @@ class TrainJob:
                 f"trainer.steps was {was}, so the {settings.lr_schedule} schedule now runs to step {settings.steps}. "
                 f"The learning rate goes on at {learning_rate(step + 1, settings):.3g}"
             )
-
-    def _write_snapshot(self, export: Export, checkpoint: Path) -> None:
-        self._learners.save_snapshot(checkpoint)
-        export.complete(checkpoint / checkpoints.MODEL)
-
-    def _write_model(self, export: Export, folder: Path) -> None:
-        self._learners.save_weights(folder)
-        export.complete(folder)
-
-    def _write_report(self) -> None:
-        path = self._folder.path
-        try:
-            self._folder.write_text(REPORT, page.render(path))
-            log.info(f"The report is {path / REPORT}")
-        except WriteFailed as error:
-            log.warning(f"{error.problem}, then run: python -m trainer.report {path}")
-        except SaltstreamError as error:
-            log.warning(f"No report was written. {error}")
 
     def _announce(self, step: int, kept: int) -> None:
         config = self._run.config

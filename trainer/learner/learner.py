@@ -124,6 +124,11 @@ class Learner:
             torch.cuda.empty_cache()
             self._use_less_memory(rank_batch)
 
+    @torch.no_grad()
+    def measure(self, rank_batch: RankBatch) -> ForwardStats:
+        """The forward passes alone."""
+        return self._backward(rank_batch, stoppable=True)
+
     def update(self, step: int) -> float:
         """Apply the gradient, unless there is none or it is not finite. Returns its norm."""
         weights = [weight for weight in self._trained if weight.grad is not None]
@@ -182,7 +187,8 @@ class Learner:
                 loss, by_token = self.objective.loss(tree)
                 figures.append(by_token)
             # FSDP takes the mean of the ranks' gradients, and we want their sum.
-            (loss * self.ranks.size).backward()
+            if torch.is_grad_enabled():
+                (loss * self.ranks.size).backward()
         # Rank 0 has packed the other ranks' trees, so they need not send those back.
         trees = rank_batch.trees if self.ranks.rank == 0 else []
         if not figures:

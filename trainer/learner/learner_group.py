@@ -70,13 +70,12 @@ class LearnerGroup:
 
     def backward(self, batches: list[RankBatch], stoppable: bool = True) -> ForwardStats:
         """`batches` has a share for each rank."""
-        ranks: list[ForwardStats] = self._call_each(
-            "compute", "backward", [(batch, stoppable) for batch in batches]
+        return _joined(
+            self._call_each("compute", "backward", [(batch, stoppable) for batch in batches]), batches
         )
-        # Rank 0 reports its own trees, since it may have packed them again after running out of memory.
-        for stats, batch in zip(ranks[1:], batches[1:], strict=True):
-            stats.trees = batch.trees
-        return ForwardStats.joined(ranks)
+
+    def measure(self, batches: list[RankBatch]) -> ForwardStats:
+        return _joined(self._call_each("compute", "measure", [(batch,) for batch in batches]), batches)
 
     def update(self, step: int) -> float:
         return float(self._call("compute", "update", step)[0])
@@ -230,6 +229,13 @@ class LearnerGroup:
                         flush=True,
                     )
             os._exit(1)
+
+
+def _joined(ranks: list[ForwardStats], batches: list[RankBatch]) -> ForwardStats:
+    # Rank 0 reports its own trees, since it may have packed them again after running out of memory.
+    for stats, batch in zip(ranks[1:], batches[1:], strict=True):
+        stats.trees = batch.trees
+    return ForwardStats.joined(ranks)
 
 
 def _send(channel: Channel, message: object, to: int) -> None:

@@ -59,7 +59,8 @@ def _batch_metrics(batch: Batch) -> Metrics:
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
         "cache_hit_rate": cached_tokens / max(prompt_tokens, 1),
-        "skipped_prompts": len(batch.skipped),
+        "skipped_prompts": sum(skip.reason != "rested" for skip in batch.skipped),
+        "rested_prompts": sum(skip.reason == "rested" for skip in batch.skipped),
     }
 
 

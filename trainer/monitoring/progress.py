@@ -13,6 +13,7 @@ from buffer.messages import WorkerReport
 log = logging.getLogger(__name__)
 
 BAR = 10
+_OF_RL = "reward {reward_mean:.3f}  staleness {staleness_max}  cache hits {cache_hit_rate:.0%}"
 
 
 class Progress:
@@ -42,18 +43,22 @@ class Progress:
         if self._shown == 2:
             self._seconds.clear()
         self._seconds.append(seconds)
+        form = _OF_RL if "reward_mean" in metrics else "loss {loss:.4f}"
         line = (
-            f"step {step:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward_mean']:.3f}  "
-            f"staleness {metrics['staleness_max']}  cache hits {metrics['cache_hit_rate']:.0%}  {seconds:.1f} s"
-            + _shortfalls(metrics)
-            + (f"  skipped {metrics['skipped_prompts']}" if metrics.get("skipped_prompts") else "")
+            f"step {step:>{len(str(self._steps))}}/{self._steps}  {form.format_map(metrics)}  {seconds:.1f} s"
         )
+        line += _shortfalls(metrics)
+        for name in ("skipped", "rested"):
+            line += f"  {name} {count}" if (count := metrics.get(f"{name}_prompts")) else ""
         if sys.stdout.isatty():
             left = timedelta(seconds=round(fmean(self._seconds) * (self._steps - step)))
             line = f"{line:61} [{'#' * (BAR * step // self._steps):.<{BAR}}] ETA {left}"
         _show(line)
 
     def evaluation(self, result: dict[str, Any]) -> None:
+        if "reward_mean" not in result:
+            _show(f"eval after step {result['step']}: loss {result['loss']:.4f}")
+            return
         passes = "  ".join(f"{name} {result[name]:.3f}" for name in result if name.startswith("pass@"))
         passes += _shortfalls(result)
         failed = f"  ({result['failed_prompts']} prompts failed)" if result["failed_prompts"] else ""

@@ -30,10 +30,14 @@ class RunLog:
     stall: StallWatch
     # The setting engine.probe_tolerance.
     tolerance: float | None = None
+    # Whether the next step is the first after a resume.
+    resumed: bool = False
     _pending: tuple[Batch, Metrics] | None = None
 
     def add_step(self, batch: Batch, metrics: Metrics) -> None:
         """Hold a step until `write_step` or `flush` writes it. The caller may add to `metrics` meanwhile."""
+        if self.resumed:
+            metrics["resumed"], self.resumed = True, False
         self._pending = batch, metrics
 
     async def write_step(self) -> None:

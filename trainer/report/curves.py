@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainer.report.charts import Chart, chart
+from trainer.report.charts import Chart, Curve, Point, chart
+from trainer.report.seeds import Seeds
 from trainer.report.summary import RunSummary
 
 MOST_CHARTS = 100  # the most that one section draws
@@ -24,10 +25,13 @@ def _both(key: str) -> dict[str, str]:
 
 LEARNING = (
     Plot("Reward", "The mean over a step's episodes.", _both("reward_mean")),
+    Plot("Loss", "In RL it need not fall, since the advantages are new in each step.", _both("loss")),
+    Plot("KL", "To the initial model, for each token.", {"": "kl"}, "amount"),
     Plot(
         "Entropy", "Of the model's next token. Near 0, it has stopped exploring.", {"": "entropy"}, "amount"
     ),
     Plot("Reply length", "The mean, in tokens.", {"": "reply_tokens_mean"}, "amount"),
+    Plot("Turns", "The mean number of replies in an episode.", {"": "turns_mean"}, "amount"),
     Plot(
         "Groups with no variance",
         "All of such a group's rewards are equal, so it teaches nothing.",
@@ -80,34 +84,47 @@ class Section:
     title: str
     charts: list[Chart]
     left_out: list[str]  # the titles of the charts beyond MOST_CHARTS
+    repeats: list[
+        tuple[str, str]
+    ]  # the title of each chart that is not drawn, and that of the one with its curves
+
+
+Drawing = tuple[str, dict[str, Curve]]
+"""A chart's title, and its curves by name."""
 
 
 def of_run(run: RunSummary) -> list[Section]:
     """The charts of one run, where a figure's training and evaluation lines share a chart."""
 
-    def draw(plot: Plot) -> list[Chart]:
-        lines = {name: run.series.get(key, []) for name, key in plot.keys.items()}
-        return [chart(plot.title, plot.note, lines, _span([run]), plot.unit)]
+    def draw(plot: Plot) -> list[Drawing]:
+        curves: dict[str, Curve] = {}
+        for name, key in plot.keys.items():
+            curve = Seeds([run]).curve(key)
+            # Two figures that were always equal share a line.
+            twin = next((other for other, drawn in curves.items() if curve.points and drawn == curve), None)
+            curves = {
+                f"{other} = {name}" if other == twin else other: drawn for other, drawn in curves.items()
+            }
+            curves |= {} if twin else {name: curve}
+        return [(plot.title, curves)]
 
-    return _sections([run], draw)
+    events = [(step - 1, "resumed") for step, _ in run.series.get("resumed", ())]
+    return _sections([run], draw, events + [(best.step, "best") for best in [run.best()] if best])
 
 
-def of_runs(runs: Mapping[str, RunSummary]) -> list[Section]:
+def of_runs(runs: Mapping[str, Seeds]) -> list[Section]:
     """The charts of a comparison. Each has a line for every run, so training and evaluation get a chart each."""
 
-    def draw(plot: Plot) -> list[Chart]:
+    def draw(plot: Plot) -> list[Drawing]:
         return [
-            chart(
+            (
                 f"{plot.title}, {name}" if name not in ("", "training") else plot.title,
-                plot.note,
-                {label: run.series.get(key, []) for label, run in runs.items()},
-                _span(list(runs.values())),
-                plot.unit,
+                {label: seeds.curve(key) for label, seeds in runs.items()},
             )
             for name, key in plot.keys.items()
         ]
 
-    return _sections(list(runs.values()), draw)
+    return _sections([run for seeds in runs.values() for run in seeds.runs], draw, [])
 
 
 def _span(runs: Sequence[RunSummary]) -> tuple[int, int]:
@@ -116,7 +133,9 @@ def _span(runs: Sequence[RunSummary]) -> tuple[int, int]:
     return first, max(record.step for run in runs for record in (run.steps[0], run.steps[-1]))
 
 
-def _sections(runs: Sequence[RunSummary], draw: Callable[[Plot], list[Chart]]) -> list[Section]:
+def _sections(
+    runs: Sequence[RunSummary], draw: Callable[[Plot], list[Drawing]], events: list[tuple[float, str]]
+) -> list[Section]:
     keys = sorted({key.removeprefix("eval/") for run in runs for key in run.series})
 
     def each(pattern: str) -> list[Plot]:
@@ -126,7 +145,8 @@ def _sections(runs: Sequence[RunSummary], draw: Callable[[Plot], list[Chart]]) -
         (key for key in keys if re.fullmatch(r"pass@\d+(/.*)?", key)),
         key=lambda key: int(key[5:].partition("/")[0]),
     )
-    sections = []
+    sections, span = [], _span(runs)
+    first_drawn: dict[tuple[Point, ...], str] = {}  # the title of the chart that has each curve
     for title, plots in {
         "Learning": LEARNING,
         "Rewards by name, unweighted": each("reward/.*"),
@@ -135,7 +155,17 @@ def _sections(runs: Sequence[RunSummary], draw: Callable[[Plot], list[Chart]]) -
         "Metrics from tasks": each("metric/.*"),
         "System": SYSTEM,
     }.items():
-        drawn = [one for plot in plots[:MOST_CHARTS] for one in draw(plot) if one.lines]
-        if drawn:
-            sections.append(Section(title, drawn, [plot.title for plot in plots[MOST_CHARTS:]]))
+        charts, repeats = [], []
+        for plot in plots[:MOST_CHARTS]:
+            for name, curves in draw(plot):
+                lines = [tuple(curve.points) for curve in curves.values() if curve.points]
+                # Flat lines are equal only by chance, as when two things never happened.
+                is_flat = all(len({y for _, y in line}) == 1 for line in lines)
+                if not is_flat and all(line in first_drawn for line in lines):
+                    repeats.append((name, first_drawn[lines[0]]))
+                elif lines:
+                    first_drawn = dict.fromkeys(lines, name) | first_drawn
+                    charts.append(chart(name, plot.note, curves, span, plot.unit, events))
+        if charts or repeats:
+            sections.append(Section(title, charts, [plot.title for plot in plots[MOST_CHARTS:]], repeats))
     return sections

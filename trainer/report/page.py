@@ -8,6 +8,7 @@ from buffer.messages import DecodedTrajectory
 from trainer.report import curves, timeline
 from trainer.report.browser import Browser, spread
 from trainer.report.notices import notices
+from trainer.report.seeds import Seeds
 from trainer.report.summary import RunSummary
 from trainer.report.templates import fill
 from trainer.run_folder.layout import LEDGER, SAMPLES
@@ -42,16 +43,33 @@ def render(run_dir: Path) -> str:
 def _figures(run: RunSummary, outcomes: Counter[str]) -> list[tuple[str, str, str]]:
     """A name, a value and a remark for each."""
     steps = run.steps
-    first, last, span = run.reward_change()
+    first, last, span = run.change()
     seconds = sum(step.step_seconds for step in steps)
     waiting = sum(step.wait_seconds for step in steps) / (seconds or 1)
     others = ", ".join(f"{count} {name}" for name, count in outcomes.items() if name != "trained")
     compared = f"first and last {span} steps" if span > 1 else "first and last step"
     staleness = max(step.staleness_max for step in steps)
     bound = run.settings.get("trainer.fully_async.max_staleness_steps")
+    time, name = str(timedelta(seconds=round(seconds))), "loss" if run.is_supervised else "reward"
+    figures = [(name.capitalize(), f"{first:.2f} → {last:.2f}", compared)]
+    if evaluations := (curve := Seeds([run]).curve(f"eval/{run.figure}")).points:
+        (_, before), (step, after) = evaluations[0], evaluations[-1]
+        error = "".join(f", ± {high - after:.2f}" for at, _, high in curve.spread if at == step)
+        value = f"{before:.2f} → {after:.2f}" if evaluations[1:] else f"{after:.2f}"
+        figures.insert(0, (f"Held-out {name}", value, f"at step {step:.0f}{error}"))
+    if best := run.best():
+        kept = ", kept in best/" if best.conditions else ""
+        figures.append(("Best step", str(best.step), f"{best.figure} {best.value:.3g}{kept}"))
+    if run.is_supervised:
+        tokens = sum(step.sampled_tokens for step in steps)
+        return [
+            *figures,
+            ("Time", time, ""),
+            ("Conversations", f"{outcomes['trained']:,}", f"{tokens:,} tokens with loss"),
+        ]
     return [
-        ("Reward", f"{first:.2f} → {last:.2f}", compared),
-        ("Time", str(timedelta(seconds=round(seconds))), f"{waiting:.0%} of it waiting for batches"),
+        *figures,
+        ("Time", time, f"{waiting:.0%} of it waiting for batches"),
         ("Groups trained", f"{outcomes['trained']:,}", f"skipped: {others or 'none'}"),
         ("Highest staleness", str(staleness), "" if bound is None else f"bound {bound}"),
         ("Sampled tokens", f"{sum(step.sampled_tokens for step in steps):,}", "in the groups trained on"),

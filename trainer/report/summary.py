@@ -1,5 +1,6 @@
 """The figures and settings of one run, in the form that the pages use."""
 
+import math
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -11,9 +12,10 @@ import tomli_w
 from buffer.errors import ConfigError
 from trainer.report.charts import Point
 from trainer.report.settings import with_defaults
+from trainer.run_folder.best import Best, read_best
 from trainer.run_folder.config_files import public, read_config
 from trainer.run_folder.identity import existing_run
-from trainer.run_folder.layout import EVAL, METRICS, holds_evaluation
+from trainer.run_folder.layout import BEST, EVAL, METRICS, holds_evaluation
 from trainer.run_folder.records import EvaluationLine, RecordReader, StepLine
 
 Line = TypeVar("Line", StepLine, EvaluationLine)
@@ -21,7 +23,10 @@ Line = TypeVar("Line", StepLine, EvaluationLine)
 
 class RunSummary:
     def __init__(self, run_dir: Path) -> None:
-        self.finished = existing_run(run_dir).finished_step is not None
+        identity = existing_run(run_dir)
+        self.finished = identity.finished_step is not None
+        # What it was trained on, which may differ even where the settings name the same files.
+        self.inputs = identity.locked.get("data.train"), identity.model, identity.task_code
         if holds_evaluation(run_dir):
             raise ConfigError(
                 f"{run_dir} holds an evaluation, and no training to report on. Its figures are in {EVAL}, and "
@@ -51,12 +56,24 @@ class RunSummary:
         self.config = tomli_w.dumps(stored)
         self.settings = with_defaults(stored) if stored else {}
         self.name = str(self.settings.get("run.name", self.folder.name))
+        self.is_supervised = self.steps[0].reward_mean is None
+        # The key of the figure that says most about the run.
+        self.figure = "loss" if self.is_supervised else "reward_mean"
 
-    def reward_change(self) -> tuple[float, float, int]:
-        """The mean reward of the first few steps, that of the last few, and how many steps each covers."""
-        span = max(1, min(5, len(self.steps) // 2))
-        rewards = [step.reward_mean for step in self.steps]
-        return fmean(rewards[:span]), fmean(rewards[-span:]), span
+    def change(self, until: float = math.inf) -> tuple[float, float, int]:
+        """The mean of `figure` over the first few steps, that over the last few, and how many steps each covers."""
+        values = [value for step, value in self.series[self.figure] if step <= until] or [math.nan]
+        span = max(1, min(5, len(values) // 2))
+        return fmean(values[:span]), fmean(values[-span:]), span
+
+    def best(self) -> Best | None:
+        """That of the run's best/, or else its best evaluation if it had several."""
+        if (kept := read_best(self.folder / BEST)) or len(
+            points := self.series.get(f"eval/{self.figure}", ())
+        ) < 2:
+            return kept
+        step, value = (min if self.is_supervised else max)(points, key=lambda point: point[1])
+        return Best(int(step), self.figure, value, "")
 
     def _read_series(self, name: str, kind: type[Line], prefix: str) -> list[Line]:
         lines = []

@@ -49,7 +49,11 @@ class Branch:
         self._same_order = parent.split == wanted.split and all(
             parent.locked[name] == wanted.locked[name] for name in ("data.train", "run.seed")
         )
-        position = _taken_back(position) if self._same_order else replace(position, next_ticket=0, open=())
+        position = (
+            _taken_back(position)
+            if self._same_order
+            else replace(position, next_ticket=0, open=(), resting={})
+        )
         fewest = max(position.step + 1, checkpoints.fewest_steps(position, config.trainer.batch_size))
         if config.trainer.steps < fewest:
             raise self._refusal(

@@ -17,6 +17,7 @@ REPORT = "report.html"
 
 CHECKPOINTS = "checkpoints"
 FINAL = "final"
+BEST = "best"
 VERSIONS = "weights"
 
 REDIS = "redis"
@@ -26,7 +27,7 @@ LOGS = "logs"
 # A run replaces or deletes these. So a folder that has one of them, and no run.json, cannot become a run folder.
 REPLACED_BY_A_RUN = (
     *(CONFIG, PRIVATE, REPORT, METRICS, LEDGER, SAMPLES, EVAL),
-    *(FINAL, AUDIT, VERSIONS, CHECKPOINTS, EPISODES, REDIS),
+    *(FINAL, BEST, AUDIT, VERSIONS, CHECKPOINTS, EPISODES, REDIS),
 )
 
 

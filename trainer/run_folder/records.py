@@ -31,12 +31,13 @@ class StepLine(Struct, frozen=True):
 
     step: int
     time: float
-    reward_mean: float
-    staleness_max: int
     step_seconds: float
     wait_seconds: float
     train_seconds: float
     sampled_tokens: int
+    # A supervised run has neither of these.
+    reward_mean: float | None = None
+    staleness_max: int = 0
     # These two are absent if the run was stopped before it had published the step.
     publish_seconds: float = 0.0
     paused_seconds: float = 0.0
@@ -46,7 +47,7 @@ class EvaluationLine(Struct, frozen=True):
     """The fields of a line of eval.jsonl that readers rely on."""
 
     step: int
-    reward_mean: float
+    reward_mean: float | None = None  # a supervised run has none
 
 
 class LedgerLine(Struct, frozen=True):

@@ -10,6 +10,7 @@ from buffer.errors import ConfigError
 from rollout.model.weights.adapters import check_plain_lora
 from rollout.model.weights.files import ADAPTER_CONFIG, is_adapter
 from trainer.run_folder import checkpoints, final
+from trainer.run_folder.best import read_best
 from trainer.run_folder.fingerprint import model_fingerprint
 from trainer.run_folder.identity import Identity, existing_run
 from trainer.run_folder.layout import FINAL, IDENTITY
@@ -33,6 +34,8 @@ def find_model(name: str, lora: LoraSettings) -> SavedModel:
     if (folder.parent / IDENTITY).is_file() and folder in final.trained_models(folder.parent):
         run = existing_run(folder.parent)
         base, step = str(folder), final.step_of(folder, run) or 0
+    elif (folder.parent / IDENTITY).is_file() and (best := read_best(folder)):
+        run, base, step = existing_run(folder.parent), str(folder), best.step
     elif found := checkpoints.find(folder, "model.name"):
         folder, step, run = found.path / checkpoints.MODEL, found.state.position.step, found.run
         # Earlier releases saved no tokenizer in a checkpoint.

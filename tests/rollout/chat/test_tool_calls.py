@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -148,6 +149,33 @@ async def test_the_tool_runs_and_its_result_comes_back_as_the_template_writes_it
     whole = model.render([QUESTION, calling(*arguments), *results(len(arguments))])
     last_line = call.removesuffix(model.chat.decode(engine.replies[0][-1:]))[-30:]
     assert context.rpartition(last_line)[2] == whole.rpartition(last_line)[2]
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_CALLS if name not in REFUSED])
+def test_a_turn_to_learn_is_read_back_as_it_was_given_or_else_refused(name):
+    model, arguments, learned = Model(name), FIRST | {"item": "Tea"}, 0
+    chat, answer = model.chat, {"role": "assistant", "content": "Heavy."}
+    for message in (answer, answer | {"reasoning_content": "Hm."}, calling(arguments)):
+        calls = "tool_calls" in message
+        with suppress(EpisodeError):
+            tokens = chat.reply_tokens(message, SCALES.schemas, calls=calls)
+            parsed, learned = model.read(text := chat.decode(tokens)), learned + 1
+            assert tokens[-1] == chat.encode(model.writes(message))[-1]
+            assert text.count("<think>") <= (not chat.opened_reasoning())
+            assert [call.arguments for call in parsed.calls] == [arguments] * calls
+            assert parsed.content.strip() == message["content"]
+            assert parsed.reasoning == message.get("reasoning_content", "")
+    assert learned
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss", "gemma4_v9"])
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_sampled_text_to_learn_gets_the_stop_token_of_its_kind(name, calls):
+    chat, reply = Model(name).chat, {"role": "assistant", "content": "x"}
+    assert (
+        chat.decode(chat.reply_tokens(reply, None, calls=calls, as_sampled=True))
+        == "x" + ends_of(name)[calls]
+    )
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "gemma3", "llama3", "olmo3_think", "phi4_mini", "smollm2"])

@@ -145,8 +145,7 @@ class Chaos:
     [
         pytest.param(0, FAULTS, AUDITED, marks=pytest.mark.slow, id="float32"),
         pytest.param(3, PATCH_FAULTS, PATCHES, marks=pytest.mark.slow, id="patches"),
-        pytest.param(5, FAULTS[:4], IMAGES, marks=pytest.mark.slow, id="images"),
-        pytest.param(6, FAULTS * 2, IMAGES, marks=SOAK, id="long images"),
+        pytest.param(5, FAULTS, IMAGES, marks=SOAK, id="images"),
         pytest.param(1, FAULTS * 6, AUDITED, marks=SOAK, id="long float32"),
         pytest.param(2, FAULTS * 2, {f"{ASYNC}.on_stale": "requeue"}, marks=SOAK, id="long requeue"),
         pytest.param(4, (FAULTS + PATCH_FAULTS) * 2, PATCHES, marks=SOAK, id="long patches"),

@@ -17,7 +17,7 @@ def test_a_recipe_is_a_valid_config(path):
     assert (
         config.generator.max_new_tokens
         < config.generator.max_context_tokens
-        <= config.trainer.micro_batch_tokens
+        <= (config.trainer.micro_batch_tokens or 2048)
     )
 
 

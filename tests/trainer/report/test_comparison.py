@@ -4,6 +4,7 @@ from tests.trainer.report.folders import run_folder
 from tests.trainer.report.test_curves import values
 from trainer.report import charts, curves
 from trainer.report.comparison import compare
+from trainer.report.seeds import Seeds
 from trainer.report.settings import differences
 from trainer.report.summary import RunSummary
 
@@ -32,7 +33,7 @@ def test_each_run_keeps_its_own_steps_and_its_colour(tmp_path):
     trunk = run_folder(tmp_path / "trunk", {1: {}, 2: {}})
     evaluation = {"step": 2, "reward_mean": 1, "reward/new": 2}
     branch = run_folder(tmp_path / "branch", {3: {}, 4: {"reward/new": 1}}, evaluations=[evaluation])
-    sections = curves.of_runs({"trunk": RunSummary(trunk), "branch": RunSummary(branch)})
+    sections = curves.of_runs({"trunk": Seeds([RunSummary(trunk)]), "branch": Seeds([RunSummary(branch)])})
     drawn = values(sections)
     assert drawn["Reward"] == {
         "trunk": ["step 1: 0.5", "step 2: 0.5"],

@@ -117,7 +117,7 @@ def test_the_gradient_of_a_kl_term_alone_does_not_count(tmp_path, trainer, teach
 )
 def test_every_point_falls_inside_its_chart(numbers, unit, first):
     points = list(enumerate(numbers, first + 1))
-    (line,) = charts.chart("", "", {"": points}, (first, first + len(points)), unit).lines
+    (line,) = charts.chart("", "", {"": charts.Curve(points)}, (first, first + len(points)), unit).lines
     assert 1 <= len(line.points) <= charts.MOST_POINTS
     for x, y, _ in line.points:
         assert charts.LEFT <= x <= charts.WIDTH and charts.TOP <= y <= charts.HEIGHT - charts.BOTTOM
@@ -125,5 +125,5 @@ def test_every_point_falls_inside_its_chart(numbers, unit, first):
 
 def test_thinning_a_long_run_keeps_its_highest_staleness():
     points = [(step, 9 if step == 4321 else 1) for step in range(1, 10**4)]
-    (line,) = charts.chart("", "", {"highest": points}, (0, 10**4), "count").lines
+    (line,) = charts.chart("", "", {"highest": charts.Curve(points)}, (0, 10**4), "count").lines
     assert [text for _, _, text in line.points if text.endswith(": 9")]

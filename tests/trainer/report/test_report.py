@@ -114,10 +114,14 @@ def test_a_person_browses_episodes_in_a_browser_and_markup_shows_as_text(run, pa
     for title in (
         f"reward/{SHOWN_NAME}",
         f"metric/{SHOWN_NAME}",
-        f"task/{SHOWN_NAME}/reward_mean",
+        "task/plain/reward_mean",
         "Entropy",
     ):
         assert chart(page, title).locator("circle").count() > 1
+    assert (
+        f"task/{SHOWN_NAME}/reward_mean is in “reward/{SHOWN_NAME}”"
+        in page.locator(".repeats").all_inner_texts()[0]
+    )
     assert page.locator("#timeline rect").count() == 4 + 4 + 8  # steps, versions and groups
 
     assert listed() == stored(4) != stored(4)[::-1]
