@@ -249,7 +249,7 @@ class Chat:
 
     def _written(self, message: Message, reasoning: str, tools: ToolSchemas) -> str | None:
         """An assistant's message as the template writes it, from where a reply begins. None if that is unknown."""
-        before, content = self._opening_text([QUESTION], tools), message["content"]
+        before, content = self._opening_text([QUESTION], tools), str(message["content"])
         said = message | ({"reasoning_content": reasoning} if reasoning else {})
         text = self._renderer.whole([QUESTION, said], tools, next_reply=False)
         if text.startswith(before):
