@@ -113,7 +113,9 @@ def _read(run_dir: Path) -> tuple[float, float | None, dict[int, list[Group]]]:
     except KeyError as error:
         raise ConfigError(f"{run_dir / CONFIG} is missing or damaged ({error}). Restore it.") from None
     if not steps:
-        raise ConfigError(f"{run_dir} has kept no groups to audit. Train a run with run.audit=true.")
+        raise ConfigError(
+            f"{run_dir} has kept no groups to audit. Only an RL run with run.audit=true keeps them."
+        )
     if missing := set(range(first_step + 1, max(steps))) - steps.keys():
         raise ConfigError(f"{run_dir / AUDIT} lacks the groups of step {min(missing)}. Restore them.")
     return temperature, chosen_tolerance, steps

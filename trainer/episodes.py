@@ -75,8 +75,8 @@ def _check_has_episodes(run_dir: Path, evaluation: bool) -> None:
             else f"{run_dir} keeps only episodes of evaluations so far. Add --eval."
         )
     raise ConfigError(
-        f"{run_dir} keeps no episodes. Either it has not finished a step, or its run.episodes_mb is 0 or too small, "
-        "or it is from a release that kept none. Its samples.jsonl has one trajectory of each step."
+        f"{run_dir} keeps no episodes. It is supervised, has not finished a step, has a run.episodes_mb of 0 or too "
+        "little, or is from a release that kept none. Its samples.jsonl has one trajectory of each step."
     )
 
 

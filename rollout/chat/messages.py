@@ -92,5 +92,7 @@ def row_messages(row: Row) -> list[Message]:
     if not any(message["content"].strip() for message in messages):
         raise EpisodeError("The prompt is empty")
     if messages[-1]["role"] == "assistant":
-        raise EpisodeError("The prompt ends with the assistant's reply. Remove that message")
+        raise EpisodeError(
+            "The prompt ends with the assistant's reply. Remove it, or learn from it with trainer.sft"
+        )
     return messages

@@ -20,7 +20,10 @@ from tests.support.tiny_vision import picture
 from trainer.config.parse import build
 from trainer.data.conversations import sequence_of
 from trainer.launch.run import check, run
+from trainer.run_folder.folder import RunFolder
 from trainer.run_folder.records import audited_groups
+from trainer.run_folder.state import read_folder
+from trainer.status.diagnosis import diagnose_folder
 
 
 @pytest.fixture
@@ -159,3 +162,14 @@ def test_what_only_rl_can_do_is_refused_by_name(settings, name):
     value = {"run.audit": True, "trainer.keep_best": "pass@1"}.get(name, 2)
     with pytest.raises(ConfigError, match=name):
         train(settings | {name: value})
+
+
+def test_a_live_run_is_not_taken_for_frozen_though_it_has_no_redis(settings):
+    folder = train(settings | {"trainer.steps": 1})
+    with RunFolder(folder).owned(10):
+        assert diagnose_folder(read_folder(folder)).kind == "training"
+
+
+def test_rl_refuses_to_keep_the_lowest_loss_before_it_starts(settings):
+    with pytest.raises(ConfigError, match="keep_best = loss is for supervised training"):
+        build(settings)

@@ -164,6 +164,10 @@ def _refuse_contradictions(config: Config) -> None:
         )
     if config.trainer.keep_best and not (config.data.eval or config.data.eval_fraction):
         raise ConfigError("trainer.keep_best needs an evaluation. Set data.eval or data.eval_fraction.")
+    if config.trainer.keep_best == "loss" and not config.is_supervised:
+        raise ConfigError(
+            "trainer.keep_best = loss is for supervised training. In RL, give reward_mean or pass@1."
+        )
     if teacher.name and teacher.url:
         raise ConfigError("teacher.name and teacher.url each name a teacher. Set only one of them.")
     for name in ("trainer.max_replacements", "data.rest_epochs"):

@@ -51,8 +51,8 @@ class ConversationReader(SourceReader):
             episode = _converted(row, _Episode, "It is no episode as trainer.episodes writes it")
             if episode.contexts > 1 or episode.images:
                 raise EpisodeError(
-                    "The episode had several contexts, or images, and its messages alone do not give those. Drop such "
-                    "rows in data.transform, by their `contexts` and `images`"
+                    f"The episode had {'images' if episode.images else 'several contexts'}, which its messages alone "
+                    "do not give. Drop such rows in data.transform, by their `contexts` and `images`"
                 )
             row = {name: value for name, value in row.items() if name not in COLUMNS}
         others = {name: value for name, value in row.items() if name not in COLUMNS}
@@ -65,6 +65,10 @@ class ConversationReader(SourceReader):
         messages = list(map(_with_parsed_calls, as_messages(given, "The conversation")))
         said = [n for n, message in enumerate(messages) if message["role"] == "assistant" and n >= first]
         # OpenAI's files give a turn the weight 0 to keep it as context alone.
+        if odd := [one["weight"] for one in messages if one.get("weight") not in (None, 0, 1)]:
+            raise EpisodeError(
+                f"A turn has the weight {odd[0]!r:.40}. Give the number 0 to leave it out, or 1"
+            )
         replies = [n for n in said if (n in episode.replies if episode else messages[n].get("weight") != 0)]
         if not replies:
             raise EpisodeError(

@@ -76,9 +76,7 @@ def describe(run: CheckedModel) -> str:
         Batch([as_group(run, run.dataset.evaluation_prompt(0), 1)], [], Position()), run.chat.decode
     )
     held_out = f", and {len(run.evaluation)} held out" if run.evaluation else ""
-    first = (
-        f"{len(run.dataset)} conversations to train on{held_out}. In the first, the model learns these parts:"
-    )
+    first = f"Conversations: {len(run.dataset)}{held_out}. Only the model's parts are learned. The first:"
     return for_terminal([first, *pieces_lines(sample), "All checks passed."])
 
 

@@ -25,7 +25,11 @@ def _both(key: str) -> dict[str, str]:
 
 LEARNING = (
     Plot("Reward", "The mean over a step's episodes.", _both("reward_mean")),
-    Plot("Loss", "In RL it need not fall, since the advantages are new in each step.", _both("loss")),
+    Plot(
+        "Loss",
+        "A supervised loss should fall. RL's need not, since its advantages are new in each step.",
+        _both("loss"),
+    ),
     Plot("KL", "To the initial model, for each token.", {"": "kl"}, "amount"),
     Plot(
         "Entropy", "Of the model's next token. Near 0, it has stopped exploring.", {"": "entropy"}, "amount"

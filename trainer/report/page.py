@@ -65,7 +65,7 @@ def _figures(run: RunSummary, outcomes: Counter[str]) -> list[tuple[str, str, st
         return [
             *figures,
             ("Time", time, ""),
-            ("Conversations", f"{outcomes['trained']:,}", f"{tokens:,} tokens with loss"),
+            ("Conversations seen", f"{outcomes['trained']:,}", f"{tokens:,} tokens with loss"),
         ]
     return [
         *figures,

@@ -16,6 +16,7 @@ from trainer.run_folder.folder import RunFolder
 from trainer.run_folder.identity import existing_run
 from trainer.run_folder.layout import EVAL, IDENTITY, REDIS_URL_FILE, holds_evaluation
 from trainer.run_folder.records import last_logged_step
+from trainer.settings import SUPERVISED
 
 Ending = Literal["finished", "stopped", "died"]
 
@@ -28,6 +29,7 @@ class FolderState(Struct, frozen=True):
     redis_url: str | None
     ended: Ending | None  # None while a trainer's process has the folder
     error: str = ""
+    is_supervised: bool = False
 
 
 def read_folder(path: Path) -> FolderState:
@@ -83,6 +85,7 @@ def _read(path: Path) -> FolderState:
         redis_url=_redis_url(path, config),
         ended=ended,
         error=error or "",
+        is_supervised=config.get("trainer", {}).get("loss") == SUPERVISED,
     )
 
 

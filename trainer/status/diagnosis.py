@@ -114,6 +114,8 @@ def diagnose_folder(run: FolderState, redis_problem: str = "") -> Bottleneck:
     """The state of a run whose trainer has ended, or shows no sign of life in Redis."""
     if run.ended == "finished":
         return Bottleneck("finished", f"The run finished at step {run.step}; raise trainer.steps to go on.")
+    if run.ended is None and run.is_supervised:
+        return Bottleneck("training", "Supervised training is under way.")
     if run.ended is None:
         return Bottleneck(
             "silent",
