@@ -13,7 +13,15 @@ from msgspec import Struct
 
 from buffer.messages import ImageSpan, Span, TokenSequence
 from rollout.chat.images import COLUMNS, Album
-from rollout.chat.messages import Message, Row, ToolSchemas, as_messages, media_in, row_messages
+from rollout.chat.messages import (
+    REASONING_KEYS,
+    Message,
+    Row,
+    ToolSchemas,
+    as_messages,
+    media_in,
+    row_messages,
+)
 from rollout.chat.template import Chat
 from rollout.errors import EpisodeError
 from rollout.tasks.agent_apis.forms import tool_call
@@ -74,6 +82,8 @@ class ConversationReader(SourceReader):
             raise EpisodeError(
                 "It has no assistant turn to learn from. Add one, or drop the row in data.transform"
             )
+        if not episode and any(_says_nothing(messages[n]) for n in replies):
+            raise EpisodeError("An assistant turn is empty. Fill it in, or drop the row in data.transform")
         start = replies[0]
         opening: Row = {"prompt": row_messages({"prompt": messages[:start]})}
         if source.system_prompt and not episode:  # an episode has had it already
@@ -109,6 +119,10 @@ def _joined(row: Row, prompt_column: str | None) -> tuple[Any, int]:
         for role, part in (("user", row["prompt"]), ("assistant", completion))
     )
     return [*before, *after], len(before)
+
+
+def _says_nothing(message: Message) -> bool:
+    return not (message["content"].strip() or any(map(message.get, ("tool_calls", *REASONING_KEYS))))
 
 
 def _as_text(value: Any) -> Any:

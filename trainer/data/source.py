@@ -193,6 +193,12 @@ class SourceReader:
         """The row as it is kept."""
         row = normalised(row, source.prompt_column)
         if self._shows_images(row | routing, source):
+            # An image would pass for the prompt, and the model would never see the question.
+            if not (self._tasks.of(row | routing).opens_itself or str(row.get("prompt") or "").strip()):
+                _require_prompt(row, is_first=is_first)
+                raise EpisodeError(
+                    "It has an image and no prompt. To show the image alone, give the prompt <image>"
+                )
             row = with_marks(row, album)
         if not source.system_prompt:
             return row

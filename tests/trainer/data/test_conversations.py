@@ -173,6 +173,7 @@ def test_a_hold_out_keeps_the_replies_to_one_question_together(read):
         ),
         ({"messages": [CHAT[1], said("assistant", function_call={"name": "a"})]}, None, "`function_call`"),
         ({"messages": [CHAT[1], CHAT[2] | {"weight": "0"}]}, None, "has the weight '0'"),
+        ({"prompt": "Hi", "completion": ""}, None, "assistant turn is empty"),
         ({"prompt": "Hi", "completion": {"a": 1}}, None, "must be text or a list"),
         ({"messages": CHAT, "tools": "none"}, None, "`tools` must be a list"),
         (

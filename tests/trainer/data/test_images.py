@@ -139,6 +139,8 @@ def claiming(width, height):
         (file_of(picture(1), "GIF", save_all=True, append_images=[picture(2)]), {}, "several frames"),
         (PHOTO, {"image": "gone.png"}, "'gone.png' is no file"),
         (PHOTO, {"image": "https://example.invalid/a.png?key=1"}, "no URL is ever fetched"),
+        (PHOTO, {"prompt": None, "problem": "What?"}, "an image and no prompt"),
+        (PHOTO, {"prompt": " "}, "an image and no prompt"),
         (PHOTO, {"image": 3}, "must be a Pillow image"),
         (PHOTO, {"prompt": "<image><image>"}, "2 places for images, and the row has 1"),
         (PHOTO, {"images": ["a.jpg"]}, "both image and images"),
