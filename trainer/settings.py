@@ -199,6 +199,9 @@ class TrainerSettings(Settings, frozen=True, kw_only=True):
         bool | Natural | None,
         "Layers to compute again in the backward pass: true for all, or a number. Unset: as few as memory allows.",
     ] = None
+    context_parallel: Annotated[
+        Positive, "Under torchrun, how many ranks share each sequence, and with it its activations."
+    ] = 1
     kernels: Annotated[Kernels, "The trainer's attention. auto is fused on a GPU, else portable."] = "auto"
     compile: Annotated[
         bool | None, "Compile norms, MLPs and the log-softmax. Unset: when fused on a GPU."

@@ -6,9 +6,13 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 from msgspec.structs import replace
 
+from buffer.messages import Kept
+from tests.support.tiny_vision import chat_of
+from tests.trainer.learner.test_images import FILES, samples_with_images
 from tests.trainer.learner.test_learner import random_groups
 from trainer.algorithms.steps import Annotator
 from trainer.config.parse import build
@@ -24,7 +28,27 @@ from trainer.run_folder.folder import RunFolder
 def batch(kind, step):
     """The last of the random groups has equal rewards."""
     groups = random_groups(step)
+    if kind == "top-k":
+        return [
+            replace(group, trajectories=list(map(_drawn_from_few, group.trajectories))) for group in groups
+        ]
     return {"full": groups, "flat": groups[-1:], "one sample": [_first_only(groups[0])]}[kind]
+
+
+def _drawn_from_few(trajectory):
+    [sequence] = trajectory.sequences
+    among = [[token, *range(20, 21 + n % 3)] for n, token in enumerate(sequence.tokens[sequence.sampled()])]
+    kept = Kept(np.concatenate(among, dtype=np.int32), np.array(list(map(len, among)), np.int32))
+    return replace(trajectory, sequences=[replace(sequence, kept=kept, logprobs=sequence.logprobs + 5)])
+
+
+def shares_of(case, config, step, limits):
+    if case["batch"] == "images":
+        samples = samples_with_images(chat_of(config.model.name))
+        for sample in samples:
+            sample.sequence.logprobs[:] = -6
+        return [share.with_images(FILES) for share in pack_for_ranks(samples, limits)]
+    return pack_for_ranks(Annotator(config).from_rewards(batch(case["batch"], step)), limits)
 
 
 def _first_only(group):
@@ -49,13 +73,14 @@ def take_steps(learners, case):
     publish(0)
     seen = []
     for step in case["steps"]:
-        shares = pack_for_ranks(Annotator(config).from_rewards(batch(case["batch"], step)), learners.limits)
+        shares = shares_of(case, config, step, learners.limits)
         result = learners.backward(shares)
         seen.append(
             {
                 "loss": result.loss,
                 "shares prefixes": learners._learner.sharded_model.shares_prefixes,
                 "terms": result.terms,
+                "log ratios": sorted(float(one) for ratios in result.log_ratios for one in ratios),
                 "tokens": sum(map(len, result.log_ratios)),
                 "loads": [sum(len(tree.tokens) for tree in share.trees) for share in shares],
                 "norm": learners.update(step),

@@ -84,12 +84,20 @@ def footprint(model: Any, config: Config, ranks: int, teacher: Any = None, tower
         inner = experts * (_size(shape, "moe_intermediate_size", inner) + hidden)
     # Norms keep float32 copies, and branches repeat their prefix's keys and values.
     norms, gathered = (2 * hidden + queries + keys) * (4 + 2 * computed), 2 * STORED_KEYS * keys
+    layer_token = norms + (queries + gathered + 4 * inner) * computed
+    if (sharers := settings.context_parallel) > 1:
+        # Heads may not divide evenly. The rank with the most is counted, with any key heads that it gets twice.
+        own = -(-heads // sharers) * size
+        is_even = keys // size % sharers == 0 or (heads % sharers == 0 and sharers % (keys // size) == 0)
+        own_keys = max(keys // sharers, size) if is_even else own
+        in_attention = 2 * (own + own_keys + STORED_KEYS * own_keys)
+        layer_token = (norms + (queries + 4 * inner) * computed) // sharers + in_attention * computed
     return Footprint(
         trainer=held + tower * computed,
         gradients=4 * trained // ranks,
         layers=layers,
-        layer_token=norms + (queries + gathered + 4 * inner) * computed,
-        input_token=hidden * computed,
+        layer_token=layer_token,
+        input_token=hidden * computed // sharers,
         engine_weights=(weights + tower) * served,
         engine_workspace=workspace_bytes(hidden, shape.vocab_size),
         largest_layer=largest * served,

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from rollout.model.tower import Encoded, Tower, check_tokens, lay_in, positions_of
-from trainer.prefix_tree.packing import Tree
+from trainer.prefix_tree.packing import Indices, Tree
 
 
 class StepImages:
@@ -20,8 +20,8 @@ class StepImages:
             name: self._encoded.get(name) or self._tower.encode(file) for name, file in files.items()
         }
 
-    def laid_into(self, model: Any, tree: Tree, tokens: Tensor) -> dict[str, Any] | None:
-        """The language model's arguments for the tree, or None if it has no image."""
+    def laid_into(self, model: Any, tree: Tree, nodes: Indices, tokens: Tensor) -> dict[str, Any] | None:
+        """The language model's arguments for the tree's `nodes`, which hold `tokens`. None if the tree has no image."""
         if not (first_nodes := tree.images()):
             return None
         axes = len(self._encoded[next(iter(first_nodes.values()))].positions)
@@ -32,6 +32,6 @@ class StepImages:
             positions[:, path] = positions_of(len(path), spans, self._encoded)
         pieces = []
         for node, name in first_nodes.items():
-            own = np.arange(len(self._encoded[name].tokens))
-            pieces.append((self._encoded[name], own, node + own))
-        return lay_in(model, tokens, positions, pieces)
+            places = np.arange(*np.searchsorted(nodes, [node, node + len(self._encoded[name].tokens)]))
+            pieces.append((self._encoded[name], nodes[places] - node, places))
+        return lay_in(model, tokens, positions[:, nodes], pieces)

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from buffer.messages import Kept
 from rollout.model.cpu_linear import speed_up_training
 from rollout.model.devices import to_device, uses_fused_kernels
-from rollout.model.models import ATTENTION, AttentionSurvey, head_logits, hidden_states
+from rollout.model.models import ATTENTION, AttentionBackend, AttentionSurvey, head_logits, hidden_states
 from rollout.model.packed_check import why_not_packed
 from rollout.model.recurrent import accept_recurrence, recurrent_layers
 from trainer.compute.compiled import Compiler
@@ -25,6 +26,7 @@ from trainer.compute.images import StepImages
 from trainer.compute.working_copy import WorkingCopy
 from trainer.distributed.ranks import Ranks
 from trainer.model_files.lora import adapter_off
+from trainer.prefix_tree.context_parallel import SharedTree, cannot_share, check_sharing, sharing_group
 from trainer.prefix_tree.fused_attention import FusedTreeAttention, check_fused, why_not_fused
 from trainer.prefix_tree.head import Pick, chunked_logprobs, pick, plain_logprobs
 from trainer.prefix_tree.packing import Tree, tree_of
@@ -59,6 +61,10 @@ class ShardedModel:
         self.recomputes = settings.activation_checkpointing or False  # all layers, or a number of them
         self.images: StepImages | None = None  # the learner sets this, if the run has images
         self._ranks = ranks
+        self._sharing = None  # the ranks that share each tree with this one, if any do
+        if ranks.size > 1 and settings.context_parallel > 1:
+            check_sharing(model, settings.context_parallel)
+            self._sharing = sharing_group(ranks.device.type, settings.context_parallel)
         self._dtype = getattr(torch, settings.compute_dtype or "float32")
         self._placed: set[nn.Module] = set()
         self._copy: WorkingCopy | None = None
@@ -106,28 +112,27 @@ class ShardedModel:
 
     def _logprobs(self, tree: Tree, temperature: float, kept: Kept | None) -> Tensor:
         model, device = self._model, self._ranks.device
-        inputs = {name: to_device(array, device) for name, array in tree.model_inputs().items()}
+        arrays = tree.model_inputs()
         if not self.shares_prefixes:
+            inputs = {name: to_device(array, device) for name, array in arrays.items()}
             return plain_logprobs(
                 model, tree.tokens, tree.predictors, tree.targets, temperature, kept, None, **inputs
             )
-        backend = FusedTreeAttention(tree, device) if self.fused else TiledTreeAttention(tree, device)
-        tokens, positions = to_device(tree.tokens, device), to_device(tree.positions, device)
+        backend: AttentionBackend = (FusedTreeAttention if self.fused else TiledTreeAttention)(tree, device)
+        nodes, predictors, targets = np.arange(len(tree.tokens)), tree.predictors, tree.targets
+        if shared := self._sharing and SharedTree(tree, backend, self._sharing):
+            backend, nodes, predictors = shared, shared.nodes, shared.predictors
+            targets, kept = targets[shared.targets], kept and kept.of(shared.targets)
+        tokens, positions = (to_device(array[nodes], device) for array in (tree.tokens, tree.positions))
+        inputs = {name: to_device(array[nodes], device) for name, array in arrays.items()}
         recurrence = TreeRecurrence(tree, model.config, device) if self._recurrent else None
-        laid = self.images.laid_into(model, tree, tokens) if self.images else None
+        laid = self.images.laid_into(model, tree, nodes, tokens) if self.images else None
         hidden = hidden_states(model, tokens, positions, backend, recurrence, laid, **inputs)
         head, roomy = partial(head_logits, model), device.type != "cpu" and not self.recomputes
-        return chunked_logprobs(
-            model,
-            head,
-            hidden,
-            tree.predictors,
-            tree.targets,
-            temperature,
-            self._pick,
-            roomy=roomy,
-            kept=kept,
+        logprobs = chunked_logprobs(
+            model, head, hidden, predictors, targets, temperature, self._pick, roomy=roomy, kept=kept
         )
+        return shared.joined(logprobs) if shared else logprobs
 
     def _run(self, compute: Callable[[], T]) -> T:
         result: T = self._root(compute)
@@ -191,8 +196,10 @@ class ShardedModel:
         if not carries_state:
             reason = "its recurrent layers cannot go on from a shared state"
         failed = self._ranks.any(bool(reason))
+        reason = reason or "it failed its self-check on another rank"
+        if failed and self._sharing:
+            raise cannot_share(self._model, reason)
         if failed and self._ranks.rank == 0:
-            reason = reason or "it failed its self-check on another rank"
             log.info(f"Training one sequence at a time, without sharing prefixes, because {reason}")
         return not failed
 

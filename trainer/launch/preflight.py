@@ -1,8 +1,10 @@
 """Everything that can be checked before a run touches its folder or Redis."""
 
+import dataclasses
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +23,7 @@ from trainer.compute.footprint import empty_model, footprint
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
 from trainer.evaluation import check_pass_on
-from trainer.launch.gpus import find_gpus
+from trainer.launch.gpus import Gpus, find_gpus
 from trainer.launch.placement import (
     Placement,
     place_engines,
@@ -34,6 +36,7 @@ from trainer.launch.vllm_servers import check_servers
 from trainer.learner.optimizer import check_optimizer
 from trainer.model_files.processor import check_processor, load_chat
 from trainer.monitoring.trackers import check_installed
+from trainer.prefix_tree.context_parallel import check_sharing
 from trainer.publish.uploads import check_store
 from trainer.settings import Config
 
@@ -44,7 +47,7 @@ PROMPT_ROOM = 3840
 LEAST_CONTEXT = 4096
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class CheckedModel:
     """What the checks loaded and decided, which is all that a job without workers needs to start."""
 
@@ -56,7 +59,7 @@ class CheckedModel:
     placement: Placement
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class CheckedRun(CheckedModel):
     spec: WorkerSpec
 
@@ -106,14 +109,43 @@ def placed(
 ) -> tuple[Config, Placement]:
     """Resolves the precision and the size of a pass. With no `ranks`, only engines are placed."""
     config = with_precision(config, gpus := find_gpus(), precision)
+    if ranks and (sharers := config.trainer.context_parallel) > 1:
+        if ranks % sharers:
+            raise ConfigError(
+                f"trainer.context_parallel = {sharers} must divide the number of ranks, which is {ranks}. Change it, "
+                f"or start the trainer with torchrun --nproc-per-node {sharers}."
+            )
+        for shape in filter(None, (model_config, teacher_config)):
+            check_sharing(model_without_weights(shape), sharers)
     if not gpus:
         return place_on_cpu(config)
     if not ranks:
         return config, place_engines(config, gpus)
+    model = empty_model(model_config, config.trainer.lora)
     teacher = teacher_config and model_without_weights(teacher_config)
     tower = tower_weights(model_config) if chat.processor else 0
-    size = footprint(empty_model(model_config, config.trainer.lora), config, ranks, teacher, tower)
-    return place_on_gpus(config, gpus, size)
+
+    def plan(ranks: int, sharers: int, gpus: Gpus) -> tuple[Config, Placement]:
+        for one in filter(None, (model, teacher)):
+            check_sharing(one, sharers)
+        shared = replace(config, trainer=replace(config.trainer, context_parallel=sharers))
+        return place_on_gpus(shared, gpus, footprint(model, shared, ranks, teacher, tower))
+
+    try:
+        return plan(ranks, config.trainer.context_parallel, gpus)
+    except ConfigError as error:
+        raise ConfigError(f"{error}{_what_would_fit(plan, ranks, gpus)}") from None
+
+
+def _what_would_fit(plan: Callable[[int, int, Gpus], object], given: int, gpus: Gpus) -> str:
+    """A sentence on the fewest ranks, and then the fewest that share a sequence, for which there is a `plan`."""
+    for ranks in [given] if given > 1 else range(2, gpus.count + 1):
+        for sharers in (count for count in range(1, ranks + 1) if ranks % count == 0):
+            with suppress(ConfigError):
+                plan(ranks, sharers, gpus if given > 1 else dataclasses.replace(gpus, local_ranks=ranks))
+                start = f" under torchrun --nproc-per-node {ranks}" * (given == 1)
+                return f" It would fit{start}{f' with trainer.context_parallel={sharers}' * (sharers > 1)}."
+    return ""
 
 
 async def prepare(

@@ -103,7 +103,9 @@ class Learner:
 
     @property
     def limits(self) -> PassLimits:
-        return PassLimits(self.micro_batch_tokens, self.ranks.size, self.objective.shares_prefixes)
+        """Ranks that share their trees count as one."""
+        shares = self.ranks.size // self._settings.context_parallel
+        return PassLimits(self.micro_batch_tokens, shares, self.objective.shares_prefixes)
 
     def backward(self, rank_batch: RankBatch, stoppable: bool = True) -> ForwardStats:
         """Add the gradient of this rank's share of a batch to the weights' gradients.
@@ -209,7 +211,8 @@ class Learner:
         if self.ranks.size > 1:
             raise SaltstreamError(
                 f"The GPU ran out of memory in a pass of up to {largest} tokens, which sharded ranks cannot repeat. "
-                f"Set trainer.micro_batch_tokens={max(largest // 2, 1)} or trainer.activation_checkpointing=true."
+                f"Set trainer.micro_batch_tokens={max(largest // 2, 1)} or trainer.activation_checkpointing=true. "
+                "If one episode is that long, raise trainer.context_parallel."
             )
         self.micro_batch_tokens = max(1, min(was, largest) // 2)
         if _largest(self._repack(failed)) < largest:

@@ -69,13 +69,11 @@ class LearnerGroup:
         self._call("compute", "_load", config, str(checkpoint or ""), memory_shares or {}, takes_turns)
 
     def backward(self, batches: list[RankBatch], stoppable: bool = True) -> ForwardStats:
-        """`batches` has a share for each rank."""
-        return _joined(
-            self._call_each("compute", "backward", [(batch, stoppable) for batch in batches]), batches
-        )
+        """`batches` has a share for each of `limits.ranks`."""
+        return self._deal("backward", batches, stoppable)
 
     def measure(self, batches: list[RankBatch]) -> ForwardStats:
-        return _joined(self._call_each("compute", "measure", [(batch,) for batch in batches]), batches)
+        return self._deal("measure", batches)
 
     def update(self, step: int) -> float:
         return float(self._call("compute", "update", step)[0])
@@ -147,6 +145,16 @@ class LearnerGroup:
     def _write_configs(self, folder: Path, dtype: Dtype, written: list[dict[str, str]]) -> None:
         files = {name: file for of_one_rank in written for name, file in of_one_rank.items()}
         write_configs(self._learner.model, self._learner.original, folder, dtype, files)
+
+    def _deal(self, name: str, batches: list[RankBatch], *arguments: object) -> ForwardStats:
+        """With `trainer.context_parallel`, neighbouring ranks get the same share, and have the same figures for it."""
+        sharers = self.ranks.size // len(batches)
+        each = [(batch, *arguments) for batch in batches for _ in range(sharers)]
+        figures = self._call_each("compute", name, each)[::sharers]
+        # Rank 0 reports its own trees, since it may have packed them again after running out of memory.
+        for stats, batch in zip(figures[1:], batches[1:], strict=True):
+            stats.trees = batch.trees
+        return ForwardStats.joined(figures)
 
     def _method(self, name: str) -> Any:
         return getattr(self if name in ("_load", "_stop") else self._learner, name)
@@ -229,13 +237,6 @@ class LearnerGroup:
                         flush=True,
                     )
             os._exit(1)
-
-
-def _joined(ranks: list[ForwardStats], batches: list[RankBatch]) -> ForwardStats:
-    # Rank 0 reports its own trees, since it may have packed them again after running out of memory.
-    for stats, batch in zip(ranks[1:], batches[1:], strict=True):
-        stats.trees = batch.trees
-    return ForwardStats.joined(ranks)
 
 
 def _send(channel: Channel, message: object, to: int) -> None:

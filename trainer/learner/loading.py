@@ -59,8 +59,9 @@ def _choices(learner: Learner, settings: TrainerSettings) -> str:
     model = learner.sharded_model
     attention = "fused" if model.fused else "portable" if model.shares_prefixes else "the model's own"
     recomputes = f", {recomputation(model.recomputes)}" if model.recomputes else ""
+    sharers = f", each shared by {settings.context_parallel} ranks" if settings.context_parallel > 1 else ""
     return (
         f"The trainer runs on {learner.ranks.device.type} in {settings.compute_dtype or 'float32'}, with {attention} "
         f"attention{', compiled layers' if model.compiled else ''}"
-        f"{recomputes} and passes of {learner.micro_batch_tokens:,} tokens"
+        f"{recomputes} and passes of {learner.micro_batch_tokens:,} tokens{sharers}"
     )
