@@ -30,10 +30,11 @@ test-services: setup setup-services
 test-long: setup setup-services setup-vllm
 	$(PY) -m pytest $(IN_PARALLEL) --durations 20 -m '(slow or services or vllm) and not soak'
 
-soak: setup setup-vllm
+soak: setup setup-vllm setup-services
+	@sh scripts/setup-cluster.sh
 	$(PY) -m pytest -m soak -s
 
-BENCH ?= transport worker_load isolation stragglers pacing train_step generation versus_trl whole_step noise freshness weight_sync queued_checks redis_load episodes long_agent servers images supervised
+BENCH ?= transport worker_load isolation stragglers pacing train_step generation versus_trl whole_step noise freshness weight_sync queued_checks redis_load episodes long_agent servers images supervised context_parallel
 bench: setup setup-vllm setup-services
 	set -e; for name in $(BENCH); do $(PY) -m benchmarks.$$name; done
 

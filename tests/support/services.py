@@ -37,15 +37,15 @@ def openenv_server(script, folder, *arguments):
 
 
 class S3Server:
-    """SeaweedFS on loopback, with one key and the bucket `weights`."""
+    """SeaweedFS with one key and the bucket `weights`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, host="127.0.0.1"):
         self._folder, port = folder / "seaweed", free_port()
         self._folder.mkdir()
         self.environment = {
             "AWS_ACCESS_KEY_ID": "saltstream",
             "AWS_SECRET_ACCESS_KEY": "not-to-be-logged",
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ENDPOINT_URL": f"http://{host}:{port}",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         key, secret, endpoint, _ = self.environment.values()
@@ -56,8 +56,8 @@ class S3Server:
         (self._folder / "s3.json").write_text(json.dumps({"identities": identities}))
         ports = ["master.port", "volume.port", "filer.port"]
         flags = {name: free_port() for name in [*ports, *(f"{p}.grpc" for p in [*ports, "s3.port"])]} | {
-            "ip": "127.0.0.1",
-            "ip.bind": "127.0.0.1",
+            "ip": host,
+            "ip.bind": host,
             "dir": self._folder,
             "s3": "true",
             "s3.port": port,

@@ -29,6 +29,8 @@ from trainer.run_folder.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+ECHO_SECONDS = 1  # handlers are changed only after this, since a signal in between would kill the process
+
 
 @dataclass(frozen=True)
 class Services:
@@ -72,16 +74,22 @@ async def launch(
 
 @asynccontextmanager
 async def until_signal(on_signal: Callable[[], None]) -> AsyncIterator[None]:
-    """Cancel the body on Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C or SIGTERM is not caught."""
+    """Cancel the body on Ctrl-C, SIGTERM or SIGHUP. A second Ctrl-C is not caught, nor SIGTERM without torchrun."""
 
     async def listen() -> None:
         with anyio.open_signal_receiver(*stop_signals()) as signals:
             received = await anext(signals)
+            on_signal()
+            tasks.cancel_scope.cancel()
+            # A scheduler signals a job's processes more than once, and torchrun passes its own signals on as well.
+            if repeats := received == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ:
+                with anyio.CancelScope(shield=True):
+                    await anyio.sleep(ECHO_SECONDS)
+        if repeats:
+            signal.signal(signal.SIGTERM, lambda *_: None)
         # A terminal that closes sends SIGHUP twice: once through the shell, and once by itself.
         if received == signal.SIGHUP:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        on_signal()
-        tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
         if threading.current_thread() is threading.main_thread():

@@ -23,6 +23,8 @@ from trainer.run_folder.state import private_redis_url
 
 log = logging.getLogger(__name__)
 
+# This variable has the address by which other hosts reach this one. With it, Redis listens on every interface.
+REDIS_HOST = "SALTSTREAM_REDIS_HOST"
 ERASE_SECONDS = 30
 START_SECONDS = 120
 ANSWER_SECONDS = 2
@@ -60,6 +62,7 @@ class _RedisServer(Service):
         self.log = folder.path / LOGS / "redis.log"
         self.ready = anyio.Event()
         self._folder = folder
+        self._host = os.environ.get(REDIS_HOST)
         self._frozen_s = frozen_s
         self._failed_starts = 0  # in a row
         try:
@@ -72,7 +75,7 @@ class _RedisServer(Service):
 
     @property
     def url(self) -> str:
-        return f"redis://default:{self._password}@127.0.0.1:{self._port}/0"
+        return f"redis://default:{self._password}@{self._host or '127.0.0.1'}:{self._port}/0"
 
     async def claim_port(self) -> None:
         """Settle on a port. If this run's earlier server still answers there, it is used for as long as it lives."""
@@ -98,9 +101,8 @@ class _RedisServer(Service):
         self._folder.check_owner()
         with self._folder.writing(self._data):
             self._data.mkdir(0o700, exist_ok=True)
-        settings = (
-            f'bind 127.0.0.1\nport {self._port}\nrequirepass {self._password}\nappendonly yes\nsave ""\n'
-        )
+        bind = "0.0.0.0" if self._host else "127.0.0.1"
+        settings = f'bind {bind}\nport {self._port}\nrequirepass {self._password}\nappendonly yes\nsave ""\n'
         self._folder.write_text(f"{REDIS}/redis.conf", settings, 0o600)
         # The start counts as failed until `until_frozen` gets an answer.
         self._failed_starts += 1

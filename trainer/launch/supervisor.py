@@ -52,7 +52,7 @@ _FROM_TORCHRUN = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHE
 
 def free_port() -> int:
     with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
+        listener.bind(("", 0))  # so that it is free on every interface
         return int(listener.getsockname()[1])
 
 

@@ -24,6 +24,8 @@ from trainer.settings import Config
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+# A server's processes are all on one host. By default they would talk through its public address.
+_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def physical(devices: str) -> str:
@@ -85,6 +87,7 @@ class VllmServer(Service):
         self.command = server_command(config, place, port)
         self.log = run_dir / LOGS / f"vllm-{index}.log"
         self.environment = python_environment(threads) | {"CUDA_VISIBLE_DEVICES": physical(place.devices)}
+        self.environment = self.environment | (_ON_LOOPBACK if sys.platform == "linux" else {})
         self.url = f"http://127.0.0.1:{port}"
         self.started = anyio.Event()  # it has answered once
         self._config = config

@@ -4,10 +4,11 @@ import logging
 import secrets
 import sys
 import time
+from typing import Protocol, cast
 
 import anyio
 
-from buffer.client.consumer import Consumer
+from buffer.client.consumer import Consumer, Overview
 from buffer.errors import ConfigError, SaltstreamError
 from buffer.settings import REDIS_URL
 from trainer.launch.placement import Placement
@@ -25,6 +26,12 @@ FROZEN_LEASES = 2  # a worker is killed this many leases after its heartbeat has
 STARTUP_SECONDS = 120
 
 
+class RunView(Protocol):
+    taken: int  # the last step that has its batch
+
+    async def overview(self) -> Overview: ...
+
+
 class OwnWorkers:
     def __init__(
         self,
@@ -32,10 +39,12 @@ class OwnWorkers:
         placement: Placement,
         folder: RunFolder,
         url: str,
-        consumer: Consumer,
+        consumer: RunView,
         threads: int,
     ) -> None:
+        """On a node with no trainer, `consumer` only looks on."""
         self.config = config
+        self.is_remote = not isinstance(consumer, Consumer)
         self.finishing = False  # whether the run is over, so that workers are expected to exit
         self.trainer_loaded = anyio.Event()
         self.alive: list[str] = []  # the names of all workers that have a heartbeat, outside ones too
@@ -58,14 +67,16 @@ class OwnWorkers:
                 server.start_after = self.trainer_loaded
         self.workers = [self._worker(index, placement, url, threads) for index in range(placement.workers)]
         sleepers = [server for server in self.servers if server.place.takes_turns]
-        self.turns = Turns(consumer, self._taking_turns, sleepers) if placement.takes_turns else None
+        self.turns = None
+        if placement.takes_turns:
+            self.turns = Turns(cast(Consumer, consumer), self._taking_turns, sleepers)
 
     async def watch(self) -> None:
         """Follow who has a heartbeat, and end the run when nobody is left to generate."""
         while self.workers:
             self.alive = [worker.report.name for worker in (await self._consumer.overview()).workers]
             self.polls += 1
-            outsiders = [name for name in self.alive if not name.startswith(self._prefix)]
+            outsiders = not self.is_remote and any(not name.startswith(self._prefix) for name in self.alive)
             if len(self.errors) == len(self.workers) and not outsiders and not self.finishing:
                 raise self.errors[-1]
             await anyio.sleep(self.config.redis.lease_s / POLLS_A_LEASE)
@@ -122,7 +133,9 @@ class _Worker(Service):
             return False
         bad_input = ended.code == ConfigError.exit_code
         if not (bad_input or ended.permanent) and self._restarts.allow():
-            log.warning(f"Restarting {self.name.lower()}. {ended.reason}")
+            # A worker exits with 0 when the run finishes, which a remote node learns only afterwards.
+            if ended.code or not self._pool.is_remote:
+                log.warning(f"Restarting {self.name.lower()}. {ended.reason}")
             return True
         self.given_up = True
         kind = ConfigError if bad_input else SaltstreamError

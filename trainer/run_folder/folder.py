@@ -49,7 +49,7 @@ def sync_to_disk(path: Path) -> None:
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
     """Yields whether the lock was free. The system releases it when its holder dies."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # NFS gives this lock only to a writer
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

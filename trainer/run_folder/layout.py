@@ -23,6 +23,7 @@ VERSIONS = "weights"
 REDIS = "redis"
 REDIS_URL_FILE = "redis.url"
 LOGS = "logs"
+NODES = "nodes"  # under Slurm, a folder with the logs of each node of engines
 
 # A run replaces or deletes these. So a folder that has one of them, and no run.json, cannot become a run folder.
 REPLACED_BY_A_RUN = (

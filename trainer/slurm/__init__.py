@@ -1,0 +1,1 @@
+"""One run across the nodes of a Slurm job. `recipes/slurm.sh` starts it."""
