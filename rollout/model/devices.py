@@ -28,7 +28,7 @@ def uses_fused_kernels(kernels: Kernels, device: torch.device) -> bool:
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy without waiting for the GPU. A copy from ordinary memory would wait for all queued work."""
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())  # another rank's is read-only
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 

@@ -113,7 +113,7 @@ def placed(
         if ranks % sharers:
             raise ConfigError(
                 f"trainer.context_parallel = {sharers} must divide the number of ranks, which is {ranks}. Change it, "
-                f"or start the trainer with torchrun --nproc-per-node {sharers}."
+                "or torchrun's --nproc-per-node."
             )
         for shape in filter(None, (model_config, teacher_config)):
             check_sharing(model_without_weights(shape), sharers)

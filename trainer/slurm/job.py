@@ -65,6 +65,11 @@ class Job:
         training = _count("SALTSTREAM_TRAINER_NODES", len(nodes) // 2, len(nodes) - 1)
         self._trainers, self._engines = nodes[:training], nodes[training:]
         self._ranks = _count("SALTSTREAM_RANKS_PER_NODE", int(os.environ.get("SLURM_GPUS_ON_NODE", 1)))
+        if self._ranks * training % config.trainer.context_parallel:
+            raise ConfigError(
+                f"trainer.context_parallel must divide the number of ranks, which is {self._ranks * training}. Change "
+                "it, sbatch's --gpus-per-node, or SALTSTREAM_RANKS_PER_NODE."
+            )
         self._config, self._settings, self._run_dir = config, settings, Path(config.run.dir)
         # In an array, one task's own id also names the whole array.
         in_array = (os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK"))

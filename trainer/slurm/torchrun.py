@@ -1,13 +1,14 @@
-"""torchrun as a task of a Slurm step. A signal is how such a step is usually ended, so that prints no traceback."""
+"""torchrun as a task of a Slurm step. It prints no traceback after a signal, or after a rank has said why it failed."""
 
 import os
 import sys
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 if __name__ == "__main__":
     try:
         run.main([f"--node-rank={os.environ['SLURM_PROCID']}", *sys.argv[1:]])
-    except SignalException:
+    except (SignalException, ChildFailedError):
         sys.exit(1)

@@ -171,4 +171,4 @@ def test_a_job_that_cannot_work_is_not_requeued(model, tmp_path):
     with Slurm(tmp_path / "slurm", 2) as slurm:
         job = Job(slurm, tmp_path, settings_for(model, tmp_path, 9) | {"data.train": "absent.jsonl"})
         job.reaches("FAILED")
-    assert "absent.jsonl" in job.output and "not requeued" in job.output
+    assert "absent.jsonl" in job.output and "not requeued" in job.output and "Traceback" not in job.output
