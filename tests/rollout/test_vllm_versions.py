@@ -216,7 +216,10 @@ def wrong_flags_and_variables(source):
     variables = strings_in(source.module("vllm.envs"))
     for file in ("rollout/vllm_server.py", "rollout/engines/vllm/api.py", "trainer/launch/vllm_servers.py"):
         for word in strings_in(ast.parse((ROOT / file).read_text())) - {"--help", "--version"}:
-            if re.fullmatch(r"--[a-z-]+[a-z]|VLLM_[A-Z_]+", word) and word not in flags | variables:
+            name = word.replace("--no-", "--")  # argparse makes the negation of a switch
+            if re.fullmatch(r"--[a-z-]+[a-z]|VLLM_[A-Z_]+", word) and {word, name}.isdisjoint(
+                flags | variables
+            ):
                 yield f"{file}: {word} is unknown"
     for node in nodes(ours()["control.py"], ast.Attribute):
         if ast.unparse(node.value) == "self._args" and f"--{node.attr.replace('_', '-')}" not in flags:
