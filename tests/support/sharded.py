@@ -11,6 +11,7 @@ import psutil
 from msgspec.structs import replace
 
 from buffer.messages import Kept
+from tests.support.servers import Process, torchrun
 from tests.support.tiny_vision import chat_of
 from tests.trainer.learner.test_images import FILES, samples_with_images
 from tests.trainer.learner.test_learner import random_groups
@@ -59,6 +60,24 @@ def _first_only(group):
 def save_state(learners, folder):
     learners.snapshot(copy=False)
     learners.save_snapshot(folder)
+
+
+def case_in(folder, name, place, steps, kind, changes, resume=None):
+    """What `take_steps` takes. The models that `changes` names are in `folder`, as are `place` and `resume`."""
+    models = {key: str(folder / changes[key]) for key in ("model.name", "teacher.name") if key in changes}
+    return {
+        "settings": {"trainer.lr": 1e-3, "model.name": str(folder / "llama")} | changes | models,
+        "batch": kind,
+        "steps": steps,
+        "folder": str(folder / place / name),
+        "resume": resume and str(folder / resume / name),
+    }
+
+
+def start_ranks(ranks, folder, cases, **environment):
+    (folder / "cases.json").write_text(json.dumps(cases))
+    arguments = torchrun(ranks, "tests.support.sharded", folder / "cases.json")
+    return Process.module(*arguments, log=folder / "log", CUDA_VISIBLE_DEVICES="", **environment)
 
 
 def take_steps(learners, case):

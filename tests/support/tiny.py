@@ -15,6 +15,20 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|open|>assistant{{ '\\n' }}{% endif %}"
 )
 VOCABULARY = 384
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.12,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 _EXPERTS = {"num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2}
 _ROUTED = {
@@ -115,21 +129,7 @@ def tokenizer():
 
 def save_model(folder, model_type="llama", seed=0, **changes):
     """Random weights, large enough that attention matters and stale KV shows."""
-    settings = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "max_position_embeddings": 2048,
-        "initializer_range": 0.12,
-        "tie_word_embeddings": True,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
+    settings = SHAPE | {"tie_word_embeddings": True}
     if model_type in ("qwen3_moe", "mixtral"):
         settings |= {
             "num_local_experts": 2,

@@ -26,20 +26,7 @@ _TEMPLATE = (
     "<|close|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|open|>assistant{{ '\\n' }}{% endif %}"
 )
 _TOOLS = "{% for tool in tools or [] %}{{ tool.function.name + '\\n' }}{% endfor %}"
-_TEXT = {
-    "vocab_size": 400,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "max_position_embeddings": 2048,
-    "initializer_range": 0.12,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+_TEXT = tiny.SHAPE | {"vocab_size": 400}
 
 
 def save_model(folder, family="idefics3"):

@@ -15,6 +15,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from buffer.errors import ConfigError, SaltstreamError
 from rollout.model.devices import best_device
+from trainer.distributed.world import world_size
 
 # A rank that is frozen, and not dead, is noticed after this long.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -88,7 +89,7 @@ ALONE_ON_CPU = Ranks(torch.device("cpu"))
 
 def join() -> Ranks:
     """Meet the other ranks, if torchrun started any."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if world_size() == 1:
         return Ranks(best_device())
     device = best_device()
     if device.type == "cuda":

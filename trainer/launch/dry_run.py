@@ -14,6 +14,7 @@ from rollout.errors import EpisodeError
 from rollout.salt import WeightVersion
 from rollout.tasks.boundary import Job
 from rollout.tasks.players import open_player, trial
+from trainer.distributed.world import world_size
 from trainer.launch.preflight import CheckedRun
 from trainer.prefix_tree.recompute import recomputation
 
@@ -85,6 +86,8 @@ def dry_run(run: CheckedRun) -> list[str]:
         for task, one in played.items()
     ]
     url, recomputes = config.redis.url, config.trainer.activation_checkpointing
+    ranks, sharers = world_size(), config.trainer.context_parallel
+    sharing = f", of which {sharers} share each sequence" if sharers > 1 else ""
     found = {
         "model": f"{config.model.name}, with {run.spec.max_context_tokens} tokens of context (weights not loaded)",
         "data": f"{len(run.dataset)} prompts to train on{evaluation}",
@@ -102,6 +105,7 @@ def dry_run(run: CheckedRun) -> list[str]:
         "placement": run.placement.summary,
         "training": f"{config.trainer.compute_dtype}, in passes of {config.trainer.micro_batch_tokens:,} tokens, "
         + (f"with {recomputation(recomputes)}" if recomputes else "without recomputation"),
+        **({"ranks": f"{ranks}{sharing}"} if ranks > 1 else {}),
         "weights": f"{config.weights.url} can be written" if config.weights.url else "in the run folder",
         "run folder": config.run.dir,
     }

@@ -22,6 +22,7 @@ from trainer.algorithms.teacher import check_teacher
 from trainer.compute.footprint import empty_model, footprint
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Dataset
+from trainer.distributed.world import world_size
 from trainer.evaluation import check_pass_on
 from trainer.launch.gpus import Gpus, find_gpus
 from trainer.launch.placement import (
@@ -76,7 +77,7 @@ def check_model(
     if chat.processor or given_kwargs is not None:
         check_processor(chat, given_kwargs or {})
     check_installed(config)
-    check_optimizer(config.trainer, int(os.environ.get("WORLD_SIZE", 1)))
+    check_optimizer(config.trainer, world_size())
     if config.trainer.lora.rank:
         # This fails if the model has none of the adapter's target modules.
         empty_model(model_config, config.trainer.lora)
@@ -189,7 +190,7 @@ async def prepare(
             )
 
     generator = replace(config.generator, max_context_tokens=context)
-    ranks = int(os.environ.get("WORLD_SIZE", 1)) if training else 0
+    ranks = world_size() if training else 0
     config, placement = placed(
         replace(config, generator=generator), model_config, chat, precision, ranks, teacher_config
     )

@@ -18,6 +18,7 @@ from rollout.variables import task_environment
 from trainer.config.parse import warn_of_risks
 from trainer.config.sources import routed_env
 from trainer.data.dataset import Data
+from trainer.distributed.world import world_size
 from trainer.run_folder import checkpoints, final
 from trainer.run_folder.config_files import stored_precision
 from trainer.run_folder.folder import RunFolder
@@ -130,7 +131,7 @@ def check(config: Config) -> Any:
 @task_environment()
 def run(config: Config) -> bool:
     """Train, and return False if a signal stopped the run. Under torchrun, rank 0 leads and the others follow."""
-    learners = _join() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
+    learners = _join() if world_size() > 1 else None
     if learners and learners.ranks.rank:
         learners.follow()
         return True

@@ -1,7 +1,6 @@
 """Supervised training: its checks and its loop, on the learner, the checkpoints and the records that RL uses."""
 
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -20,6 +19,7 @@ from rollout.settings import Dtype, EngineSettings
 from trainer.algorithms.averaging import weigh_episodes
 from trainer.data.conversations import sequence_of
 from trainer.data.dataset import Dataset
+from trainer.distributed.world import world_size
 from trainer.episode_view import decode_one, for_terminal, pieces_lines
 from trainer.evaluation import STDERR, is_due, mean_and_error
 from trainer.launch.launcher import until_signal
@@ -66,7 +66,7 @@ def prepare_supervised(
         rows.check_each(chat, check)
     generator = replace(config.generator, max_context_tokens=context, workers=0)
     config = replace(config, generator=generator, engine=EngineSettings())
-    config, placement = placed(config, model_config, chat, precision, int(os.environ.get("WORLD_SIZE", 1)))
+    config, placement = placed(config, model_config, chat, precision, world_size())
     return CheckedModel(config, dataset, evaluation, tokenizer, chat, placement)
 
 

@@ -116,7 +116,7 @@ class TrainJob:
             keep_if_best=saving.keep_if_best,
             pass_on=config.eval.pass_on,
             first_step=writer.identity.first_step,
-            turns=workers.turns,
+            turns=workers.turns(consumer),
         )
 
         await self._trainer.train()

@@ -4,7 +4,7 @@ import logging
 import secrets
 import sys
 import time
-from typing import Protocol, cast
+from typing import Protocol
 
 import anyio
 
@@ -39,12 +39,14 @@ class OwnWorkers:
         placement: Placement,
         folder: RunFolder,
         url: str,
-        consumer: RunView,
+        run: RunView,
         threads: int,
+        *,
+        is_remote: bool = False,
     ) -> None:
-        """On a node with no trainer, `consumer` only looks on."""
+        """`is_remote` is for a node that has no trainer."""
         self.config = config
-        self.is_remote = not isinstance(consumer, Consumer)
+        self.is_remote = is_remote
         self.finishing = False  # whether the run is over, so that workers are expected to exit
         self.trainer_loaded = anyio.Event()
         self.alive: list[str] = []  # the names of all workers that have a heartbeat, outside ones too
@@ -52,8 +54,9 @@ class OwnWorkers:
         # taken for frozen while Redis is down.
         self.polls = 0
         self.errors: list[SaltstreamError] = []  # one for each worker that was given up on
-        self._consumer = consumer
+        self._run = run
         self._folder = folder
+        self._placement = placement
         self._prefix = f"own{secrets.token_hex(2)}"
         places = placement.engines if config.engine.devices else []
         self.servers = [
@@ -66,15 +69,18 @@ class OwnWorkers:
             for server in self.servers:
                 server.start_after = self.trainer_loaded
         self.workers = [self._worker(index, placement, url, threads) for index in range(placement.workers)]
+
+    def turns(self, consumer: Consumer) -> Turns | None:
+        """How the trainer borrows the memory of the engines on its GPU. None if no engine lends it."""
+        if not self._placement.takes_turns:
+            return None
         sleepers = [server for server in self.servers if server.place.takes_turns]
-        self.turns = None
-        if placement.takes_turns:
-            self.turns = Turns(cast(Consumer, consumer), self._taking_turns, sleepers)
+        return Turns(consumer, self._taking_turns, sleepers)
 
     async def watch(self) -> None:
         """Follow who has a heartbeat, and end the run when nobody is left to generate."""
         while self.workers:
-            self.alive = [worker.report.name for worker in (await self._consumer.overview()).workers]
+            self.alive = [worker.report.name for worker in (await self._run.overview()).workers]
             self.polls += 1
             outsiders = not self.is_remote and any(not name.startswith(self._prefix) for name in self.alive)
             if len(self.errors) == len(self.workers) and not outsiders and not self.finishing:
@@ -85,7 +91,7 @@ class OwnWorkers:
         return [worker.redis_name for worker in self.workers if worker.takes_turns and not worker.given_up]
 
     def _restarts(self) -> Restarts:
-        return Restarts(self.config.generator.max_restarts, lambda: self._consumer.taken)
+        return Restarts(self.config.generator.max_restarts, lambda: self._run.taken)
 
     def _worker(self, index: int, placement: Placement, url: str, threads: int) -> "_Worker":
         worker = _Worker(self, index, f"{self._prefix}.{index}", self._restarts())

@@ -66,7 +66,7 @@ async def generate(given: Config) -> None:
 
     async with until_signal(lambda: None), aclosing(_Onlooker(url, config)) as run:
         threads = max(1, usable_cores() // placement.workers)
-        workers = OwnWorkers(config, placement, folder, url, run, threads)
+        workers = OwnWorkers(config, placement, folder, url, run, threads, is_remote=True)
         children = (partial(supervise, child, folder) for child in (*workers.servers, *workers.workers))
         async with in_background(*children):
             await workers.watch()

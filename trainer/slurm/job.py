@@ -40,7 +40,8 @@ def _slurm(*command: str) -> str:
 def _count(variable: str, default: int, most: int = 1024) -> int:
     text = os.environ.get(variable, str(default))
     if not (text.isdecimal() and 1 <= int(text) <= most):
-        raise ConfigError(f"{variable} is {text!r}. Give a number from 1 to {most}.")
+        wanted = f"a number from 1 to {most}" if most > 1 else "1, or ask sbatch for more nodes"
+        raise ConfigError(f"{variable} is {text!r}. Give {wanted}.")
     return int(text)
 
 

@@ -1,6 +1,5 @@
 """Ranks that share each tree, judged against one process."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -10,13 +9,13 @@ from benchmarks.gpu.shapes import QWEN_1_5B
 from buffer.errors import ConfigError
 from tests.support import checkpoints, tiny
 from tests.support.runs import tiny_settings
-from tests.support.servers import Process, torchrun
-from tests.support.sharded import take_steps
+from tests.support.sharded import case_in, start_ranks, take_steps
 from tests.trainer.launch.test_placement import cards
 from tests.trainer.learner.test_sharding import assert_same_update, seen
 from trainer.config.parse import build
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.launch import preflight
+from trainer.launch.dry_run import dry_run
 from trainer.launch.run import check
 from trainer.learner.learner_group import LearnerGroup
 
@@ -40,43 +39,24 @@ CASES = {
 }
 
 
-def run_on(ranks, folder, cases):
-    (folder / "cases.json").write_text(json.dumps(cases))
-    arguments = torchrun(ranks, "tests.support.sharded", folder / "cases.json")
-    return Process.module(*arguments, log=folder / "log", CUDA_VISIBLE_DEVICES="")
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, vision_model):
     folder, heads = tmp_path_factory.mktemp("context"), {"num_attention_heads": 4}
-    models = {
-        "llama": tiny.save_model(folder / "llama", **heads),
-        "uneven": tiny.save_model(
-            folder / "uneven", hidden_size=72, num_attention_heads=9, num_key_value_heads=3
-        ),
-        "mistral": tiny.save_model(
-            folder / "mistral", "mistral", sliding_window=9, num_key_value_heads=2, **heads
-        ),
-        "gpt-oss": tiny.save_quirky(folder / "gpt-oss", "gpt_oss"),
-        "qwen3_vl": vision_model("qwen3_vl"),
-    }
+    tiny.save_model(folder / "llama", **heads)
+    tiny.save_model(folder / "uneven", hidden_size=72, num_attention_heads=9, num_key_value_heads=3)
+    tiny.save_model(folder / "mistral", "mistral", sliding_window=9, num_key_value_heads=2, **heads)
+    tiny.save_quirky(folder / "gpt-oss", "gpt_oss")
+    (folder / "qwen3_vl").symlink_to(vision_model("qwen3_vl"))
 
     def case(name, place, steps, sharers=1, resume=None):
-        model, batch, changes = CASES[name]
-        settings = {"trainer.lr": 1e-3, "model.name": models[model], SHARERS: sharers} | changes
-        settings |= {"teacher.name": models[changes["teacher.name"]]} if "teacher.name" in changes else {}
-        resume = resume and str(folder / resume / name)
-        return {
-            "settings": settings,
-            "batch": batch,
-            "steps": steps,
-            "folder": str(folder / place / name),
-            "resume": resume,
-        }
+        model, kind, changes = CASES[name]
+        return case_in(
+            folder, name, place, steps, kind, changes | {"model.name": model, SHARERS: sharers}, resume
+        )
 
     # The vision model has two heads.
     shared = [case(name, str(n), [1, 2], n) for n in (2, 4) for name in CASES if (name, n) != ("images", 4)]
-    four = run_on(4, folder, shared)
+    four = start_ranks(4, folder, shared)
     for name in CASES:
         take_steps(LearnerGroup(ALONE_ON_CPU), case(name, "start", []))
         take_steps(LearnerGroup(ALONE_ON_CPU), case(name, "one", [1, 2]))
@@ -107,7 +87,9 @@ def test_a_checkpoint_of_sharing_ranks_resumes_on_one(folder):
 @pytest.mark.slow
 def test_a_model_that_cannot_run_on_packed_tokens_is_refused_as_it_loads(tmp_path):
     settings = {"model.name": tiny.save_model(tmp_path / "opt", "opt"), SHARERS: 2}
-    output = run_on(2, tmp_path, [{"settings": settings, "steps": [], "folder": str(tmp_path)}]).wait(code=1)
+    output = start_ranks(2, tmp_path, [{"settings": settings, "steps": [], "folder": str(tmp_path)}]).wait(
+        code=1
+    )
     assert f"{tmp_path}/opt cannot use trainer.context_parallel, because" in output
 
 
@@ -130,6 +112,12 @@ def test_what_cannot_be_shared_is_refused_before_the_run(
                 tiny_settings(str(tmp_path / "model"), tmp_path, {SHARERS: sharers, "generator.workers": 0})
             )
         )
+
+
+def test_a_check_says_how_the_ranks_are_grouped(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    checked = check(build(tiny_settings(model, tmp_path, {SHARERS: 2, "generator.workers": 0})))
+    assert "      ranks: 4, of which 2 share each sequence" in dry_run(checked)
 
 
 @pytest.mark.parametrize(("ranks", "advice"), [(4, ""), (1, " under torchrun --nproc-per-node 2")])

@@ -14,8 +14,7 @@ from buffer.messages import Span, TokenSequence
 from rollout.model.weights.mirror import Mirror
 from rollout.model.weights.patches import read_patch
 from tests.support import checkpoints, tiny
-from tests.support.servers import Process, torchrun
-from tests.support.sharded import take_steps
+from tests.support.sharded import case_in, start_ranks, take_steps
 from tests.trainer.learner.test_learner import random_groups
 from trainer.distributed.ranks import ALONE_ON_CPU
 from trainer.distributed.tensor_files import read_tensors
@@ -63,12 +62,6 @@ CASES = {
 }
 
 
-def run_on_two(folder, cases, **environment):
-    (folder / "cases.json").write_text(json.dumps(cases))
-    arguments = torchrun(2, "tests.support.sharded", folder / "cases.json")
-    Process.module(*arguments, log=folder / "log", CUDA_VISIBLE_DEVICES="", **environment).wait()
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Each case is in `one/`, `two/`, and as a third step after each of those on the other number of ranks."""
@@ -81,27 +74,13 @@ def folder(tmp_path_factory):
     tiny.save_model(folder / "opt", "opt", enable_bias=False)  # a key's bias has only rounding for a gradient
 
     def case(name, place, steps, resume=None):
-        kind, changes = CASES[name]
-        settings = (
-            {"trainer.lr": 1e-3} | changes | {"model.name": str(folder / changes.get("model.name", "llama"))}
-        )
-        if "teacher.name" in changes:
-            settings["teacher.name"] = str(folder / changes["teacher.name"])
-        resume = resume and str(folder / resume / name)
-        return {
-            "settings": settings,
-            "batch": kind,
-            "steps": steps,
-            "folder": str(folder / place / name),
-            "resume": resume,
-        }
+        return case_in(folder, name, place, steps, *CASES[name], resume)
 
     resumed = ("one pass", "lora", "experts", "hybrid with a vision tower")
     for name in CASES:
         take_steps(LearnerGroup(ALONE_ON_CPU), case(name, "one", [1, 2]))
-    run_on_two(
-        folder, [case(n, "two", [1, 2]) for n in CASES] + [case(n, "one-two", [3], "one") for n in resumed]
-    )
+    cases = [case(n, "two", [1, 2]) for n in CASES] + [case(n, "one-two", [3], "one") for n in resumed]
+    start_ranks(2, folder, cases).wait()
     for name in resumed:
         take_steps(LearnerGroup(ALONE_ON_CPU), case(name, "two-one", [3], "two"))
         take_steps(LearnerGroup(ALONE_ON_CPU), case(name, "unbroken", [1, 2, 3]))
@@ -193,7 +172,7 @@ def test_no_rank_holds_the_whole_float32_model_to_load_or_save(tmp_path):
     settings = {"model.name": str(tmp_path / "model")}
     case = {"settings": settings, "steps": [], "folder": str(tmp_path / "out"), "part_bytes": 2**23}
     # Count live tensors alone. By default glibc also keeps freed ones: a share that varies from run to run.
-    run_on_two(tmp_path, [case], MALLOC_MMAP_THRESHOLD_="65536")
+    start_ranks(2, tmp_path, [case], MALLOC_MMAP_THRESHOLD_="65536").wait()
     peaks = [int(path.read_text()) / size for path in tmp_path.glob("cases.json.memory-*")]
     assert len(peaks) == 2 and all(0.5 < peak < 0.7 for peak in peaks), peaks
 
