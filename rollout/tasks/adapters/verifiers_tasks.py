@@ -28,11 +28,14 @@ INSTALL = (
 
 
 def verifiers_task(name: str, taskset: str, args: dict[str, Any], workdir: str) -> Task:
-    os.environ.setdefault("PRIME_INFERENCE_URL", NO_ADDRESS)
+    address = os.environ["PRIME_INFERENCE_URL"] = os.environ.get("PRIME_INFERENCE_URL") or NO_ADDRESS
     try:
+        from verifiers.v1.configs.client import DEFAULT_PRIME_INFERENCE_URL, BaseClientConfig
+
         from rollout.tasks.adapters import verifiers_harness
     except ImportError as error:
         raise ConfigError(f"{name} needs verifiers 0.4 ({error}). {INSTALL}.") from None
+    _replace_default_address(BaseClientConfig, DEFAULT_PRIME_INFERENCE_URL, address)
     sys.modules[HARNESS] = verifiers_harness
     if workdir not in sys.path:
         sys.path.append(workdir)
@@ -47,6 +50,16 @@ def verifiers_task(name: str, taskset: str, args: dict[str, Any], workdir: str) 
     return Task(
         name, agent.play, {}, AgentEnvironment, parses_replies=True, opens_itself=True, rows=agent.rows
     )
+
+
+def _replace_default_address(config: Any, hosted: str, address: str) -> None:
+    """In this class of config and all below it. A reward may create a client of any of them, which we never see."""
+    field = config.model_fields["base_url"]
+    if isinstance(field.default, str) and hosted in field.default:
+        field.default = field.default.replace(hosted, address)
+        config.model_rebuild(force=True)
+    for subclass in config.__subclasses__():
+        _replace_default_address(subclass, hosted, address)
 
 
 class _Agent:

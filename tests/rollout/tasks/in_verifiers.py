@@ -35,7 +35,12 @@ async def test_a_reward_gets_neither_this_machine_for_a_sandbox_nor_a_hosted_jud
     assert "wants to use its sandbox" in ran.error and not (tmp_path / "touched").exists()
     import verifiers.v1 as vf
 
-    assert vf.JudgeConfig().base_url.startswith("unset://")
+    class Later(vf.DecisionJudgeConfig):
+        pass
+
+    for config in (vf.Judge().config, vf.JudgeConfig(api_key_var="K"), vf.DecisionJudge().config, Later()):
+        assert config.base_url.startswith("unset://")
+    assert vf.DecisionJudgeConfig(base_url="http://127.0.0.1:1").base_url == "http://127.0.0.1:1"
     [judged] = (await play(tmp_path, "with_tools", 2, ["gold"])).unscored
     assert "onnection" in judged.error
 
@@ -75,6 +80,7 @@ async def test_several_runs_of_one_role_do_not_share_a_reward(tmp_path):
             {"taskset": {"task": {"judges": [{"id": "reference", "api_key_var": "K"}]}}},
             "a hosted",
         ),
+        ("verifiers_sums", {"taskset": {"task": {"judges": [{"id": "decision"}]}}}, "a hosted"),
         ("verifiers_sums", {"retries": {"max_retries": 1}}, "would have no effect"),
         ("verifiers_sums", {"agnet": {}}, "agnet"),
     ],
