@@ -51,6 +51,7 @@ class _Survey(Struct):
     ready: list[Cohort] = []
     running: list[Cohort] = []
     skipped: list[tuple[int, SkipReason, str]] = []
+    all_alike: list[int] = []  # the skipped tickets whose whole group scored, and scored alike
     errors: list[tuple[str, str, str, str]] = []  # entry id, worker, prompt id, text
     newest: tuple[str, int] = ("", 0)  # as in Overview
     leases_lost: bool = False
@@ -306,7 +307,7 @@ class Consumer:
             prompt = self._prompt_at(ticket)
             self._open.discard(ticket)
             self._skipped.append(Skip(ticket, prompt.prompt_id, prompt.epoch, reason, error))
-            if reason == "zero_variance" and self._rules.rest_epochs:
+            if ticket in survey.all_alike and self._rules.rest_epochs:
                 self._resting[prompt.prompt_id] = self._rules.rest_epochs
             if reason == "error":
                 self._note_failure(prompt, error)

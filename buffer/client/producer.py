@@ -169,6 +169,7 @@ class Producer:
                 "end_version": group.end_version,
                 "images": " ".join(group.images),
                 "flat": scored_alike(group, replace_on),
+                "unscored": len(group.unscored),
                 "fields": [str(part) for field in _entry(group, preview).items() for part in field],
             }
             tokens = pack_groups([replace(group, images=names_only(group.images))])

@@ -24,6 +24,10 @@ def always(completions, **_):
     return [1.0] * len(completions)
 
 
+def partly(completions, **_):
+    return [1.0, *[None] * (len(completions) - 1)]
+
+
 both = [solved, tidy]
 
 
@@ -56,6 +60,12 @@ async def test_a_prompt_sits_out_that_many_epochs(redis, tmp_path, replacements)
     rig = await train(redis, tmp_path, steps=24, bound=0, replacements=replacements, rest_epochs=2)
     rested = sorted(skip.epoch for skip in rig.skipped if (skip.prompt_id, skip.reason) == ("8", "rested"))
     assert rested[:4] == [1, 2, 4, 5]
+
+
+@pytest.mark.parametrize("replacements", [0, 2])
+async def test_a_group_with_an_unscored_episode_does_not_rest(redis, tmp_path, replacements):
+    rig = await train(redis, tmp_path, "partly", 12, replacements=replacements, rest_epochs=2)
+    assert {skip.reason for skip in rig.skipped} == ({"zero_variance"} if replacements else set())
 
 
 async def test_it_follows_the_named_reward(redis, tmp_path):

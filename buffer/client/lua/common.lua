@@ -95,7 +95,7 @@ local function vacate(ticket)
     redis.call('HDEL', key('leases', ticket.worker), ticket.id)
     redis.call('DEL', key('tokens', ticket.lease))
     redis.call('HDEL', key('ticket', ticket.id), 'lease', 'worker', 'start_version', 'end_version', 'origin',
-      'group_images')
+      'group_images', 'unscored')
   end
 end
 

@@ -208,13 +208,17 @@ local function remove_late(oldest, drop)
 end
 
 -- Skip up to `most` buffered groups whose rewards are all equal (the set `flat`), to make room for new prompts.
+-- Returns the tickets of those in which every episode had a score.
 local function replace_zero_variance(most)
+  local all_scored = {}
   for _, id in ipairs(most > 0 and redis.call('SPOP', key('flat'), most) or {}) do
     local ticket = read_ticket(id)
+    if ticket.unscored == '0' then all_scored[#all_scored + 1] = tonumber(id) end
     vacate(ticket)
     count('replaced')
     skip(ticket, 'zero_variance', '')
   end
+  return all_scored
 end
 
 -- Filter, hand over the skipped prompts, and describe what is left without loading any tokens.
@@ -222,7 +226,7 @@ function ops.survey(a)
   expire_workers()
   set_run('lead', a.lead)
   remove_late(a.oldest, a.drop)
-  replace_zero_variance(a.replace)
+  local all_alike = replace_zero_variance(a.replace)
   local skipped, errors = {}, {}
   for id, why in pairs(hash('skipped')) do skipped[#skipped + 1] = {tonumber(id), unpack(cjson.decode(why))} end
   redis.call('DEL', key('skipped'))
@@ -232,7 +236,8 @@ function ops.survey(a)
   end
   return {
     ready = cohorts('ready'), running = cohorts('running'), pending = redis.call('ZCARD', key('pending')),
-    skipped = list(skipped), errors = list(errors), workers = redis.call('ZCARD', key('workers')),
+    skipped = list(skipped), all_alike = list(all_alike), errors = list(errors),
+    workers = redis.call('ZCARD', key('workers')),
     newest = newest_seen(), leases_lost = leases_lost(), load_seconds = (run.load_ms or 0) / 1000,
     cursors = cursors('groups', 'prompts', 'events', 'errors'),
   }

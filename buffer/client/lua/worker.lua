@@ -227,7 +227,8 @@ local function commit(a)
   -- if that version is in the trainer's history. If lineage b forked from a at version 4, a group that ends at
   -- version 4 has the origin a, and one that ends at version 5 has b.
   local origin = a.end_version > tonumber(run.fork_version) and run.lineage or run.fork_origin
-  redis.call('HSET', key('ticket', ticket.id), 'end_version', a.end_version, 'origin', origin, 'group_images', a.images)
+  redis.call('HSET', key('ticket', ticket.id), 'end_version', a.end_version, 'origin', origin, 'group_images', a.images,
+    'unscored', a.unscored)
   redis.call('HDEL', key('leases', ticket.worker), ticket.id)
   redis.call('ZREM', key('running'), ticket.id)
   redis.call('ZADD', key('ready'), cohort_score(ticket.start_version, ticket.requeued), ticket.id)
