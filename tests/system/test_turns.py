@@ -21,21 +21,16 @@ from trainer.learner.learner_group import LearnerGroup
 async def test_every_engine_is_asleep_during_every_backward_pass(model, tmp_path, redis, server, monkeypatch):
     """On vLLM the two workers share one server."""
     engines, asleep, loop = [], [], anyio.lowlevel.current_token()
-    make, begin, backward = (
-        on_vllm(server) if server else Recorded,
-        OwnWorkers.__init__,
-        LearnerGroup.backward,
-    )
+    make, backward = on_vllm(server) if server else Recorded, LearnerGroup.backward
 
-    def with_turns(self, *arguments):
-        begin(self, *arguments)
-        self.turns = Turns(self._consumer, lambda: ["worker-0", "worker-1"], [])
+    def turns(_, consumer):
+        return Turns(consumer, lambda: ["worker-0", "worker-1"], [])
 
     def watched(self, *arguments):
         asleep.append([run_on_loop(engine.status, token=loop).asleep for engine in engines])
         return backward(self, *arguments)
 
-    monkeypatch.setattr(OwnWorkers, "__init__", with_turns)
+    monkeypatch.setattr(OwnWorkers, "turns", turns)
     monkeypatch.setattr(LearnerGroup, "backward", watched)
     monkeypatch.setattr(runs, "Worker", partial(Worker, takes_turns=True))
     monkeypatch.setattr(runs, "Producer", lambda url, run, name: Producer(url, run, f"{name}-ending"))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from buffer.errors import ConfigError, SaltstreamError
 from tests.support import tiny
 from tests.support.runs import ASYNC, Recorded, assert_accounted, run_here, tiny_settings
+from tests.support.servers import wait_until
 from tests.support.tasks import ROWS
 from trainer.audit import audit
 from trainer.config.parse import build
@@ -87,7 +88,9 @@ async def test_a_backup_from_between_checkpoints_starts_a_new_lineage_each_time_
     def back_up_and_stop(records, batch, *more):
         append(records, batch, *more)
         if batch.step == 3 and not backup.exists():
-            shutil.copytree(settings["run.dir"], backup)
+            # Step 2's checkpoint is written in the background.
+            wait_until(lambda: checkpoints.newest_step(Path(settings["run.dir"])) == 2)
+            shutil.copytree(settings["run.dir"], backup, ignore=shutil.ignore_patterns(".staging"))
         elif batch.step == 3:  # this leaves groups in Redis, from a lineage that the backup does not have
             raise SaltstreamError("Stopped")
 
