@@ -103,6 +103,11 @@ def _tools_task(
             if isinstance(target, Tools)
             else f"{name} has neither step nor get_reward. Add one, or name rollout.Tools([the class], a reward)."
         )
+    if any(map(_takes_no_reply, functions)):
+        raise ConfigError(
+            f"In a reward of {name}, the first parameter would get the reply, but its name asks for something else. "
+            "Put a parameter `completion` before it."
+        )
     # Unless asked otherwise, a reward runs on its episode's thread, where it can read what the tools left.
     rewards = named_rewards(functions, weights, name, groups=bool(groups))
     if own and own.get_reward:

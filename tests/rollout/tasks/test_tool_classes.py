@@ -205,6 +205,9 @@ class Unscored:
     def look(self): ...
 
 
+ambiguous_with_tools = Tools([Unscored], ambiguous)
+
+
 class Empty:
     def get_reward(self): ...
 
@@ -214,6 +217,7 @@ class Empty:
     [
         ("misnamed", {}, r"neither a completion nor a base_url.*an agent\(row, base_url\)"),
         ("ambiguous", {}, "its first parameter would get the reply"),
+        ("ambiguous_with_tools", {}, "Put a parameter `completion` before it"),
         ("Unscored", {}, "neither step nor get_reward"),
         ("Empty", {}, "at least one function or public method"),
         ("Counter", {"begin": 1}, "Cannot call"),
