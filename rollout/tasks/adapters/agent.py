@@ -9,6 +9,7 @@ A call's `model` names its role. The agent's result must list the roles if it us
 import itertools
 import re
 import secrets
+import traceback
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class AgentEnvironment(Environment):
         self._history = AgentHistory(self.conversation.album)
         self._limit: Finish | None = None  # the last at which we refused a call
         self._stuck: set[str] = set()  # the roles that have had no call answered since one was refused
+        self._refusals: set[str] = set()  # the messages that those calls got
         self._call_ids = map(call_id, itertools.count())
         try:
             async with endpoint() as (base_url, exchanges), anyio.create_task_group() as tasks:
@@ -66,7 +68,7 @@ class AgentEnvironment(Environment):
             result = await self.caller.call("The agent", agent)
         except TaskRaised as error:
             # If we refused a call at a limit and the agent let that error through, the episode is merely unfinished.
-            if self._history.turns and self._stuck:
+            if self._history.turns and (self._stuck or self._carries_refusal(error)):
                 self._stuck.update(self.conversation.called_roles)
                 self.conversation.log.remark(f"The agent raised {str(error).splitlines()[0]}")
                 return
@@ -78,6 +80,19 @@ class AgentEnvironment(Environment):
         self.conversation.roles = roles = _checked_roles(roles, self.conversation.called_roles)
         parts = {role: reward for role, reward in roles.items() if reward is not None}
         self.conversation.add_score(score, parts, as_metrics(dict(metrics), "The agent's result"))
+
+    def _carries_refusal(self, error: TaskRaised) -> bool:
+        """An answered call may have run beside the refused one, so it does not show that the agent got round the limit.
+
+        Each client has its own class of error, but all of them repeat our message.
+        """
+        whole = "".join(traceback.format_exception(error.__context__, limit=0))
+        return any(message in whole for message in self._refusals)
+
+    def _refusal(self, limit: Finish, message: str, code: str) -> ApiError:
+        self._limit = limit
+        self._refusals.add(message)
+        return ApiError(message, code)
 
     async def _settle(self, exchange: Exchange) -> None:
         try:
@@ -115,12 +130,12 @@ class AgentEnvironment(Environment):
         unseen = [] if role in self._stuck else shown
         self._stuck.add(role)
         if conversation.lacks_turns(unseen):
-            self._limit = "max_turns"
-            raise ApiError("The episode has used generator.max_turns calls.", "max_turns_exceeded")
+            raise self._refusal(
+                "max_turns", "The episode has used generator.max_turns calls.", "max_turns_exceeded"
+            )
         if conversation.lacks_room(context, unseen):
-            self._limit = "length"
             message = f"The messages have {len(context)} tokens, which fills generator.max_context_tokens."
-            raise ApiError(message, "context_length_exceeded")
+            raise self._refusal("length", message, "context_length_exceeded")
         self._stuck.remove(role)  # it has got round any earlier limit, as by summarising its history
         with self.caller.off_the_clock():
             introduce = partial(self._introduce, prompt)

@@ -1,5 +1,6 @@
 """Agents whose calls belong to different players, and what the model then learns from each call."""
 
+import asyncio
 from contextlib import suppress
 
 import openai
@@ -162,6 +163,25 @@ async def test_an_agent_that_gets_round_a_full_context_is_done_and_its_episode_s
     assert gave_up.trajectories[0].finish == "length"
     failed = await play_each(tmp_path, CHAT, name, ["abcd"], {"summarise": True, "fail": True}, context=400)
     assert not failed.trajectories and "A bug" in failed.unscored[0].error
+
+
+async def fans_out(row, base_url):
+    if (said := (await ask(base_url, "policy", [user("Plan.")]))[-1]["content"]) != "f":
+        return int(said)
+    [refusal] = await asyncio.gather(ask(base_url, "policy", [user("flood " * 200)]), return_exceptions=True)
+    await ask(base_url, "policy", [user("Another part of the plan.")])
+    raise ExceptionGroup("A sub-agent failed", [refusal]) if row["grouped"] else refusal
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+async def test_a_call_beside_a_refused_one_does_not_spare_the_episode_its_floor(tmp_path, grouped):
+    name, row = f"{__name__}:fans_out", {"grouped": grouped}
+    group = await play_each(tmp_path, CHAT, name, ["1", ["-1"], "fa"], row, context=400)
+    assert [(one.reward, one.finish) for one in group.trajectories] == [
+        (1, "done"),
+        (-1, "done"),
+        (-1, "length"),
+    ]
 
 
 async def judged_at_length(row, base_url):
