@@ -15,13 +15,18 @@ from trainer.config.schema import SETTINGS
 
 def _parser() -> argparse.ArgumentParser:
     parser = command_parser("trainer.main", __doc__)
-    parser.usage = "%(prog)s [--check] [CONFIG.toml] [key=value ...]"
+    parser.usage = "%(prog)s [--check] [--no-workers] [CONFIG.toml] [key=value ...]"
     parser.epilog = "settings:\n" + "\n".join(
         f"  {setting.name} = {setting.shown_default}\n      {setting.help}" for setting in SETTINGS.values()
     )
     parser.add_argument("settings", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument(
         "--check", action="store_true", help="check the config, data, task and connections, and do not train"
+    )
+    parser.add_argument(
+        "--no-workers",
+        action="store_true",
+        help="leave workers and engines to other nodes, as a Slurm job does",
     )
     return parser
 
@@ -38,14 +43,14 @@ def main() -> None:
     if arguments.check:
         with importing_model_libraries():
             from trainer.launch.dry_run import dry_run
-            from trainer.launch.run import check
+            from trainer.launch.run import check, without_workers
 
         with task_environment():
-            print(*dry_run(check(config)), sep="\n")
+            print(*dry_run(check(without_workers(config) if arguments.no_workers else config)), sep="\n")
     else:
         from trainer.launch.run import run
 
-        run(config)
+        run(config, no_workers=arguments.no_workers)
 
 
 if __name__ == "__main__":

@@ -128,21 +128,31 @@ def check(config: Config) -> Any:
     return inputs.prepare()
 
 
+def without_workers(config: Config) -> Config:
+    return _with_workers(config, 0, [])
+
+
+def _with_workers(config: Config, workers: int | None, devices: list[Any]) -> Config:
+    generator = replace(config.generator, workers=workers)
+    return replace(config, generator=generator, engine=replace(config.engine, devices=devices))
+
+
 @task_environment()
-def run(config: Config) -> bool:
+def run(config: Config, *, no_workers: bool = False) -> bool:
     """Train, and return False if a signal stopped the run. Under torchrun, rank 0 leads and the others follow."""
     learners = _join() if world_size() > 1 else None
     if learners and learners.ranks.rank:
         learners.follow()
         return True
-    finished = _lead(config, learners)
+    finished = _lead(config, learners, no_workers)
     if learners:
         learners.dismiss()
     return finished
 
 
-def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
-    inputs, folder = _Inputs(config), RunFolder(Path(config.run.dir))
+def _lead(config: Config, learners: "LearnerGroup | None", no_workers: bool) -> bool:
+    inputs = _Inputs(without_workers(config) if no_workers else config)
+    folder = RunFolder(Path(config.run.dir))
     finished, model = inputs.start.identity(inputs.wanted).finished_step, folder.path / FINAL
     if finished is not None and finished >= inputs.steps and model.exists():
         length = "trainer.epochs" if config.trainer.epochs else "trainer.steps"
@@ -154,8 +164,11 @@ def _lead(config: Config, learners: "LearnerGroup | None") -> bool:
         from trainer.launch.train_job import TrainJob
 
     checked = inputs.prepare()
+    stored = checked.config
+    if no_workers:  # other nodes read from the stored config which workers and engines to start
+        stored = _with_workers(stored, config.generator.workers, config.engine.devices)
     with folder.owned(config.redis.lease_s):
-        writer = RunWriter(folder, inputs.start.begin(folder, inputs.wanted), checked.config)
+        writer = RunWriter(folder, inputs.start.begin(folder, inputs.wanted), stored)
         job = SupervisedJob if config.is_supervised else TrainJob
         return anyio.run(job(checked, writer, learners or _join()).run)
 

@@ -1,6 +1,7 @@
 """Runs trainer.main across the nodes of a Slurm job: sbatch recipes/slurm.sh CONFIG.toml [key=value ...]"""
 
 import argparse
+from pathlib import Path
 
 import anyio
 
@@ -25,7 +26,7 @@ def main() -> int:
         return anyio.run(Job(config, arguments.settings).run)
     from trainer.slurm.engine_node import generate
 
-    anyio.run(generate, config)
+    anyio.run(generate, Path(config.run.dir))
     return 0
 
 

@@ -50,12 +50,10 @@ class _Onlooker:
         await self._connection.close()
 
 
-async def generate(given: Config) -> None:
-    """Runs until a signal. `given` says which engines a node has, and the run folder has all other settings."""
-    run_dir = Path(given.run.dir)
+async def generate(run_dir: Path) -> None:
+    """Runs until a signal, with the settings that the trainer has stored."""
     config = from_arguments([str(run_dir / CONFIG)])
-    generator = replace(config.generator, workers=given.generator.workers or None)
-    config = replace(config, generator=generator, engine=replace(config.engine, devices=given.engine.devices))
+    config = replace(config, generator=replace(config.generator, workers=config.generator.workers or None))
     if config.engine.devices:
         check_servers(config)
     placement = place_engines(config, gpus) if (gpus := find_gpus()) else place_on_cpu(config)[1]

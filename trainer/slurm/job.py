@@ -109,7 +109,7 @@ class Job:
             f"--master-addr={address}",
             f"--master-port={free_port()}",
         ]
-        trainer = ["-m", "trainer.main", *self._settings, "generator.workers=0", "engine.devices=[]"]
+        trainer = ["-m", "trainer.main", "--no-workers", *self._settings]
         variables = {REDIS_HOST: address, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS)}
         return await _step(self._trainers, *torchrun, *trainer, **variables)
 

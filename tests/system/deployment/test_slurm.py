@@ -15,6 +15,7 @@ from tests.support.servers import NO_COMPILING, ROOT, VLLM_PYTHON, running, wait
 from tests.support.slurm import Slurm
 from tests.support.tasks import ROWS
 from trainer.audit import audit
+from trainer.config.parse import from_arguments
 from trainer.launch.redis_server import REDIS_HOST, private_redis
 from trainer.run_folder.folder import RunFolder
 from trainer.run_folder.state import private_redis_url
@@ -164,6 +165,8 @@ def test_vllm_listens_on_its_own_node_alone_and_a_cancelled_job_stays_away(model
         assert {address for _, address in listening} == {"127.0.0.1"}, listening
         slurm("scancel", job.id)
         job.reaches("CANCELLED")
+    stored = from_arguments([str(tmp_path / "run" / "config.toml")])
+    assert (stored.engine.devices, stored.generator.workers) == (["cpu"], 1)
     assert "Stopped after step" in job.output and "Requeuing" not in job.output
 
 
