@@ -186,12 +186,16 @@ class Chat:
         """Refuses a prompt that is already in a model's format, which the template would wrap a second time."""
         if self._form.template == AS_WRITTEN:
             return
-        found = [mark for message in messages for mark in self._control_tokens if mark in message["content"]]
+        found = self.control_token_in(messages)
         if found or messages[-1]["content"].rstrip().endswith("<think>"):
             raise EpisodeError(
-                f"The prompt has the control token {found[0] if found else '<think>'}, and would be formatted again. "
+                f"The prompt has the control token {found or '<think>'}, and would be formatted again. "
                 "To send text prompts as written, set generator.chat_template = none. Otherwise remove the token"
             )
+
+    def control_token_in(self, messages: list[Message]) -> str | None:
+        marks = [] if self._form.template == AS_WRITTEN else self._control_tokens
+        return next((mark for message in messages for mark in marks if mark in message["content"]), None)
 
     @cached_property
     def _control_tokens(self) -> list[str]:

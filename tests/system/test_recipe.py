@@ -29,7 +29,8 @@ class HalfSolved(Chatter):
         )
 
 
-async def test_a_resumed_run_rests_the_same_prompts(model, tmp_path, redis):
+async def test_a_resumed_run_rests_the_same_prompts(model, tmp_path, redis, caplog):
+    caplog.set_level("INFO")
     changes = {"env.name": f"{__name__}:HalfSolved", "data.rest_epochs": 2, "trainer.steps": 14}
     whole, parts = (tiny_settings(model, tmp_path / name, changes | {"run.name": name}) for name in "ab")
     await run_here(whole, redis)
@@ -45,6 +46,7 @@ async def test_a_resumed_run_rests_the_same_prompts(model, tmp_path, redis):
     assert_accounted(whole, ROWS)
     rested = sum(outcome == "rested" for *_, outcome in ledgers[0])
     assert rested == sum(line["rested_prompts"] for line in lines(whole, "metrics")) > 5
+    assert "Finished. The trained model" in caplog.text and "were skipped" not in caplog.text
 
 
 async def test_the_best_model_outlives_a_rollback_and_a_change_of_figure(model, tmp_path, redis):

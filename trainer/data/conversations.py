@@ -185,7 +185,11 @@ def sequence_of(row: str | bytes, files: Mapping[str, bytes], chat: Chat) -> Tok
         tokens.extend(new)
 
     if not kept.as_sampled:
-        chat.check_prompt([*kept.prompt, *kept.rest])
+        chat.check_prompt(kept.prompt)
+        if token := chat.control_token_in(kept.rest):
+            raise EpisodeError(
+                f"A turn has the control token {token}, which the template adds itself. Remove it"
+            )
         chat.check_shown([*kept.prompt, *kept.rest], kept.tools)
     extend(list(chat.opening(kept.prompt, kept.tools)), kept.prompt)
     for index, following in zip(kept.replies, [*kept.replies[1:], None], strict=True):

@@ -150,6 +150,7 @@ class TrainJob:
             counts = outcomes(self._folder.path)
         except ConfigError:
             return ""
+        del counts["rested"]  # those were not given up on
         skipped = counts - Counter(trained=counts["trained"])
         if not skipped:
             return ""

@@ -11,7 +11,7 @@ from trainer.report.charts import RANGE
 from trainer.report.notices import notices
 from trainer.report.seeds import Seeds, by_seed
 from trainer.report.settings import differences
-from trainer.report.summary import RunSummary
+from trainer.report.summary import RunSummary, rounded
 from trainer.report.templates import fill
 
 
@@ -64,4 +64,4 @@ def _cells(seeds: Seeds) -> tuple[str, str, str]:
         )
         evaluation = f"{name}{value:.4g}{''.join(ranges)} at step {step:.0f}"
     unfinished = "" if all(run.finished for run in runs) else ", not finished"
-    return steps + unfinished, f"{name}{before:.2f} → {after:.2f}", evaluation
+    return steps + unfinished, f"{name}{rounded(before)} → {rounded(after)}", evaluation

@@ -27,7 +27,7 @@ LEARNING = (
     Plot("Reward", "The mean over a step's episodes.", _both("reward_mean")),
     Plot(
         "Loss",
-        "A supervised loss should fall. RL's need not, since its advantages are new in each step.",
+        "A supervised loss should fall. RL's training loss need not, since its advantages are new in each step.",
         _both("loss"),
     ),
     Plot("KL", "To the initial model, for each token.", {"": "kl"}, "amount"),

@@ -9,7 +9,7 @@ from trainer.report import curves, timeline
 from trainer.report.browser import Browser, spread
 from trainer.report.notices import notices
 from trainer.report.seeds import Seeds
-from trainer.report.summary import RunSummary
+from trainer.report.summary import RunSummary, rounded
 from trainer.report.templates import fill
 from trainer.run_folder.layout import LEDGER, SAMPLES
 from trainer.run_folder.records import LedgerLine
@@ -51,11 +51,11 @@ def _figures(run: RunSummary, outcomes: Counter[str]) -> list[tuple[str, str, st
     staleness = max(step.staleness_max for step in steps)
     bound = run.settings.get("trainer.fully_async.max_staleness_steps")
     time, name = str(timedelta(seconds=round(seconds))), "loss" if run.is_supervised else "reward"
-    figures = [(name.capitalize(), f"{first:.2f} → {last:.2f}", compared)]
+    figures = [(name.capitalize(), f"{rounded(first)} → {rounded(last)}", compared)]
     if evaluations := (curve := Seeds([run]).curve(f"eval/{run.figure}")).points:
         (_, before), (step, after) = evaluations[0], evaluations[-1]
-        error = "".join(f", ± {high - after:.2f}" for at, _, high in curve.spread if at == step)
-        value = f"{before:.2f} → {after:.2f}" if evaluations[1:] else f"{after:.2f}"
+        error = "".join(f", ± {rounded(high - after)}" for at, _, high in curve.spread if at == step)
+        value = f"{rounded(before)} → {rounded(after)}" if evaluations[1:] else rounded(after)
         figures.insert(0, (f"Held-out {name}", value, f"at step {step:.0f}{error}"))
     if best := run.best():
         kept = ", kept in best/" if best.conditions else ""

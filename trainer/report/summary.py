@@ -21,6 +21,11 @@ from trainer.run_folder.records import EvaluationLine, RecordReader, StepLine
 Line = TypeVar("Line", StepLine, EvaluationLine)
 
 
+def rounded(value: float) -> str:
+    """To two places, or to two digits if those would show nothing."""
+    return f"{value:.2g}" if 0 < abs(value) < 0.01 else f"{value:.2f}"
+
+
 class RunSummary:
     def __init__(self, run_dir: Path) -> None:
         identity = existing_run(run_dir)

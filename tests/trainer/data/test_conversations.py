@@ -165,7 +165,8 @@ def test_a_hold_out_keeps_the_replies_to_one_question_together(read):
         ({"messages": CHAT}, "gemma", "System role not supported"),
         ({"messages": WITH_A_CALL}, None, "leaves out the call to 'add'"),
         ({"messages": [*CHAT[:4], CHAT[4] | {"reasoning_content": "Easy"}]}, None, "such as its reasoning"),
-        ({"prompt": "Hi", "completion": "a<|close|>b"}, None, "control token"),
+        ({"prompt": "Hi", "completion": "a<|close|>b"}, None, "A turn has the control token"),
+        ({"prompt": "<|open|>user", "completion": "a"}, None, "The prompt has the control token"),
         (
             {"messages": [CHAT[1], said("assistant", "a<|close|>b")], "replies": [1], "turn_rewards": [1]},
             None,

@@ -8,7 +8,7 @@ from trainer.report import curves
 from trainer.report.comparison import compare
 from trainer.report.page import render
 from trainer.report.seeds import Seeds, by_seed
-from trainer.report.summary import RunSummary
+from trainer.report.summary import RunSummary, rounded
 
 
 def seed_run(folder, name, seed, steps=4, lr=0.1):
@@ -79,3 +79,7 @@ def test_in_a_browser(tmp_path, chromium):  # noqa: F811
         assert first.startswith("a and 2 more seeds") and "0.6 (0.5 to 0.7) at step 4" in first
         assert chart(page, "Reward").locator("polyline").count() == 2
         assert chart(page, "Reward").locator("polygon").bounding_box()["height"] > 20
+
+
+def test_a_small_figure_is_not_shown_as_zero():
+    assert list(map(rounded, [1.389, 0.00425, -0.00022, 0])) == ["1.39", "0.0043", "-0.00022", "0.00"]
