@@ -9,7 +9,9 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 
@@ -52,6 +54,11 @@ async def _step(nodes: list[str], *command: str, **variables: str) -> int:
     options = {"stdin": subprocess.DEVNULL, "stdout": None, "stderr": None, "env": os.environ | variables}
     async with await anyio.open_process([*srun, *command], **options) as process:  # type: ignore[arg-type]
         return await process.wait()
+
+
+class _Status(NamedTuple):
+    running: bool
+    preempted: bool
 
 
 class Job:
@@ -124,8 +131,11 @@ class Job:
     async def _keep_generating(self, node: str) -> None:
         for restarts_left in range(self._config.generator.max_restarts, -1, -1):
             code = await _step([node], sys.executable, "-m", "trainer.slurm", "--engines", *self._settings)
-            if code == 0:  # as when a preemption's grace time begins, of which only the steps are told
-                self._stop(f"The engines on {node} were told to end")
+            # Only the steps are told when a preemption's grace time begins. The exit code does not show that, because
+            # srun gives 0 for a node that has failed too.
+            with suppress(SaltstreamError):  # training goes on while Slurm's controller is away
+                if not self._stopping and self._status().preempted:
+                    self._stop("The job is preempted")
             if self._stopping:
                 return
             if code == ConfigError.exit_code or not restarts_left:
@@ -133,7 +143,7 @@ class Job:
             await anyio.sleep(RESTART_SECONDS)
             if self._stopping:
                 return
-            log.warning(f"The engines on {node} ended with code {code}. Starting them again")
+            log.warning(f"The engines on {node} have ended. Starting them again")
         log.warning(f"The engines on {node} have stopped for good")
         self._lost.append(node)
         if len(self._lost) == len(self._engines):
@@ -152,14 +162,9 @@ class Job:
         identity, saved = read_identity(self._run_dir), checkpoints.newest_step(self._run_dir) or 0
         if identity and identity.finished_step is not None and (code == 0 or saved > saved_before):
             return 0
-        state, preempted_at = _slurm(
-            "squeue", "--noheader", f"--jobs={self._id}", "--Format=State,PreemptTime"
-        ).split()
-        if state != "RUNNING":
+        if not (status := self._status()).running:
             return 1  # it was cancelled, or Slurm is requeuing it
-        if not preempted_at[0].isdecimal() and (
-            saved == saved_before or RunFolder(self._run_dir).last_error()
-        ):
+        if not status.preempted and (saved == saved_before or RunFolder(self._run_dir).last_error()):
             raise SaltstreamError(
                 "The job is not requeued, because the run failed or saved no new step. The cause is above. Once it is "
                 "corrected, the same command goes on."
@@ -167,6 +172,10 @@ class Job:
         log.info(f"Requeuing the job, which will go on after step {saved}")
         _slurm("scontrol", "requeue", self._id)
         return 0
+
+    def _status(self) -> _Status:
+        state, at = _slurm("squeue", "--noheader", f"--jobs={self._id}", "--Format=State,PreemptTime").split()
+        return _Status(state == "RUNNING", at[0].isdecimal())
 
     def _config_written(self) -> int | None:
         path = self._run_dir / CONFIG

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -70,6 +71,16 @@ class Job:
             return is_job and "SLURM_STEP_ID" in variables and node in (None, variables["SLURMD_NODENAME"])
 
         return list(filter(is_ours, psutil.process_iter(["environ"])))
+
+    def loses(self, node):
+        """A dead node falls silent. Its step ends only when Slurm gives the node up."""
+        for process in (silent := self.processes(node)):
+            process.suspend()
+        self.slurm("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+        wait_until(lambda: f"Node failure on {node}" in self.output, 60, "Slurm to give the node up")
+        for process in silent:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def assert_right(self):
         self.reaches("COMPLETED")
@@ -139,13 +150,25 @@ def test_a_node_of_engines_that_dies_costs_only_its_groups(model, tmp_path):
         wait_until(
             lambda: len({line["worker"] for line in lines(settings, "ledger")}) == 2, 400, "both nodes"
         )
-        for process in job.processes("n3"):
-            process.kill()
-        slurm("scontrol", "update", "NodeName=n3", "State=DOWN", "Reason=test")
+        job.loses("n3")
         job.assert_right()
-    assert (
-        "Training on n0, n1" in job.output and "over 2 ranks" in job.output and "resuming" not in job.output
-    )
+    assert "Training on n0, n1" in job.output and "over 2 ranks" in job.output
+    assert "The engines on n3 have ended" in job.output and "resuming" not in job.output
+
+
+def test_engines_are_started_again_and_a_job_that_has_lost_them_all_is_requeued(model, tmp_path):
+    settings = settings_for(model, tmp_path, 30) | {"generator.max_restarts": 1}
+    with Slurm(tmp_path / "slurm", 2) as slurm:
+        job = Job(slurm, tmp_path, settings)
+        job.trains(1)
+        next(one for one in job.processes("n1") if "--engines" in one.cmdline()).kill()
+        job.trains(5)  # more than were buffered
+        job.loses("n1")
+        job.starts_again()
+        stopped = len(lines(settings, "metrics"))
+        slurm("scontrol", "update", "NodeName=n1", "State=RESUME")
+        job.assert_right()
+    assert "No node is left to generate" in job.output and f"resuming after step {stopped} " in job.output
 
 
 def test_vllm_listens_on_its_own_node_alone_and_a_cancelled_job_stays_away(model, tmp_path):
