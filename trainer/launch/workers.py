@@ -68,7 +68,7 @@ class OwnWorkers:
         if placement.trainer_shares:
             for server in self.servers:
                 server.start_after = self.trainer_loaded
-        self.workers = [self._worker(index, placement, url, threads) for index in range(placement.workers)]
+        self.workers = [self._worker(index, url, threads) for index in range(placement.workers)]
 
     def turns(self, consumer: Consumer) -> Turns | None:
         """How the trainer borrows the memory of the engines on its GPU. None if no engine lends it."""
@@ -93,7 +93,7 @@ class OwnWorkers:
     def _restarts(self) -> Restarts:
         return Restarts(self.config.generator.max_restarts, lambda: self._run.taken)
 
-    def _worker(self, index: int, placement: Placement, url: str, threads: int) -> "_Worker":
+    def _worker(self, index: int, url: str, threads: int) -> "_Worker":
         worker = _Worker(self, index, f"{self._prefix}.{index}", self._restarts())
         worker.log = self._folder.path / LOGS / f"worker-{index}.log"
         worker.environment = environment = python_environment(threads) | {REDIS_URL: url}
@@ -104,8 +104,8 @@ class OwnWorkers:
         elif engines and isinstance(engine, VllmServer):
             worker.command += ["--engine", engine.url]
             worker.start_after, place = engine.started, engine.place
-        elif placement.engines:
-            place = placement.engines[index]
+        elif self._placement.engines:
+            place = self._placement.engines[index]
             worker.command += ["--memory-share", str(place.share)] if place.share else []
             environment["CUDA_VISIBLE_DEVICES"] = physical(place.devices)
         if place and place.takes_turns:
