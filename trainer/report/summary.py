@@ -22,8 +22,8 @@ Line = TypeVar("Line", StepLine, EvaluationLine)
 
 
 def rounded(value: float) -> str:
-    """To two places, or to two digits if those would show nothing."""
-    return f"{value:.2g}" if 0 < abs(value) < 0.01 else f"{value:.2f}"
+    """To two places, or to two digits if those would hide more than a float's rounding error."""
+    return f"{value:.2g}" if 1e-9 < abs(value) < 0.01 else f"{value:.2f}"
 
 
 class RunSummary:

@@ -83,3 +83,4 @@ def test_in_a_browser(tmp_path, chromium):  # noqa: F811
 
 def test_a_small_figure_is_not_shown_as_zero():
     assert list(map(rounded, [1.389, 0.00425, -0.00022, 0])) == ["1.39", "0.0043", "-0.00022", "0.00"]
+    assert rounded(0.1 + 0.2 - 0.3) == "0.00"
